@@ -1,0 +1,34 @@
+"""Turns a user's model into a `Program`. Each frontend is imported only when it is needed."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, ModelError, RouladeError
+from .source import Call, Source
+
+
+def open_model(model: Any, example: Call | None, sizes: dict[str, int], **options: Any) -> Source:
+    """`options` are `dynamic_shapes`, `shapes` and `constants`, each None unless it was given."""
+    if isinstance(model, str | os.PathLike):
+        model = Path(model)
+        if model.suffix.lower() not in (".onnx", ".pt2"):
+            raise ModelError(f"{str(model)!r} is not a model: expected an .onnx or a .pt2 file")
+        is_onnx = model.suffix.lower() == ".onnx"
+    else:
+        is_onnx = "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto)
+    kind, own = ("ONNX", ("shapes", "constants")) if is_onnx else ("PyTorch", ("dynamic_shapes",))
+    for name, value in options.items():
+        if value is not None and name not in own:
+            raise InputError(f"{name}= does not apply to {kind} models, which take {own}")
+    try:
+        if is_onnx:
+            from .onnx import OnnxSource as Frontend
+        else:
+            from .torch import TorchSource as Frontend  # type: ignore[assignment]
+    except ModuleNotFoundError as error:
+        if error.name not in ("onnx", "torch"):
+            raise
+        raise RouladeError(f"{kind} models need `pip install 'roulade[{error.name}]'`") from error
+    return Frontend(model, example, sizes, *(options[name] for name in own))

@@ -1,0 +1,36 @@
+"""What a frontend gives the rest of the compiler."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from ..ir import Program
+
+# The typical value of a symbolic size that neither `sizes=` nor an example gives.
+GUESSED_BATCH = 1  # If its name has "batch" in it, or is "N" or "B".
+GUESSED_SIZE = 128
+
+
+class Call(NamedTuple):
+    """The arguments of a call. `run(feeds)` is a call with keywords alone."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+class Source(Protocol):
+    """A model with the options that say how to read it."""
+
+    # What is needed before anything can be compiled, as in "example inputs", or None.
+    missing: str | None
+    # Whether some calls need a program of their own. If not, `variant` is never asked.
+    varies: bool
+
+    def variant(self, call: Call | None) -> Hashable:
+        """Calls with equal variants share a program. None stands for what `compile` was given."""
+
+    def convert(self, call: Call | None) -> Program:
+        """The program for a call, or for None if nothing is missing."""
+
+
+def guess_size(name: str) -> int:
+    return GUESSED_BATCH if "batch" in name.lower() or name in ("N", "B") else GUESSED_SIZE

@@ -1,0 +1,91 @@
+"""The nodes that steer the program instead of computing elements."""
+
+from dataclasses import dataclass
+
+from .graph import Node, Op, Type, Value
+from .sizes import Size, Symbol, symbols
+
+
+@dataclass(frozen=True)
+class Loop(Op):
+    """Runs its body again and again. The inputs are `carried` first values, then sliced tensors.
+
+        for t in reversed(range(trips)) if reverse else range(trips):
+            if conditional and not carried[0]:
+                break
+            *carried, *rows = body(*carried, *(x[t] for x in sliced))
+            for stacked, row in zip(stacks, rows):
+                stacked[t] = row
+        return *carried, *stacks
+
+    A conditional loop runs forwards and may have no limit. If it has stacks, their length is `ran`.
+    """
+
+    trips: Size | None
+    carried: int
+    reverse: bool = False
+    conditional: bool = False
+    ran: Size | None = None
+
+    def infer(self, node: Node) -> list[Type]:
+        length = self.ran if self.conditional else self.trips
+        types = [value.type for value in node.inputs[: self.carried]]
+        for row in node.bodies[0].outputs[self.carried :]:
+            assert length is not None
+            types.append(Type((length, *row.shape), row.dtype))
+        return types
+
+    def defines(self) -> list[Symbol]:
+        return list(symbols(self.ran or 0))
+
+
+@dataclass(frozen=True)
+class If(Op):
+    """Runs its first body if its input, a bool scalar, is true, and otherwise its second."""
+
+    def infer(self, node: Node) -> list[Type]:
+        return [value.type for value in node.bodies[0].outputs]
+
+
+@dataclass(frozen=True)
+class Measure(Op):
+    """Gives `size`, a new symbol, the value of an int64 scalar: a size that depends on data."""
+
+    size: Size
+
+    def infer(self, node: Node) -> list[Type]:
+        return []
+
+    def defines(self) -> list[Symbol]:
+        return list(symbols(self.size))
+
+
+@dataclass(frozen=True)
+class Require(Op):
+    """Fails the call with `message` unless `slack >= 0`: a rule about sizes that is not proven."""
+
+    slack: Size
+    message: str
+    has_effect = True
+
+    def infer(self, node: Node) -> list[Type]:
+        return []
+
+
+def loop_parts(node: Node) -> tuple[list[Value], list[Value]]:
+    """A loop body's inputs: the carried values, and the slices."""
+    assert isinstance(node.op, Loop)
+    inputs = node.bodies[0].inputs
+    return inputs[: node.op.carried], inputs[node.op.carried :]
+
+
+def is_fence(node: Node) -> bool:
+    """Whether later nodes may rely on this one without reading a result of it."""
+    return node.op.has_effect or bool(node.op.defines())
+
+
+def size_symbols(node: Node) -> frozenset[Symbol]:
+    """The run-time sizes that the node itself mentions."""
+    extents = (extent for value in node.inputs + node.outputs for extent in value.shape)
+    found = symbols(*extents, *node.op.sizes())
+    return frozenset(symbol for symbol in found if not symbol.name.startswith("#"))

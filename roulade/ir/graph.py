@@ -1,0 +1,221 @@
+"""The graph: typed values, each defined once, and the nodes that compute them.
+
+The body of a loop or branch is a graph too, and may read any value of the graphs around it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from ..runtime.signature import Signature
+from .sizes import Expr, Shape, Size, Symbol, product, substitute
+
+DTYPES = (
+    *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+    *("float16", "float32", "float64"),
+)
+
+# What Python's operators do on values. `roulade.ops` fills it in.
+OPERATORS: dict[str, Callable[..., Value]] = {}
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: str
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[[Value, Any], Value]:
+    return lambda a, b: OPERATORS[name](b, a) if swapped else OPERATORS[name](a, b)
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor: a constant if it has `data`, a result if it has a `node`, else an input."""
+
+    shape: Shape
+    dtype: str
+    node: Node | None = None
+    data: np.ndarray | None = None
+
+    __array_ufunc__ = None  # Makes NumPy scalars defer to the operators below.
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __lt__, __gt__ = _operator("less"), _operator("less", True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+
+    def __neg__(self) -> Value:
+        return OPERATORS["neg"](self)
+
+    def __invert__(self) -> Value:
+        return OPERATORS["not"](self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a graph value has no truth value at compile time")
+
+    def __repr__(self) -> str:
+        return repr(self.type)
+
+    @property
+    def type(self) -> Type:
+        return Type(self.shape, self.dtype)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def nbytes(self) -> Size:
+        return self.count * np.dtype(self.dtype).itemsize
+
+    @property
+    def op(self) -> Op | None:
+        return self.node.op if self.node else None
+
+
+@dataclass(frozen=True)
+class Op:
+    """What a node does. The fields of a subclass are the operator's attributes."""
+
+    # True if the node must run even when nothing reads its results.
+    has_effect: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def infer(self, node: Node) -> list[Type]:
+        """The types of the node's results."""
+        raise NotImplementedError
+
+    def simplify(self, node: Node) -> Sequence[Value] | None:
+        """Simpler values to use in place of the node's results, if there are any."""
+        return None
+
+    def sizes(self) -> list[Expr]:
+        """The symbolic sizes among the attributes."""
+        items = (getattr(self, f.name) for f in fields(self))
+        flat = (x for item in items for x in (item if isinstance(item, tuple) else (item,)))
+        return [x for x in flat if isinstance(x, Expr)]
+
+    def defines(self) -> list[Symbol]:
+        """The sizes that are known only once the node has run."""
+        return []
+
+    def substitute(self, values: Mapping[Symbol, Size]) -> Self:
+        """A copy with other values for symbolic sizes."""
+
+        def visit(item: Any) -> Any:
+            if isinstance(item, tuple):
+                return tuple(map(visit, item))
+            return substitute(item, values) if isinstance(item, Expr) else item
+
+        return replace(self, **{f.name: visit(getattr(self, f.name)) for f in fields(self)})
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: Op
+    inputs: list[Value]
+    bodies: list[Graph] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    origin: str = ""  # Where in the model it comes from, in the user's words.
+
+    @property
+    def output(self) -> Value:
+        (value,) = self.outputs
+        return value
+
+    def reads(self) -> list[Value]:
+        """The inputs, and the outer values that the bodies read."""
+        return self.inputs + [value for body in self.bodies for value in body.captures()]
+
+
+@dataclass(eq=False, repr=False)
+class Graph:
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    def captures(self) -> list[Value]:
+        """The values that the graph reads but does not define, constants included."""
+        own = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
+        read = [value for node in self.nodes for value in node.reads()] + self.outputs
+        return [value for value in dict.fromkeys(read) if value not in own]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those in bodies included."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+
+@dataclass
+class Program:
+    """A whole model.
+
+    The graph's inputs are the named ones and then the state; its outputs are the named ones and
+    then the state for the next call. An input's extent is a number or `a * symbol + b`, and the
+    state's extents are numbers.
+    """
+
+    graph: Graph
+    input_names: list[str]
+    output_names: list[str]
+    signature: Signature
+    sizes: dict[Symbol, int]  # The typical value of each symbolic size.
+    state: list[np.ndarray] = field(default_factory=list)  # The state's first values.
+
+
+_graph: ContextVar[Graph] = ContextVar("graph")
+_origin: ContextVar[str] = ContextVar("origin", default="")
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def building(graph: Graph) -> Any:
+    """Within this context, `emit` appends to `graph`."""
+    return _setting(_graph, graph)
+
+
+def originating(origin: str) -> Any:
+    """Within this context, new nodes are said to come from `origin`."""
+    return _setting(_origin, origin)
+
+
+def origin() -> str:
+    return _origin.get()
+
+
+def emit(op: Op, inputs: Sequence[Value], bodies: Sequence[Graph] = ()) -> list[Value]:
+    """Appends a node to the graph being built, unless it simplifies away. Returns its results."""
+    node = Node(op, list(inputs), list(bodies), origin=_origin.get())
+    node.outputs = [Value(shape, dtype, node) for shape, dtype in op.infer(node)]
+    simpler = op.simplify(node)
+    if simpler is not None:
+        return list(simpler)
+    _graph.get().nodes.append(node)
+    return node.outputs

@@ -1,0 +1,81 @@
+"""The operators: a few primitives, each defined once, and composites written from them.
+
+Calling one appends nodes to the graph being built, and folds what is constant.
+"""
+
+from .checks import axes_of, axis_of, require, require_equal
+from .elementwise import (
+    absolute,
+    apply,
+    arange,
+    as_value,
+    cast,
+    clamp,
+    equal,
+    erf,
+    exp,
+    floor,
+    floor_divide,
+    fmod,
+    is_nan,
+    log,
+    maximum,
+    minimum,
+    positions,
+    power,
+    remainder,
+    sigmoid,
+    sqrt,
+    tanh,
+    where,
+)
+from .flow import cond, measure, scan, while_loop
+from .joins import concat, pad, stack
+from .layers import (
+    attention,
+    batch_norm,
+    elu,
+    gelu,
+    group_norm,
+    hard_sigmoid,
+    in_float32,
+    layer_norm,
+    leaky_relu,
+    log_softmax,
+    log_sum_exp,
+    moments,
+    per_channel,
+    relu,
+    rms_norm,
+    silu,
+    softmax,
+    softplus,
+)
+from .lookups import bounded, put, take, take_along
+from .primitive import constant
+from .products import contract, linear, matmul
+from .recurrent import Weights, gru_cell, lstm_cell, recur, rnn_cell
+from .reductions import arg_reduce, max_of, mean, min_of, reduce, sum_of, widened
+from .sequences import cumulative, nonzero, sort
+from .terms import is_float
+from .views import (
+    broadcast_shapes,
+    broadcast_to,
+    copy,
+    flip,
+    full,
+    known,
+    move_axis,
+    narrow,
+    reshape,
+    select,
+    slice_axis,
+    split,
+    squeeze,
+    swap_axes,
+    tile,
+    transpose,
+    unsqueeze,
+    view,
+)
+from .windows import Window, average_pool, conv, conv_transpose, max_pool, patches, sum_pool

@@ -1,0 +1,121 @@
+"""Building loops and branches from Python functions, and sizes that depend on data."""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import TypeAlias
+
+from ..errors import ModelError, UnsupportedError
+from ..ir import Graph, If, Loop, Measure, Size, Symbol, Type, Value, building, emit
+from ..ir.sizes import symbols
+from .checks import require_equal
+from .elementwise import as_value, cast
+from .primitive import constant
+from .views import known, reshape
+
+# From the carried values and this trip's slices, to the next carried values and this trip's rows.
+Step: TypeAlias = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
+
+_serial = count()
+
+
+def scan(
+    step: Step,
+    carried: Sequence[Value],
+    sliced: Sequence[Value],
+    trips: Size,
+    reverse: bool = False,
+) -> tuple[list[Value], list[Value]]:
+    """A `Loop` over the first axis of `sliced`. Gives the last carried values, and the stacks."""
+    for x in sliced:
+        require_equal(x.shape[0], trips, f"a loop of {trips} trips cannot scan {x.type}")
+    body = _body(step, carried, [Type(x.shape[1:], x.dtype) for x in sliced])
+    results = emit(Loop(trips, len(carried), reverse), [*carried, *sliced], [body])
+    return results[: len(carried)], results[len(carried) :]
+
+
+def while_loop(
+    step: Callable[[Value, list[Value]], tuple[Value, Sequence[Value], Sequence[Value]]],
+    start: Value,
+    carried: Sequence[Value],
+    limit: Value | Size | None = None,
+) -> tuple[list[Value], list[Value]]:
+    """Runs while a condition holds, which is `start` at first, and at most `limit` times.
+
+    `step(trip, carried)` gives the next condition, the next carried values, and this trip's rows.
+    The result is the last carried values, and the stacks, whose length depends on data.
+    """
+    bound = None if limit is None else reshape(as_value(limit, "int64"), ())
+
+    def goes_on(condition: Value, trip: Value) -> Value:
+        condition = _scalar(condition)
+        return condition if bound is None else condition & (trip < cast(bound, "int64"))
+
+    def counted(values: list[Value], _: list[Value]) -> tuple[list[Value], Sequence[Value]]:
+        condition, after, rows = step(values[1], values[2:])
+        trip = values[1] + 1
+        return [goes_on(condition, trip), trip, *after], rows
+
+    zero = constant(0, "int64")
+    first = [goes_on(start, zero), zero, *carried]
+    body = _body(counted, first, [])
+    ran = _fresh() if len(body.outputs) > len(first) else None
+    trips = None if isinstance(limit, Value) else limit
+    results = emit(Loop(trips, len(first), conditional=True, ran=ran), first, [body])
+    return results[2 : len(first)], results[len(first) :]
+
+
+def cond(
+    condition: Value, yes: Callable[[], Sequence[Value]], no: Callable[[], Sequence[Value]]
+) -> list[Value]:
+    """An `If`. With a constant condition, only the branch that runs is built."""
+    condition = _scalar(condition)
+    if (data := known(condition)) is not None:
+        return list(yes() if data else no())
+    first, second = Graph(), Graph()
+    with building(first):
+        first.outputs = list(yes())
+    with building(second):
+        second.outputs = _fitted(no(), first.outputs, "the branches of a condition give")
+    _check_contained(first)
+    return emit(If(), [condition], [first, second])
+
+
+def measure(x: Value) -> Size:
+    """An integer scalar, at least 0, as a size. Unless it is a constant, this needs the VM."""
+    if (data := known(x)) is not None:
+        return int(data.item())
+    size = _fresh()
+    emit(Measure(size), [reshape(cast(x, "int64"), ())])
+    return size
+
+
+def _fresh() -> Size:
+    return Symbol(f"?{next(_serial)}", 0).size
+
+
+def _scalar(condition: Value) -> Value:
+    return reshape(cast(condition, "bool"), ())
+
+
+def _body(step: Step, carried: Sequence[Value], slices: Sequence[Type]) -> Graph:
+    body = Graph([Value(*type_) for type_ in (*(x.type for x in carried), *slices)])
+    with building(body):
+        after, rows = step(body.inputs[: len(carried)], body.inputs[len(carried) :])
+        body.outputs = [*_fitted(after, carried, "one trip of a loop and the next carry"), *rows]
+    _check_contained(body)
+    return body
+
+
+def _fitted(values: Sequence[Value], like: Sequence[Value], what: str) -> list[Value]:
+    if [x.dtype for x in values] != [x.dtype for x in like]:
+        raise ModelError(f"{what} different types: {list(like)} and {list(values)}")
+    for x, y in zip(values, like, strict=True):
+        if x.shape != y.shape:
+            raise UnsupportedError(f"{what} tensors of different shapes: {y.type} and {x.type}")
+    return list(values)
+
+
+def _check_contained(body: Graph) -> None:
+    inner = {symbol for node in body.nodes for symbol in node.op.defines()}
+    if any(not inner.isdisjoint(symbols(*x.shape)) for x in body.outputs):
+        raise UnsupportedError("a size that depends on data cannot leave its loop or branch")

@@ -1,0 +1,85 @@
+"""What every operator that computes elements has in common, and constants."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..errors import UnsupportedError
+from ..ir import DTYPES, Index, Node, Op, Shape, Size, Value
+from ..ir.control import size_symbols
+from .terms import Scope, Term
+
+# A constant result may be this large even if its operands are smaller.
+FOLD_LIMIT = 1 << 16
+
+
+class Kind(Enum):
+    """How a primitive fuses."""
+
+    FREE = "costs nothing, so every kernel that reads it gets a copy"
+    MAP = "each element comes from a few elements of the operands"
+    REDUCE = "each element comes from a row"
+    PRODUCT = "a matrix product"
+    OPAQUE = "has a kernel to itself"
+
+
+@dataclass(frozen=True)
+class Primitive(Op):
+    kind: ClassVar[Kind] = Kind.MAP
+
+    def element(self, node: Node, index: Index, scope: Scope) -> Term:
+        """One element of the result. Only FREE and MAP primitives have this."""
+        raise NotImplementedError
+
+    def fold(self, node: Node, *arrays: np.ndarray) -> np.ndarray | None:
+        """The result for constant operands, or None to leave it to run time."""
+        return None
+
+    def lift(self, operands: list[Value]) -> Value | None:
+        """The results for many trips of a loop at once, or None if there is no such form.
+
+        Each operand has a new first axis: the trips, or 1 if it is the same for all of them.
+        """
+        return None
+
+    def flops(self, node: Node) -> Size:
+        return 0
+
+    def may_fail(self, node: Node) -> bool:
+        """Whether some values of the operands end the call with an error."""
+        return False
+
+    def simplify(self, node: Node) -> Sequence[Value] | None:
+        arrays = [value.data for value in node.inputs if value.data is not None]
+        if len(arrays) < len(node.inputs) or size_symbols(node):
+            return None
+        count = node.output.count
+        assert isinstance(count, int)
+        if count > max(FOLD_LIMIT, sum(array.size for array in arrays)):
+            return None
+        with np.errstate(all="ignore"):
+            result = self.fold(node, *arrays)
+            if result is None:
+                return None
+            result = np.asarray(result).astype(node.output.dtype, copy=False)
+        assert result.shape == node.output.shape, f"{self} folds to the wrong shape"
+        return [constant(result)]
+
+
+def constant(data: Any, dtype: str | None = None) -> Value:
+    """A constant. It shares the array's memory, which must not change until the build ends."""
+    with np.errstate(over="ignore"):
+        array = np.asarray(data, dtype)
+    if array.dtype.name not in DTYPES:
+        raise UnsupportedError(f"tensors of {array.dtype.name} are not supported")
+    return Value(array.shape, array.dtype.name, data=array)
+
+
+def static(shape: Shape) -> tuple[int, ...]:
+    """A shape that the caller knows to have no symbols."""
+    extents = tuple(extent for extent in shape if isinstance(extent, int))
+    assert len(extents) == len(shape)
+    return extents

@@ -1,0 +1,72 @@
+"""Operators that walk along an axis: running totals, sorting, and picking out by a mask."""
+
+from dataclasses import dataclass
+
+from ..ir import Node, Size, Type, Value, emit
+from ..ir.sizes import product
+from .checks import axis_of
+from .elementwise import apply, arange, cast, where
+from .flow import measure, scan
+from .joins import stack
+from .lookups import put, take_along
+from .primitive import Kind, Primitive
+from .reductions import identity, sum_of, widened
+from .views import full, move_axis, narrow, reshape
+
+_STEPS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+
+
+@dataclass(frozen=True)
+class ArgSort(Primitive):
+    """The indices that sort each row of a matrix, stably. NaN is the largest value."""
+
+    descending: bool
+    kind = Kind.OPAQUE
+
+    def infer(self, node: Node) -> list[Type]:
+        return [Type(node.inputs[0].shape, "int64")]
+
+    def flops(self, node: Node) -> Size:
+        return 100 * node.output.count
+
+
+def cumulative(
+    function: str, x: Value, axis: int, exclusive: bool = False, reverse: bool = False
+) -> Value:
+    """A running "sum", "prod", "max" or "min". An exclusive one leaves each element itself out."""
+    rows = move_axis(x, axis, 0)
+    # A long float32 total drifts unless it is kept wider.
+    dtype = (
+        "float64" if x.dtype in ("float16", "float32") and function == "sum" else widened(x).dtype
+    )
+
+    def step(total: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
+        after = apply(_STEPS[function], total[0], cast(row[0], dtype))
+        return [after], [cast(total[0] if exclusive else after, x.dtype)]
+
+    start = full(rows.shape[1:], identity(function, dtype), dtype)
+    return move_axis(scan(step, [start], [rows], rows.shape[0], reverse)[1][0], 0, axis)
+
+
+def sort(x: Value, axis: int, descending: bool = False) -> tuple[Value, Value]:
+    """The sorted values, and where each came from. Equal values keep their order."""
+    axis = axis_of(axis, x.rank)
+    rows = move_axis(x, axis, -1)
+    keys = cast(rows, "uint8") if x.dtype == "bool" else widened(rows)
+    matrix = reshape(keys, (product(rows.shape[:-1]), rows.shape[-1]))
+    order = move_axis(reshape(emit(ArgSort(descending), [matrix])[0], rows.shape), -1, axis)
+    return take_along(x, order, axis), order
+
+
+def nonzero(x: Value) -> Value:
+    """The indices of the elements that are not 0, as [count, rank]. The count depends on data."""
+    found = reshape(cast(x, "bool"), (x.count,))
+    ones = cast(found, "int64")
+    count = measure(sum_of(ones))
+    # Each position moves to its rank among those found, and all the others to one spare slot.
+    slots = where(found, cumulative("sum", ones, 0, exclusive=True), x.count)
+    flat = narrow(put(full((x.count + 1,), 0, "int64"), [slots], arange(x.count)), 0, 0, count)
+    if x.rank == 0 or count == 0:
+        return full((count, x.rank), 0, "int64")
+    columns = [apply("fmod", flat / product(x.shape[k + 1 :]), n) for k, n in enumerate(x.shape)]
+    return stack(columns, 1)

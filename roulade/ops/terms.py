@@ -1,0 +1,167 @@
+"""The language in which a primitive says how to compute one element: scalar TIR, one step a name.
+
+Terms are built from TIR's node constructors and never from its operators, which rewrite `x * 0` to
+`0` and would lose a NaN.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from tvm import tirx
+
+from ..ir import Index, Size, Value
+
+Operand: TypeAlias = "Term | float"
+
+
+class Scope(Protocol):
+    """The place in a kernel at which an element is being computed."""
+
+    def bind(self, expr: Any, dtype: str, varying: bool) -> Term:
+        """Names an expression."""
+
+    def read(self, value: Value, index: Index) -> Term:
+        """An element of an operand."""
+
+    def integer(self, size: Size) -> Term:
+        """A size or an index, as an int64."""
+
+    def as_index(self, term: Term, extent: Size) -> Size:
+        """An int64 that lies in `range(extent)`, as an index."""
+
+    def choose(self, condition: Term, yes: Callable[[], Term], no: Callable[[], Term]) -> Term:
+        """Computes only the side that the condition picks."""
+
+    def split(self, i: Size, at: Size, low: Callable[[], Term], high: Callable[[], Term]) -> Term:
+        """`choose` on `i < at`, which a schedule may resolve by cutting its loop there."""
+
+    def call(self, function: str, dtype: str, *arguments: Term) -> Term:
+        """Calls a C function."""
+
+
+def is_float(dtype: str) -> bool:
+    return dtype.startswith("float")
+
+
+def is_signed(dtype: str) -> bool:
+    return dtype.startswith("int")
+
+
+def bits(dtype: str) -> int:
+    return np.dtype(dtype).itemsize * 8
+
+
+def literal(scope: Scope, number: Any, dtype: str) -> Term:
+    if is_float(dtype):
+        with np.errstate(over="ignore"):
+            expr = tirx.FloatImm(dtype, float(np.dtype(dtype).type(number)))
+    elif number >= 2**63:  # An IntImm holds an int64.
+        expr = tirx.Cast(dtype, tirx.IntImm("int64", int(number) - 2**64))
+    else:
+        expr = tirx.IntImm(dtype, int(number))
+    return Term(scope, expr, dtype, False)
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    scope: Scope
+    expr: Any
+    dtype: str
+    varying: bool  # Whether it differs between the lanes of the vector being computed.
+
+    def like(self, other: Operand) -> Term:
+        return other if isinstance(other, Term) else literal(self.scope, other, self.dtype)
+
+    def apply(self, build: Callable[..., Any], *others: Operand, dtype: str = "") -> Term:
+        terms = [self, *map(self.like, others)]
+        expr = build(*(term.expr for term in terms))
+        return self.scope.bind(expr, dtype or self.dtype, any(term.varying for term in terms))
+
+    def intrinsic(self, name: str, *others: Operand) -> Term:
+        """An LLVM intrinsic, which works on vectors too."""
+        return self.apply(
+            lambda *xs: tirx.call_llvm_pure_intrin(self.dtype, f"llvm.{name}", *xs), *others
+        )
+
+    def to(self, dtype: str) -> Term:
+        """C's conversion, with its undefined cases."""
+        if dtype == self.dtype:
+            return self
+        return self.apply(lambda x: tirx.Cast(dtype, x), dtype=dtype)
+
+    def view(self, dtype: str) -> Term:
+        return self.apply(lambda x: tirx.reinterpret(dtype, x), dtype=dtype)
+
+    def fma(self, factor: Operand, addend: Operand) -> Term:
+        """`self * factor + addend`, in one instruction where there is one."""
+        if not is_float(self.dtype):
+            return self * factor + addend
+        return self.apply(lambda a, b, c: tirx.Add(tirx.Mul(a, b), c), factor, addend)
+
+    def pick(self, yes: Operand, no: Operand) -> Term:
+        """`yes if self else no`, with both computed."""
+        typed = yes if isinstance(yes, Term) else no
+        assert isinstance(typed, Term)
+        return self.apply(tirx.Select, typed.like(yes), typed.like(no), dtype=typed.dtype)
+
+    def equals(self, other: Operand) -> Term:
+        return self.apply(tirx.EQ, other, dtype="bool")
+
+    def _wrapping(self, node: Any, other: Operand) -> Term:
+        """TVM promises LLVM that signed integers do not overflow. In a model they may."""
+        if not is_signed(self.dtype):
+            return self.apply(node, other)
+        unsigned = f"u{self.dtype}"
+        return self.to(unsigned).apply(node, self.like(other).to(unsigned)).to(self.dtype)
+
+    def __add__(self, other: Operand) -> Term:
+        return self._wrapping(tirx.Add, other)
+
+    def __sub__(self, other: Operand) -> Term:
+        return self._wrapping(tirx.Sub, other)
+
+    def __mul__(self, other: Operand) -> Term:
+        return self._wrapping(tirx.Mul, other)
+
+    def __truediv__(self, other: Operand) -> Term:
+        return self.apply(tirx.Div, other)
+
+    def __neg__(self) -> Term:
+        return self * -1 if is_float(self.dtype) else self.like(0) - self
+
+    def __lt__(self, other: Operand) -> Term:
+        return self.apply(tirx.LT, other, dtype="bool")
+
+    def __le__(self, other: Operand) -> Term:
+        return self.apply(tirx.LE, other, dtype="bool")
+
+    def __gt__(self, other: Operand) -> Term:
+        return self.like(other) < self
+
+    def __ge__(self, other: Operand) -> Term:
+        return self.like(other) <= self
+
+    def __and__(self, other: Operand) -> Term:
+        return self.apply(tirx.And if self.dtype == "bool" else tirx.BitwiseAnd, other)
+
+    def __or__(self, other: Operand) -> Term:
+        return self.apply(tirx.Or if self.dtype == "bool" else tirx.BitwiseOr, other)
+
+    def __xor__(self, other: Operand) -> Term:
+        return ~self.equals(other) if self.dtype == "bool" else self.apply(tirx.BitwiseXor, other)
+
+    def __invert__(self) -> Term:
+        return self.apply(tirx.Not if self.dtype == "bool" else tirx.BitwiseNot)
+
+    def __lshift__(self, other: Operand) -> Term:
+        return self.apply(tirx.LShift, other)
+
+    def __rshift__(self, other: Operand) -> Term:
+        return self.apply(tirx.RShift, other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a term has no truth value at compile time")

@@ -1,0 +1,10 @@
+"""Why native code can end a call. The numbers are stored in libraries, so they never change."""
+
+from enum import IntEnum
+
+
+class Fault(IntEnum):
+    INDEX = 1
+    DIVISION = 2
+    SIZES = 3
+    MEMORY = 4
