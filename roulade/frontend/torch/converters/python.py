@@ -1,0 +1,79 @@
+"""What an exported graph does in Python: indexing tuples, computing with sizes, and asserting."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .... import ops
+from ....errors import UnsupportedError
+from ....ir import Size, Value
+from ..registry import converts
+from ..scalars import REAL_FUNCTIONS, Number, Operand, Scalar, calculate, check
+
+_FUNCTIONS = {
+    **{
+        getattr(operator, name): name
+        for name in (
+            *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs"),
+            *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "xor", "not_"),
+        )
+    },
+    **{getattr(math, name): name for name in ("floor", "ceil", "trunc", "pow")},
+    **{getattr(torch, f"_sym_{name}"): name for name in REAL_FUNCTIONS},
+    **{getattr(torch, f"sym_{name}"): name for name in ("max", "min", "float", "ite")},
+    **{torch.sym_not: "not_", torch.sym_int: "trunc", round: "round", abs: "abs"},
+}
+
+
+@converts(*_FUNCTIONS)
+def function(*operands: Scalar, node: Node) -> Scalar:
+    if node.target is round and len(operands) > 1:
+        raise UnsupportedError("a number can be rounded only to an integer")
+    return calculate(_FUNCTIONS[node.target], *operands)
+
+
+@converts(torch.sym_sum)
+def sym_sum(*terms: Any) -> Scalar:
+    total: Scalar = 0
+    for term in terms[0] if isinstance(terms[0], Sequence) else terms:
+        total = calculate("add", total, term)
+    return total
+
+
+@converts(operator.getitem)
+def getitem(results: Sequence[Any], place: int) -> Any:
+    if place >= len(results):
+        raise UnsupportedError(f"result {place} of this operator serves training alone")
+    return results[place]
+
+
+@converts("sym_size.int")
+def sym_size(x: Value, dim: int) -> Size:
+    return x.shape[dim]
+
+
+@converts("sym_numel")
+def sym_numel(x: Value) -> Size:
+    return x.count
+
+
+@converts("item", "_local_scalar_dense")
+def item(x: Value) -> Number:
+    dtype = "float64" if ops.is_float(x.dtype) else "bool" if x.dtype == "bool" else "int64"
+    return Number(ops.cast(ops.reshape(x, ()), dtype))
+
+
+@converts("_assert_scalar", "_assert_async", "_assert_async.msg")
+def assertion(condition: Operand, message: str = "an assertion in the model failed") -> None:
+    check(condition, message)
+
+
+@converts("sym_constrain_range")
+def constrain_range(size: Scalar, *, min: int | None, max: int | None) -> None:
+    for comparison, bound, words in ("ge", min, "least"), ("le", max, "most"):
+        if bound is not None:
+            check(calculate(comparison, size, bound), f"a size must be at {words} {bound}")

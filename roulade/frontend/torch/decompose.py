@@ -1,0 +1,78 @@
+"""Rewrites an exported program until every operator in it has a converter, or says why not."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from ...errors import UnsupportedError
+from .dtypes import is_supported
+from .nodes import describe, operations, place_of
+from .recurrent_layers import DECOMPOSITIONS
+from .registry import CONVERTERS, arguments_of, operator_name
+from .tracing import tracing
+
+_PLACES_SHOWN = 3
+
+
+def decompose(program: ExportedProgram) -> ExportedProgram:
+    """Tracing again also turns writes into new values. It is slow, so it is done only if needed."""
+    nodes = list(operations(program.graph_module))
+    _refuse_training(nodes)
+    if any(node.target not in CONVERTERS for node in nodes):
+        with tracing("decompose the model's operators"):
+            program = program.run_decompositions(_table())
+        nodes = list(operations(program.graph_module))
+    _refuse_unsupported(nodes)
+    return program
+
+
+def _table() -> dict[Any, Callable[..., Any]]:
+    table = torch.export.default_decompositions().materialize()
+    return {op: rule for op, rule in table.items() if op not in CONVERTERS} | DECOMPOSITIONS
+
+
+def _refuse_training(nodes: list[Node]) -> None:
+    found = [describe(node) for node in nodes if _is_training(node)]
+    if found:
+        raise UnsupportedError(
+            f"the model is in training mode, which changes the result of {_some(found)}. "
+            "Roulade compiles for inference: call model.eval() first"
+        )
+
+
+def _is_training(node: Node) -> bool:
+    """Whether the node drops elements at random, or updates running statistics."""
+    if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace != "aten":
+        return False
+    given = arguments_of(node)
+    if not any(given.get(name) for name in ("train", "training", "use_input_stats")):
+        return bool(given.get("dropout_p"))
+    if "norm" in str(node.target):
+        return given.get("running_mean") is not None
+    return bool(given.get("p", given.get("dropout", 1))) and given.get("num_layers") != 1
+
+
+def _refuse_unsupported(nodes: list[Node]) -> None:
+    places = defaultdict(list)
+    for node in nodes:
+        name = operator_name(node.target)
+        results = (x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
+        if node.target not in CONVERTERS:
+            places[name].append(place_of(node))
+        elif refused := CONVERTERS[node.target].refused(node):
+            places[f"{name} with the argument {', '.join(refused)}"].append(place_of(node))
+        elif dtype := next((x.dtype for x in results if not is_supported(x.dtype)), None):
+            places[f"{name} on {dtype}"].append(place_of(node))
+    if places:
+        lines = (f"\n  {name}: {_some(found)}" for name, found in places.items())
+        raise UnsupportedError("the model uses operators that are not supported:" + "".join(lines))
+
+
+def _some(places: list[str]) -> str:
+    more = len(places) - _PLACES_SHOWN
+    return ", ".join(places[:_PLACES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,120 @@
+"""Reads `dynamic_shapes`, in each of the forms that `torch.export` takes."""
+
+import inspect
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from torch.export import Dim
+from torch.export.dynamic_shapes import _DerivedDim, _DimHint
+
+from ...errors import InputError
+from ...runtime.signature import Tree
+from .nesting import Arguments
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """An extent of `scale * size + offset`, for a size in `low..high`."""
+
+    name: str
+    low: int = 1
+    high: int | None = None
+    scale: int = 1
+    offset: int = 0
+    named: bool = True  # If not, it may turn out to be another dimension under a second name.
+    optional: bool = False  # Whether the model may fix it, as `Dim.AUTO` allows.
+
+    def extent(self, size: Any) -> Any:
+        return self.scale * size + self.offset
+
+    def solve(self, extent: int) -> int:
+        return (extent - self.offset) // self.scale
+
+
+# By an input's place in the flat list, and the axis.
+Dimensions: TypeAlias = dict[tuple[int, int], Dimension]
+
+
+def read_dimensions(spec: Any, arguments: Arguments, parameters: inspect.Signature) -> Dimensions:
+    found: Dimensions = {}
+
+    def visit(tree: Tree, spec: Any, path: str) -> None:
+        if spec is None:
+            return
+        if isinstance(tree, int):
+            rank = len(arguments.tensors[tree].shape)
+            for axis, dim in _matched(spec, list(range(rank)), path).items():
+                if dimension := _dimension(dim, arguments.names[tree], axis):
+                    found[tree, axis] = dimension
+        elif tree["kind"] == "literal":
+            raise InputError(f"{path} is for {tree['value']!r}, but only tensors can be dynamic")
+        else:
+            items = dict(
+                zip(tree.get("keys", range(len(tree["items"]))), tree["items"], strict=True)
+            )
+            for key, part in _matched(spec, list(items), path).items():
+                visit(items[key], part, f"{path}[{key!r}]")
+
+    for name, part in _by_argument(spec, arguments, parameters).items():
+        visit(arguments.trees[name], part, f"dynamic_shapes[{name!r}]")
+    return found
+
+
+def default_name(input_name: str, axis: int) -> str:
+    return re.sub(r"\W", "_", f"{input_name}_dim{axis}")
+
+
+def limit(bound: Any) -> int | None:
+    """One of PyTorch's upper bounds, or None if it stands for no bound."""
+    return None if bound is None or bound >= sys.maxsize - 1 else int(bound)
+
+
+def _by_argument(spec: Any, arguments: Arguments, parameters: inspect.Signature) -> dict[str, Any]:
+    if spec is None:
+        return {}
+    # PyTorch treats `*args` and `**kwargs` as one argument each. Naming their items works too.
+    if isinstance(spec, list | tuple) and len(arguments.bound) != len(spec) == len(arguments.trees):
+        return dict(zip(arguments.trees, spec, strict=True))
+    found = {}
+    names = list(arguments.bound) + list(arguments.trees) * isinstance(spec, Mapping)
+    for name, part in _matched(spec, list(dict.fromkeys(names)), "dynamic_shapes").items():
+        path = f"dynamic_shapes[{name!r}]"
+        if name in arguments.trees:
+            found[name] = part
+        elif part is not None:
+            starred = parameters.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+            held = arguments.bound[name]
+            keys = arguments.by_place[-len(held) :] if starred else list(held)
+            found |= _matched(part, keys, path)
+    return found
+
+
+def _matched(spec: Any, keys: list[Any], path: str) -> dict[Any, Any]:
+    if isinstance(spec, Mapping):
+        spec = {k + len(keys) if isinstance(k, int) and k < 0 else k: v for k, v in spec.items()}
+        if unknown := [key for key in spec if key not in keys]:
+            raise InputError(f"{path} names {unknown}, but the example has only {keys}")
+        return spec
+    if not isinstance(spec, list | tuple) or len(spec) != len(keys):
+        raise InputError(f"{path} must be a dict, or have one entry for each of {keys}: got {spec}")
+    return dict(zip(keys, spec, strict=True))
+
+
+def _dimension(dim: Any, input_name: str, axis: int) -> Dimension | None:
+    if isinstance(dim, _DimHint):
+        if dim.type.name == "STATIC":
+            return None
+        name, optional = default_name(input_name, axis), dim.type.name == "AUTO"
+        return Dimension(name, max(dim.min or 1, 1), limit(dim.max), named=False, optional=optional)
+    if isinstance(dim, Dim):
+        root, extent = (dim.root, dim.fn) if isinstance(dim, _DerivedDim) else (dim, int)
+        scale, offset = extent(1) - extent(0), extent(0)
+        return Dimension(root.__name__, max(root.min, 1), limit(root.max), scale, offset)
+    if dim is None or isinstance(dim, int):
+        return None
+    raise InputError(
+        f"dynamic_shapes has {dim!r} for axis {axis} of {input_name!r}: expected a Dim"
+    )

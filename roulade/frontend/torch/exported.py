@@ -1,0 +1,138 @@
+"""Reads a program that the user exported, in memory or from a .pt2 file."""
+
+import inspect
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._export.utils import _get_shape_env_from_gm
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+from torch.utils import _pytree as pytree
+
+from ...errors import ModelError, UnsupportedError
+from ..source import Call, guess_size
+from .capture import Captured
+from .decompose import decompose
+from .dimensions import Dimension, Dimensions, default_name, limit
+from .guards import Decisions, guards_of
+from .nesting import Arguments, Leaves
+
+
+def load(path: Path) -> ExportedProgram:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if damaged := archive.testzip():  # PyTorch does not look at the checksums.
+                raise ValueError(f"the checksum of {damaged} is wrong")
+        return torch.export.load(path)
+    except Exception as error:
+        raise ModelError(f"{str(path)!r} is not a readable .pt2 file: {error}") from error
+
+
+def adopt(program: ExportedProgram, example: Call | None) -> Captured:
+    """An example, if there is one, gives the typical sizes."""
+    specs = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
+    if symbolic := [s.name for s in specs if not isinstance(s, TensorArgument | ConstantArgument)]:
+        raise UnsupportedError(f"the inputs {symbolic} must be tensors, or constants")
+    call, placeholders = _marked(specs, program.call_spec.in_spec)
+    arguments = Arguments(_parameters(program, Call(*call)), Call(*call))
+    inputs = [specs[placeholders[id(marker)]].name for marker in arguments.tensors]
+
+    returned = program.graph_signature.output_specs
+    result, places = _marked(
+        [s.arg for s in returned if s.kind is OutputKind.USER_OUTPUT], program.call_spec.out_spec
+    )
+    results = Leaves()
+    signature = arguments.signature(results.describe_result(result), results.classes)
+
+    fakes = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    shapes = [fakes[name].shape for name in inputs]
+    aliases = _aliases(arguments, Call(*call), placeholders)
+    dimensions = _dimensions(program, arguments.names, shapes, aliases)
+    if example is not None:
+        shapes = [x.shape for x in signature.bind(*example)]
+    earlier = guards_of(program, Decisions())
+    lowered = decompose(program)
+    later = [guard for guard in guards_of(lowered, Decisions()) if guard not in earlier]
+    return Captured(
+        lowered,
+        signature,
+        dict(zip(arguments.names, inputs, strict=True)),
+        {name: places[id(x)] for name, x in zip(results.names, results.tensors, strict=True)},
+        dimensions,
+        [[_typical(extent) for extent in shape] for shape in shapes],
+        [*program._guards_code, *later],
+        aliases,
+    )
+
+
+def _marked(specs: list[Any], tree: Any) -> tuple[Any, dict[int, int]]:
+    """A nest with a new tensor for each leaf that is not a constant, and their places by `id`."""
+    leaves = [s.value if isinstance(s, ConstantArgument) else torch.empty(0) for s in specs]
+    return pytree.tree_unflatten(leaves, tree), {id(x): place for place, x in enumerate(leaves)}
+
+
+def _parameters(program: ExportedProgram, call: Call) -> inspect.Signature:
+    recorded = program.module_call_graph[0].signature
+    names = (recorded and recorded.forward_arg_names) or []
+    names = [names[k] if k < len(names) else f"args_{k}" for k in range(len(call.args))]
+    return inspect.Signature(
+        [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        + [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)]
+    )
+
+
+def _aliases(arguments: Arguments, call: Call, placeholders: dict[int, int]) -> dict[str, int]:
+    """Guards name an input by its path from the parameters of `forward`, starred or not."""
+    places = {id(marker): place for place, marker in enumerate(arguments.tensors)}
+    scope: dict[str, Any] = {"args": call.args, "kwargs": call.kwargs}
+    for name, item in zip(arguments.by_place, call.args, strict=True):
+        starred, _, number = name.rpartition("_")
+        if number.isdigit() and starred != "args":
+            scope.setdefault(starred, {})[int(number)] = item
+    named = dict(zip(arguments.by_place, call.args, strict=True)) | dict(call.kwargs)
+    paths = [pair for root in (scope, named) for pair in pytree.tree_leaves_with_path(root)]
+    found = {f"L{pytree.keystr(path)}": places[id(x)] for path, x in paths if id(x) in places}
+    return found | {f"L['flat_args'][{placeholders[key]}]": place for key, place in places.items()}
+
+
+def _dimensions(
+    program: ExportedProgram, names: list[str], shapes: list[Any], aliases: dict[str, int]
+) -> Dimensions:
+    """A program in memory remembers the names of its Dims. A file does not."""
+    shape_env = _get_shape_env_from_gm(program.graph_module)
+    labels = shape_env.source_name_to_debug_name if shape_env else {}
+    given = {
+        (place, axis): label
+        for alias, place in aliases.items()
+        for axis in range(len(shapes[place]))
+        if (label := labels.get(f"{alias}.size()[{axis}]"))
+    }
+    roots: dict[Any, Dimension] = {}
+    found: Dimensions = {}
+    for place, shape in enumerate(shapes):
+        for axis, extent in enumerate(shape):
+            if isinstance(extent, int) or extent.node.expr.is_number:
+                continue
+            name, expr = default_name(names[place], axis), extent.node.expr
+            offset, term = expr.as_coeff_Add()
+            scale, symbol = term.as_coeff_Mul()
+            if not symbol.is_Symbol:
+                found[place, axis] = Dimension(name, named=False)
+                continue
+            if symbol not in roots:
+                words = given.get((place, axis), "").replace("*", " ").split()
+                bounds = program.range_constraints[symbol]
+                # PyTorch writes 2 for "any size", and itself accepts 1 there.
+                low = int(bounds.lower) if bounds.lower > 2 else 1
+                roots[symbol] = Dimension(
+                    next(filter(str.isidentifier, words), name), low, limit(bounds.upper)
+                )
+            found[place, axis] = replace(roots[symbol], scale=int(scale), offset=int(offset))
+    return found
+
+
+def _typical(extent: Any) -> int:
+    return extent if isinstance(extent, int) else int(extent.node.hint or guess_size(""))

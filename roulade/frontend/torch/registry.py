@@ -1,0 +1,130 @@
+"""The table of converters, and how a node's arguments reach one.
+
+A converter's parameters are the operator's schema: positional ones by place, the others by name.
+An argument that it has no parameter for is refused, unless it has its default value. Tensors arrive
+as `Value`s, and integers as sizes. Two keywords are special: `dtype` is the dtype of the node's
+first result, which covers the schema's own `dtype`, and `node` is the node itself.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch.fx import Node
+
+from .dtypes import name_of
+from .scalars import Number, Truth, as_size
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Arguments that change where a result is kept, or its gradient, but none of its elements.
+_IRRELEVANT = {
+    *("layout", "device", "pin_memory", "memory_format", "non_blocking", "copy", "implicit"),
+    *("cudnn_enable", "cudnn_enabled", "sparse_grad", "scale_grad_by_freq", "sparse"),
+}
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+    places: int  # How many positional arguments it takes.
+    keywords: frozenset[str]
+    takes_numbers: bool
+
+    def refused(self, node: Node) -> list[str]:
+        """The names of the node's arguments that this converter would ignore."""
+        if not isinstance(node.target, torch._ops.OpOverload):
+            return []
+        given = arguments_of(node)
+        taken = self._taken(node)
+        return [
+            argument.name
+            for argument in self._relevant(node)
+            if argument.name not in taken and given[argument.name] != argument.default_value
+        ]
+
+    def __call__(self, node: Node, read: Callable[[Any], Any]) -> Any:
+        """`read` gives the converted form of an argument."""
+        keywords: dict[str, Any] = {"node": node} if "node" in self.keywords else {}
+        if not isinstance(node.target, torch._ops.OpOverload):
+            return self.function(*read(node.args), **read(node.kwargs), **keywords)
+        if "dtype" in self.keywords:
+            result = node.meta["val"]
+            first = result[0] if isinstance(result, list | tuple) else result
+            keywords["dtype"] = name_of(first.dtype)
+        given, positional = arguments_of(node), []
+        for name, argument in self._taken(node).items():
+            value = read(given[name])
+            if "int" in str(argument.type) and not self.takes_numbers:
+                value = [_sized(x) for x in value] if isinstance(value, list) else _sized(value)
+            if argument.kwarg_only:
+                keywords[name] = value
+            else:
+                positional.append(value)
+        return self.function(*positional, **keywords)
+
+    def _relevant(self, node: Node) -> list[Any]:
+        covered = _IRRELEVANT | (self.keywords & {"dtype"})
+        return [argument for argument in _schema(node) if argument.name not in covered]
+
+    def _taken(self, node: Node) -> dict[str, Any]:
+        return {
+            argument.name: argument
+            for place, argument in enumerate(self._relevant(node))
+            if (argument.name in self.keywords if argument.kwarg_only else place < self.places)
+        }
+
+
+CONVERTERS: dict[Any, Converter] = {}
+
+
+def converts(*targets: Any, takes_numbers: bool = False) -> Callable[[F], F]:
+    """Registers a converter. A string names an ATen operator, as "relu" or "add.Tensor".
+
+    With `takes_numbers`, an integer that depends on data arrives as a `Number`, not yet measured.
+    """
+
+    def register(function: F) -> F:
+        parameters = inspect.signature(function).parameters.values()
+        keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        converter = Converter(function, len(parameters) - len(keywords), keywords, takes_numbers)
+        for target in targets:
+            if isinstance(target, str):
+                name, _, overload = target.partition(".")
+                target = getattr(getattr(torch.ops.aten, name), overload or "default")
+            assert target not in CONVERTERS, f"{target} has two converters"
+            CONVERTERS[target] = converter
+        return function
+
+    return register
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """Every argument in the schema of the node's operator, by name."""
+    given = {argument.name: argument.default_value for argument in _schema(node)}
+    return given | dict(zip(given, node.args, strict=False)) | dict(node.kwargs)
+
+
+def operator_name(target: Any) -> str:
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target).removesuffix(".default")
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    return str(getattr(target, "__name__", target))
+
+
+def supported_operators() -> list[str]:
+    """The operators that have a converter. Many others decompose into these."""
+    targets = (target for target in CONVERTERS if isinstance(target, torch._ops.OperatorBase))
+    return sorted(name for name in map(operator_name, targets) if not name.startswith("roulade."))
+
+
+def _schema(node: Node) -> list[Any]:
+    assert isinstance(node.target, torch._ops.OpOverload)
+    return list(node.target._schema.arguments)
+
+
+def _sized(value: Any) -> Any:
+    return as_size(value) if isinstance(value, Number | Truth) else value
