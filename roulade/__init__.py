@@ -1,0 +1,31 @@
+"""Roulade compiles PyTorch and ONNX models to native libraries, and keeps their loops rolled."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import InputError, ModelError, RouladeError, UnsupportedError
+from .runtime.model import Model, load
+from .runtime.vm import import_tvm
+
+if TYPE_CHECKING:
+    from .compiler import Tuning, compile, tune
+
+__all__ = [
+    "InputError",
+    "Model",
+    "ModelError",
+    "RouladeError",
+    "Tuning",
+    "UnsupportedError",
+    "compile",
+    "load",
+    "tune",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The compiler takes seconds to import, which a program that only loads a library is spared."""
+    if name not in __all__:
+        raise AttributeError(f"module 'roulade' has no attribute {name!r}")
+    import_tvm()
+    return getattr(import_module(".compiler", __name__), name)

@@ -31,4 +31,4 @@ def open_model(model: Any, example: Call | None, sizes: dict[str, int], **option
         if error.name not in ("onnx", "torch"):
             raise
         raise RouladeError(f"{kind} models need `pip install 'roulade[{error.name}]'`") from error
-    return Frontend(model, example, sizes, *(options[name] for name in own))
+    return Frontend(model, example, sizes, *(options.get(name) for name in own))

@@ -206,8 +206,9 @@ def originating(origin: str) -> Any:
     return _setting(_origin, origin)
 
 
-def origin() -> str:
-    return _origin.get()
+def append(node: Node) -> None:
+    """Adds a finished node to the graph being built."""
+    _graph.get().nodes.append(node)
 
 
 def emit(op: Op, inputs: Sequence[Value], bodies: Sequence[Graph] = ()) -> list[Value]:
@@ -217,5 +218,5 @@ def emit(op: Op, inputs: Sequence[Value], bodies: Sequence[Graph] = ()) -> list[
     simpler = op.simplify(node)
     if simpler is not None:
         return list(simpler)
-    _graph.get().nodes.append(node)
+    append(node)
     return node.outputs

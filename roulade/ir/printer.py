@@ -9,6 +9,8 @@ def show(graph: Graph) -> str:
     names: dict[Value, str] = {}
 
     def name(value: Value) -> str:
+        if value.data is not None and value.count == 1:
+            return f"{value.type}({value.data.item()!r})"
         text = names.setdefault(value, f"%{len(names)}")
         return text if value.data is None else f"{text}: const {value.type}"
 

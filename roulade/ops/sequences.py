@@ -11,14 +11,18 @@ from .joins import stack
 from .lookups import put, take_along
 from .primitive import Kind, Primitive
 from .reductions import identity, sum_of, widened
-from .views import full, move_axis, narrow, reshape
+from .terms import is_float
+from .views import copy, full, move_axis, narrow, reshape
 
 _STEPS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
 @dataclass(frozen=True)
 class ArgSort(Primitive):
-    """The indices that sort each row of a matrix, stably. NaN is the largest value."""
+    """The indices that sort each row of a matrix, stably. NaN is the largest value.
+
+    The matrix is no view, and its dtype has 64 bits.
+    """
 
     descending: bool
     kind = Kind.OPAQUE
@@ -52,8 +56,10 @@ def sort(x: Value, axis: int, descending: bool = False) -> tuple[Value, Value]:
     """The sorted values, and where each came from. Equal values keep their order."""
     axis = axis_of(axis, x.rank)
     rows = move_axis(x, axis, -1)
-    keys = cast(rows, "uint8") if x.dtype == "bool" else widened(rows)
-    matrix = reshape(keys, (product(rows.shape[:-1]), rows.shape[-1]))
+    if 0 in x.shape or x.shape[axis] == 1:
+        return x, full(x.shape, 0, "int64")
+    wide = "float64" if is_float(x.dtype) else "uint64" if x.dtype == "uint64" else "int64"
+    matrix = copy(cast(reshape(rows, (product(rows.shape[:-1]), rows.shape[-1])), wide))
     order = move_axis(reshape(emit(ArgSort(descending), [matrix])[0], rows.shape), -1, axis)
     return take_along(x, order, axis), order
 

@@ -1,4 +1,4 @@
-"""The language in which a primitive says how to compute one element: scalar TIR, one step a name.
+"""The language in which a primitive says how to compute one element, or a vector of them.
 
 Terms are built from TIR's node constructors and never from its operators, which rewrite `x * 0` to
 `0` and would lose a NaN.
@@ -17,12 +17,14 @@ from ..ir import Index, Size, Value
 
 Operand: TypeAlias = "Term | float"
 
+_TREE_LIMIT = 12
+
 
 class Scope(Protocol):
     """The place in a kernel at which an element is being computed."""
 
-    def bind(self, expr: Any, dtype: str, varying: bool) -> Term:
-        """Names an expression."""
+    def keep(self, term: Term) -> Term:
+        """Computes a term here, once, however often it is used."""
 
     def read(self, value: Value, index: Index) -> Term:
         """An element of an operand."""
@@ -63,7 +65,11 @@ def literal(scope: Scope, number: Any, dtype: str) -> Term:
         expr = tirx.Cast(dtype, tirx.IntImm("int64", int(number) - 2**64))
     else:
         expr = tirx.IntImm(dtype, int(number))
-    return Term(scope, expr, dtype, False)
+    return Term(scope, expr, dtype)
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,36 +77,44 @@ class Term:
     scope: Scope
     expr: Any
     dtype: str
-    varying: bool  # Whether it differs between the lanes of the vector being computed.
+    lanes: int = 1  # A term that is the same in every lane of a vector stays a scalar.
+    nodes: int = 1  # The size of `expr` as a tree, which is how TVM walks it.
 
     def like(self, other: Operand) -> Term:
         return other if isinstance(other, Term) else literal(self.scope, other, self.dtype)
 
+    def spread(self, lanes: int) -> Any:
+        """The expression, in this many lanes."""
+        return self.expr if self.lanes == lanes else tirx.Broadcast(self.expr, lanes)
+
     def apply(self, build: Callable[..., Any], *others: Operand, dtype: str = "") -> Term:
         terms = [self, *map(self.like, others)]
-        expr = build(*(term.expr for term in terms))
-        return self.scope.bind(expr, dtype or self.dtype, any(term.varying for term in terms))
+        lanes, nodes = max(x.lanes for x in terms), 1 + sum(x.nodes for x in terms)
+        expr = build(*(term.spread(lanes) for term in terms))
+        result = Term(self.scope, expr, dtype or self.dtype, lanes, nodes)
+        return self.scope.keep(result) if nodes > _TREE_LIMIT else result
 
     def intrinsic(self, name: str, *others: Operand) -> Term:
-        """An LLVM intrinsic, which works on vectors too."""
+        """An LLVM intrinsic whose operands and result are of one type."""
         return self.apply(
-            lambda *xs: tirx.call_llvm_pure_intrin(self.dtype, f"llvm.{name}", *xs), *others
+            lambda *xs: tirx.call_llvm_pure_intrin(xs[0].ty, f"llvm.{name}", *xs), *others
         )
 
     def to(self, dtype: str) -> Term:
         """C's conversion, with its undefined cases."""
         if dtype == self.dtype:
             return self
-        return self.apply(lambda x: tirx.Cast(dtype, x), dtype=dtype)
+        return self.apply(lambda x: tirx.Cast(vector_type(dtype, self.lanes), x), dtype=dtype)
 
     def view(self, dtype: str) -> Term:
-        return self.apply(lambda x: tirx.reinterpret(dtype, x), dtype=dtype)
+        wanted = vector_type(dtype, self.lanes)
+        return self.apply(lambda x: tirx.reinterpret(wanted, x), dtype=dtype)
 
     def fma(self, factor: Operand, addend: Operand) -> Term:
         """`self * factor + addend`, in one instruction where there is one."""
         if not is_float(self.dtype):
             return self * factor + addend
-        return self.apply(lambda a, b, c: tirx.Add(tirx.Mul(a, b), c), factor, addend)
+        return self.intrinsic("fmuladd", factor, addend)
 
     def pick(self, yes: Operand, no: Operand) -> Term:
         """`yes if self else no`, with both computed."""

@@ -1,0 +1,70 @@
+/* The frame that a program's steps work on, and what the steps are written in.
+ * The generated file defines the counts in capitals before it includes this one. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime.h"
+
+enum { FAULT_SIZES = 3, FAULT_MEMORY = 4 }; /* As in runtime/faults.py. */
+
+typedef struct {
+  char *data;
+  int64_t bytes;
+} slot;
+
+/* All that a call changes. Calls on different frames are independent. */
+typedef struct {
+  roulade_fault fault; /* First, where the caller reads it. */
+  char *state;         /* Second, where another library reads it. */
+  int64_t size[SIZES + 1], trip[LOOPS + 1];
+  char *tensor[TENSORS + 1], *pointer[POINTERS + 1];
+  slot slot[SLOTS + 1], arena;
+  int measured; /* Whether the slots are planned for these sizes. */
+  double *profile; /* Seconds and calls for each site, or NULL. */
+} frame;
+
+/* The section lies last, so that weights of any size leave the code's addresses near. */
+__asm__(".pushsection .lrodata, \"a\"\n.balign 64\n"
+        "constants: .incbin \"constants.bin\"\n.popsection\n"
+        ".pushsection .rodata\n"
+        "description: .incbin \"description.json\"\n.byte 0\n.popsection\n");
+extern __attribute__((visibility("hidden"))) char constants[], description[];
+
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+/* Slots are measured before a rule can refuse a divisor of 0. */
+static inline int64_t modulo(int64_t a, int64_t b) { return b > 0 ? (a % b + b) % b : 0; }
+static inline int64_t quotient(int64_t a, int64_t b) { return b > 0 ? (a - modulo(a, b)) / b : 0; }
+static inline int64_t aligned(int64_t bytes) { return (most(bytes, 1) + 63) / 64 * 64; }
+
+static int fail(frame *f, int64_t code, int64_t site, int64_t value) {
+  f->fault = (roulade_fault){code, value, 0, site};
+  return 0;
+}
+
+/* Keeps the contents, and at least doubles, so that a growing stack costs linear time. */
+static int grow(frame *f, slot *s, int64_t bytes) {
+  bytes = aligned(most(bytes, 2 * s->bytes));
+  char *data = aligned_alloc(64, bytes);
+  if (!data) return fail(f, FAULT_MEMORY, -1, bytes);
+  if (s->data) memcpy(data, s->data, s->bytes);
+  free(s->data);
+  *s = (slot){data, bytes};
+  return 1;
+}
+
+#define BLOCK static __attribute__((noinline)) int
+#define NEED(k, n) f->slot[k].bytes = most(f->slot[k].bytes, n)
+#define GROW(k, n) if ((n) >= f->slot[k].bytes && !grow(f, &f->slot[k], (n) + 1)) return 0
+#define REQUIRE(where, slack) if ((slack) < 0) return fail(f, FAULT_SIZES, where, 0)
+#define CHECK(where) if (f->fault.code) return f->fault.site = where, 0
+#define CALL(where, call) (f->profile ? clock_in(f, where), call, clock_out(f, where) : (void)call)
+
+static __attribute__((noinline, unused)) void clock_in(frame *f, int site) {
+  f->profile[2 * site] -= roulade_seconds();
+}
+
+static __attribute__((noinline, unused)) void clock_out(frame *f, int site) {
+  f->profile[2 * site] += roulade_seconds();
+  f->profile[2 * site + 1] += 1;
+}

@@ -1,0 +1,149 @@
+"""Builds the library: kernels, entry code, weights, and the description that a caller reads."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ..codegen import Target, link
+from ..errors import UnsupportedError
+from ..ir import Expr, Node, Program, Require, Size, Symbol, Value
+from ..ir.sizes import stride, substitute, symbols
+from ..partition import Kernel, Task
+from ..runtime.library import FORMAT
+from ..schedules import Knobs, Template
+from .executors import Blocks, bytecode, native
+from .memory import Constants
+from .steps import Step, Steps, kernel_name
+
+# The instruction sets that a library checks for when it is loaded. LLVM and C compilers agree on
+# these names.
+_CHECKED_FEATURES = {
+    *("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "fma", "bmi", "bmi2"),
+    *("avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd", "avx512vbmi", "avx512vbmi2"),
+    *("avx512vnni", "avx512ifma", "avx512bitalg", "avx512vpopcntdq", "gfni"),
+}
+
+
+def choose_executor(program: Program, asked: str) -> tuple[str, str]:
+    """The executor, and why."""
+    node = next((node for node in program.graph.walk() if node.op.defines()), None)
+    if node is None:
+        return (
+            ("vm", "asked for") if asked == "vm" else ("graph", "all sizes follow from the inputs'")
+        )
+    reason = f"{node.origin or node.op.name} gives a size that depends on data"
+    if asked == "graph":
+        raise UnsupportedError(f'the graph executor cannot run this model: {reason}. Use "vm".')
+    return "vm", reason
+
+
+def build(
+    folder: Path,
+    program: Program,
+    schedules: dict[Task, tuple[Template, Knobs]],
+    target: Target,
+    executor: str,
+    report: dict[str, Any],
+) -> Path:
+    with (folder / "constants.bin").open("wb") as file:
+        steps = Steps(program, schedules, Constants(file), planned=executor == "graph")
+    blocks, inputs = Blocks(), program.graph.inputs[: len(program.input_names)]
+    outputs = program.graph.outputs[: len(program.output_names)]
+    description = {
+        "format": FORMAT,
+        "threads": target.threads,
+        "sizes": [{"name": s.name, "low": s.low, "high": s.high} for s in program.sizes],
+        "inputs": [
+            {
+                "name": name,
+                "dtype": x.dtype,
+                "shape": [_extent(n, list(program.sizes)) for n in x.shape],
+            }
+            for name, x in zip(program.input_names, inputs, strict=True)
+        ],
+        "outputs": [
+            {"name": name, "dtype": x.dtype, "rank": x.rank}
+            for name, x in zip(program.output_names, outputs, strict=True)
+        ],
+        "state": [{"dtype": x.dtype.name, "shape": x.shape} for x in program.state],
+        "signature": program.signature.to_json(),
+        "sites": [_site(node) for node in steps.sites],
+        "bytecode": None if steps.planned else bytecode(steps.steps, blocks),
+        "report": report,
+    }
+    (folder / "description.json").write_text(json.dumps(description))
+    kernels = [
+        template.build(knobs, kernel_name(task)) for task, (template, knobs) in schedules.items()
+    ]
+    source = _source(program, steps, blocks, outputs, target)
+    return link(folder, kernels, source, target, [Path(__file__).parent / "c"])
+
+
+def _extent(extent: Size, sizes: list[Symbol]) -> int | dict[str, Any]:
+    if not isinstance(extent, Expr):
+        return extent
+    (symbol,) = symbols(extent)
+    scale, offset = stride(extent, symbol), substitute(extent, {symbol: 0})
+    assert isinstance(scale, int), f"an input's extent, {extent}, is not linear"
+    return {"size": sizes.index(symbol), "scale": scale, "offset": offset, "text": str(extent)}
+
+
+def _site(node: Node) -> dict[str, Any]:
+    if isinstance(node.op, Kernel):
+        return {"origin": node.origin, "kernel": node.op.task.name, "task": node.op.task.key}
+    rule = node.op.message if isinstance(node.op, Require) else "a size cannot be negative"
+    return {"origin": node.origin, "rule": rule}
+
+
+def _source(
+    program: Program, steps: Steps, blocks: Blocks, outputs: list[Value], target: Target
+) -> str:
+    needs: list[Step] = [
+        f"NEED({slot}, {steps.size(nbytes)});"
+        for slot, sizes in enumerate(steps.slots.needs)
+        for nbytes in sizes
+    ]
+    extents = [extent for x in outputs for extent in x.shape]
+    measures = "".join(f"n[{k}] = most({steps.size(n)}, 0);\n" for k, n in enumerate(extents))
+    table = ", ".join(f"block_{k}" for k in range(len(blocks.functions))) or "NULL"
+    functions = {
+        "execute": steps.steps if steps.planned else [],
+        "measure_slots": needs if steps.planned else [],
+        "reset_state": list[Step](steps.resets),
+    }
+    bodies = {name: native(body, blocks) for name, body in functions.items()}
+    counts = {
+        "PLANNED": int(steps.planned),
+        "GIVEN_SIZES": len(program.sizes),
+        "SIZES": len(steps.sizes),
+        "INPUTS": len(program.input_names),
+        "TENSORS": len(program.input_names) + len(outputs),
+        "LOOPS": steps.loops,
+        "POINTERS": steps.pointers,
+        "SLOTS": len(steps.slots.needs),
+        "STATE_BYTES": steps.state_bytes,
+    }
+    checks = "".join(
+        f'if (!__builtin_cpu_supports("{name}")) return "{name}";\n'
+        for name in sorted(target.features & _CHECKED_FEATURES)
+    )
+    parts = [
+        *(f"#define {name} {number}" for name, number in counts.items()),
+        '#include "frame.h"',
+        *(prototype(task) for task in steps.schedules),
+        *blocks.functions,
+        f"static int (*const blocks[])(frame *) = {{{table}}};",
+        *(f"static int {name}(frame *f) {{\n{body}return 1;\n}}" for name, body in bodies.items()),
+        f"static int extents(frame *f, int64_t *n) {{\n{measures}return {len(extents)};\n}}",
+        f"const char *roulade_missing_feature(void) {{\n{checks}return NULL;\n}}",
+        '#include "interface.h"\n',
+    ]
+    return "\n".join(parts)
+
+
+def prototype(task: Task) -> str:
+    """The C declaration of a task's kernel."""
+    pointers = ["char *"] * (len(task.graph.inputs) + len(task.graph.outputs))
+    return (
+        f"int {kernel_name(task)}({', '.join(pointers + ['int64_t'] * (len(task.symbols) + 1))});"
+    )

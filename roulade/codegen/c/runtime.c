@@ -1,0 +1,177 @@
+/* The threads that kernels run on, and the few functions that kernels call.
+ *
+ * A step of a small recurrent layer takes less time than opening an OpenMP region. So one region
+ * lasts a whole call: its first thread runs the model, and posts a slice of each kernel to the
+ * others, which wait at a mailbox. A slice that nobody has picked up by the time the first thread
+ * has done its own is taken back, so a member that has no core delays no kernel. */
+#define _GNU_SOURCE
+#include "runtime.h"
+
+#include <omp.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <time.h>
+
+/* TVM's TVMParallelGroupEnv and FTVMParallelLambda. */
+typedef struct {
+  void *sync;
+  int32_t slices;
+} launch_env;
+typedef int (*slice_function)(int slice, launch_env *env, void *closure);
+
+enum { IDLE, POSTED, RUNNING, DISMISSED };
+
+/* Two cache lines each, since the hardware fetches them in pairs. */
+typedef struct {
+  _Alignas(128) atomic_int state;
+  slice_function function;
+  void *closure;
+} mailbox;
+
+static __thread mailbox *team;
+static __thread int team_size;
+static __thread roulade_fault *current_fault;
+
+/* Spins at first, then lets other threads run, then sleeps. */
+static void wait_a_little(int *waits, int may_sleep) {
+  if (*waits < 2000) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+  } else if (*waits < 6000 || !may_sleep) {
+    sched_yield();
+  } else {
+    nanosleep(&(struct timespec){0, 50000}, NULL);
+  }
+  *waits += *waits < 6000;
+}
+
+static int claim(mailbox *box) {
+  int expected = POSTED;
+  return atomic_load_explicit(&box->state, memory_order_relaxed) == POSTED &&
+         atomic_compare_exchange_strong(&box->state, &expected, RUNNING);
+}
+
+static void serve(mailbox *box, int slice, int slices) {
+  launch_env env = {NULL, slices};
+  int waits = 0;
+  while (atomic_load_explicit(&box->state, memory_order_relaxed) != DISMISSED) {
+    if (claim(box)) {
+      box->function(slice, &env, box->closure);
+      atomic_store_explicit(&box->state, IDLE, memory_order_release);
+      waits = 0;
+    } else {
+      wait_a_little(&waits, 1);
+    }
+  }
+}
+
+static int launch(slice_function function, void *closure, int requested) {
+  (void)requested;
+  mailbox *boxes = team;
+  launch_env env = {NULL, boxes ? team_size : 1};
+  for (int k = 1; k < env.slices; k++) {
+    boxes[k].function = function;
+    boxes[k].closure = closure;
+    atomic_store_explicit(&boxes[k].state, POSTED, memory_order_release);
+  }
+  function(0, &env, closure);
+  for (int k = 1; k < env.slices; k++) {
+    if (claim(&boxes[k])) {
+      function(k, &env, closure);
+      atomic_store_explicit(&boxes[k].state, IDLE, memory_order_relaxed);
+    }
+  }
+  for (int k = 1, waits = 0; k < env.slices; k++) {
+    while (atomic_load_explicit(&boxes[k].state, memory_order_acquire) != IDLE) {
+      wait_a_little(&waits, 0);
+    }
+  }
+  return 0;
+}
+
+/* TVM's code calls through this pointer, and leaves it null unless someone defines it. */
+int (*__TVMBackendParallelLaunch)(slice_function, void *, int) = launch;
+
+int roulade_with_team(int threads, roulade_fault *fault, int (*work)(void *), void *argument) {
+  *fault = (roulade_fault){0};
+  current_fault = fault;
+  if (threads <= 1) return work(argument);
+  if (threads > ROULADE_THREAD_LIMIT) threads = ROULADE_THREAD_LIMIT;
+  mailbox boxes[threads];
+  for (int k = 0; k < threads; k++) atomic_init(&boxes[k].state, IDLE);
+  int result = 0;
+#pragma omp parallel num_threads(threads)
+  {
+    int member = omp_get_thread_num(), members = omp_get_num_threads();
+    current_fault = fault;
+    if (member == 0) {
+      team = boxes;
+      team_size = members;
+      result = work(argument);
+      team = NULL;
+      for (int k = 1; k < members; k++) atomic_store(&boxes[k].state, DISMISSED);
+    } else {
+      serve(&boxes[member], member, members);
+    }
+  }
+  return result;
+}
+
+int64_t roulade_fail(int64_t code, int64_t value, int64_t limit) {
+  int64_t none = 0;
+  if (__atomic_compare_exchange_n(&current_fault->code, &none, code, 0, __ATOMIC_RELAXED,
+                                  __ATOMIC_RELAXED)) {
+    current_fault->value = value;
+    current_fault->limit = limit;
+  }
+  return 0;
+}
+
+double roulade_seconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec + 1e-9 * now.tv_nsec;
+}
+
+/* Wraps on overflow. A negative exponent gives the true power, rounded towards zero. */
+int64_t roulade_power(int64_t base, int64_t exponent) {
+  if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+  uint64_t result = 1;
+  for (uint64_t square = base; exponent; exponent >>= 1, square *= square) {
+    if (exponent & 1) result *= square;
+  }
+  return result;
+}
+
+typedef struct {
+  const void *keys;
+  int64_t kind, descending;
+} ordering;
+
+#define COMPARE(type) \
+  ((((type *)by->keys)[i] > ((type *)by->keys)[j]) - (((type *)by->keys)[i] < ((type *)by->keys)[j]))
+
+static int compare_indices(const void *a, const void *b, void *argument) {
+  const ordering *by = argument;
+  int64_t i = *(const int64_t *)a, j = *(const int64_t *)b;
+  int order = by->kind == 'f' ? COMPARE(double) : by->kind == 'u' ? COMPARE(uint64_t) : COMPARE(int64_t);
+  if (!order && by->kind == 'f') {
+    const double *keys = by->keys;
+    order = (keys[i] != keys[i]) - (keys[j] != keys[j]);
+  }
+  return order ? (by->descending ? -order : order) : (i > j) - (i < j);
+}
+
+/* Sorts one row of a matrix of 64-bit keys, whose kind is NumPy's letter. See ops/sequences.py. */
+int roulade_argsort(const uint64_t *keys, int64_t *indices, int64_t row, int64_t width,
+                    int64_t kind, int64_t descending) {
+  ordering by = {keys + row * width, kind, descending};
+  indices += row * width;
+  for (int64_t i = 0; i < width; i++) indices[i] = i;
+  qsort_r(indices, width, sizeof *indices, compare_indices, &by);
+  return 0;
+}

@@ -1,0 +1,18 @@
+/* What kernels and generated entry code rely on. */
+#include <stdint.h>
+
+#define ROULADE_THREAD_LIMIT 256
+
+/* Why a call failed. A code of 0 means that it did not; see runtime/faults.py for the others. */
+typedef struct {
+  int64_t code, value, limit, site;
+} roulade_fault;
+
+/* Runs work(argument) on this thread, with up to threads - 1 others standing by for its kernels.
+ * Kernels report to `fault`. Returns what `work` returns. */
+int roulade_with_team(int threads, roulade_fault *fault, int (*work)(void *), void *argument);
+
+/* Records the call's first fault. Returns 0. */
+int64_t roulade_fail(int64_t code, int64_t value, int64_t limit);
+
+double roulade_seconds(void);

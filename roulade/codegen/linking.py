@@ -1,0 +1,70 @@
+"""Compiles kernels with TVM's LLVM, and links them with C code into a shared library."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from ..errors import RouladeError
+from .target import Target
+
+SOURCES = Path(__file__).parent / "c"
+
+
+def link(
+    folder: Path, kernels: Sequence[Any], source: str, target: Target, headers: Sequence[Path] = ()
+) -> Path:
+    """Builds `library.so` in `folder`, where `source` may `.incbin` files.
+
+    The source may include `runtime.h`, and what is in the folders `headers`. Only its symbols
+    that begin with `roulade_` are visible, and two libraries never share them.
+    """
+    (folder / "runtime.o").write_bytes(_runtime())
+    (folder / "entry.c").write_text(source)
+    (folder / "visible").write_text("{ global: roulade_*; local: *; };")
+    objects = ["runtime.o"]
+    if kernels:
+        functions = {f.attrs["global_symbol"]: f.with_attr("target", target.tvm) for f in kernels}
+        module = tvm.get_global_func("target.build.llvm")(tvm.IRModule(functions), target.tvm)
+        module.write_to_file(str(folder / "kernels.o"))
+        objects.append("kernels.o")
+    includes = [f"-I{path}" for path in (SOURCES, *headers)]
+    linker = "-Wl,--version-script=visible,-Bsymbolic,--no-undefined,-z,noexecstack"
+    _compile(
+        folder, "-O1", "-shared", *includes, linker, "entry.c", *objects, "-lm", "-olibrary.so"
+    )
+    return folder / "library.so"
+
+
+def compiler() -> list[str]:
+    """The C compiler's command: $CC, or the first of the usual ones that is installed."""
+    named = shlex.split(os.environ.get("CC", ""))
+    for command in [named] if named else [["cc"], ["gcc"], ["clang"]]:
+        if shutil.which(command[0]):
+            return command
+    tried = f"CC is {named[0]!r}" if named else "tried cc, gcc and clang"
+    raise RouladeError(
+        f"no C compiler was found ({tried}). Roulade needs one, with OpenMP, to link a library: "
+        "install gcc, or set CC."
+    )
+
+
+@cache
+def _runtime() -> bytes:
+    with tempfile.TemporaryDirectory(prefix="roulade-") as folder:
+        _compile(Path(folder), "-O2", "-c", str(SOURCES / "runtime.c"))
+        return (Path(folder) / "runtime.o").read_bytes()
+
+
+def _compile(folder: Path, *arguments: str) -> None:
+    command = [*compiler(), "-std=gnu11", "-fPIC", "-fopenmp", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise RouladeError(f"the C compiler {command[0]!r} failed:\n{done.stderr[-2000:]}")

@@ -1,0 +1,226 @@
+"""Writes the statements of one TIR function: loops, branches, loads and stores, in vectors.
+
+Indices are `Size`s, so a load knows from its index alone whether it is one vector, one scalar for
+all lanes, or a gather. No alignment is assumed beyond that of the dtype.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
+from typing import Any, NamedTuple, cast
+
+from tvm import tirx
+
+from ..ir import Size, Symbol
+from ..ir import sizes as sz
+from ..ops.terms import Scope, Term, literal, vector_type
+
+
+class Divergent(Exception):
+    """The lanes of a vector would take different branches. They part at `cut`, if that is known."""
+
+    def __init__(self, cut: Size | None = None) -> None:
+        self.cut = cut
+
+
+class Memory(NamedTuple):
+    buffer: Any
+    dtype: str
+
+
+def stored_as(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else dtype
+
+
+class Variable:
+    """A term that can change. LLVM keeps it in a register."""
+
+    def __init__(self, code: "Statements", dtype: str, lanes: int = 1) -> None:
+        self.code, self.dtype, self.lanes = code, dtype, lanes
+        self.buffer = code.stack(vector_type(stored_as(dtype), lanes), 1).buffer
+
+    def get(self) -> Term:
+        return self.code.decoded(tirx.BufferLoad(self.buffer, [0]), self.dtype, self.lanes)
+
+    def set(self, term: Term) -> None:
+        self.code.add(tirx.BufferStore(self.buffer, _encoded(term, self.lanes), [0]))
+
+
+class Statements:
+    def __init__(self) -> None:
+        self.scope = cast(Scope, self)
+        self.blocks: list[list[Any]] = [[]]
+        self.symbols: dict[Symbol, Term] = {}
+        self.ramps: dict[Symbol, Size] = {}  # What counts up across the lanes, and from where.
+        self.width = 1
+        self.gathers = 0  # Loads and stores so far whose lanes are not neighbours.
+        self._serial = count()
+
+    def add(self, statement: Any) -> None:
+        self.blocks[-1].append(statement)
+
+    @contextmanager
+    def block(self) -> Iterator[list[Any]]:
+        """Collects statements, which the caller may add or drop."""
+        self.blocks.append([])
+        try:
+            yield self.blocks[-1]
+        finally:
+            self.blocks.pop()
+
+    def name(self, value: Size | Term, low: Size, high: Size) -> Size:
+        """A symbol for a value that the caller knows to lie in `low..high`, both included."""
+        if isinstance(value, int) or low == high:
+            return value if isinstance(value, int) else low
+        symbol = Symbol(f"i{next(self._serial)}", low, high)
+        self.symbols[symbol] = self.keep(value if isinstance(value, Term) else self.integer(value))
+        return symbol.size
+
+    @contextmanager
+    def loop(self, extent: Size, parallel: bool = False) -> Iterator[Size]:
+        if extent == 1:
+            yield 0
+            return
+        variable = tirx.Var("i", "int64")
+        bound = self.keep(self.integer(extent)).expr
+        with self.block() as body:
+            yield self.name(Term(self.scope, variable, "int64"), 0, extent - 1)
+        kind = tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL
+        self.add(tirx.For(variable, tirx.IntImm("int64", 0), bound, kind, sequence(body)))
+
+    @contextmanager
+    def lanes(self, start: Size, width: int, low: Size, high: Size) -> Iterator[tuple[Size, Size]]:
+        """Within this, code is for `width` indices from `start`, all in `low..high`.
+
+        Yields the index, and the lane.
+        """
+        if width == 1:
+            yield self.name(start, low, high), 0
+            return
+        assert self.width == 1, "vectors do not nest"
+        index = Symbol(f"j{next(self._serial)}", low, high)
+        lane = Symbol(f"l{next(self._serial)}", 0, width - 1)
+        ramps = {index: self.name(start, low, high), lane: 0}
+        for symbol, first in ramps.items():
+            self.symbols[symbol] = Term(self.scope, self._ramp(first, width), "int64", width)
+        self.ramps, self.width = ramps, width
+        try:
+            yield index.size, lane.size
+        finally:
+            self.ramps, self.width = {}, 1
+
+    def branch(self, condition: Term, yes: Callable[[], Any], no: Callable[[], Any] = list) -> None:
+        if condition.lanes > 1:
+            raise Divergent
+        with self.block() as first:
+            yes()
+        with self.block() as second:
+            no()
+        self.add(tirx.IfThenElse(condition.expr, sequence(first), sequence(second)))
+
+    def if_at_most(
+        self, a: Size, b: Size, yes: Callable[[], Any], no: Callable[[], Any] = list
+    ) -> None:
+        """A branch on `a <= b`, settled now if it can be."""
+        if sz.at_most(a, b):
+            yes()
+        elif sz.at_most(b + 1, a):
+            no()
+        else:
+            self.branch(self.integer(a) <= self.integer(b), yes, no)
+
+    def stack(self, dtype: str, count: int) -> Memory:
+        buffer = tirx.decl_buffer((count,), stored_as(dtype), "local", layout=None)
+        self.add(tirx.AllocBuffer(buffer))
+        return Memory(buffer, dtype)
+
+    def keep(self, term: Term) -> Term:
+        # Not a `Bind`: TVM's code generator substitutes those into each other, in exponential time.
+        if term.nodes == 1:
+            return term
+        variable = Variable(self, term.dtype, term.lanes)
+        variable.set(term)
+        return variable.get()
+
+    def integer(self, size: Size) -> Term:
+        def leaf(x: int | Symbol) -> tuple[Term, bool]:
+            if isinstance(x, int):
+                return literal(self.scope, x, "int64"), x >= 0
+            return self.symbols[x], x.interval[0] >= 0
+
+        return sz.fold(size, leaf, _INTEGER)[0]
+
+    def load(self, memory: Memory, position: Size) -> Term:
+        index, lanes = self._address(position)
+        return self.decoded(tirx.BufferLoad(memory.buffer, [index]), memory.dtype, lanes, nodes=4)
+
+    def store(self, memory: Memory, position: Size, term: Term) -> None:
+        index, lanes = self._address(position)
+        self.add(tirx.BufferStore(memory.buffer, _encoded(term, lanes), [index]))
+
+    def decoded(self, loaded: Any, dtype: str, lanes: int, nodes: int = 1) -> Term:
+        if dtype == "bool":
+            zero = Term(self.scope, tirx.IntImm("uint8", 0), "uint8")
+            loaded = tirx.NE(loaded, zero.spread(lanes))
+        return Term(self.scope, loaded, dtype, lanes, nodes)
+
+    def step(self, size: Size) -> Size | None:
+        """How much a size grows from one lane to the next, or None if that varies."""
+        varying = [symbol for symbol in sz.symbols(size) if self.symbols[symbol].lanes > 1]
+        steps = [sz.stride(size, symbol) if symbol in self.ramps else None for symbol in varying]
+        found = [step for step in steps if step is not None]
+        return sum(found) if len(found) == len(steps) else None
+
+    def _address(self, position: Size) -> tuple[Any, int]:
+        step = self.step(position)
+        if step in (0, 1):
+            first = sz.substitute(position, self.ramps)
+            return (
+                (self._ramp(first, self.width), self.width)
+                if step
+                else (self.integer(first).expr, 1)
+            )
+        self.gathers += 1
+        return self.integer(position).expr, self.width
+
+    def _ramp(self, first: Size, width: int) -> Any:
+        return tirx.Ramp(self.integer(first).expr, tirx.IntImm("int64", 1), width)
+
+
+def sequence(statements: list[Any]) -> Any:
+    if len(statements) > 1:
+        return tirx.SeqStmt(statements)
+    return statements[0] if statements else tirx.Evaluate(tirx.IntImm("int32", 0))
+
+
+def _encoded(term: Term, lanes: int) -> Any:
+    assert term.lanes in (1, lanes), "a vector is stored where there is room for a scalar"
+    return replace(term, nodes=0).to(stored_as(term.dtype)).spread(lanes)
+
+
+# Integers, each with whether it is surely not negative, which makes division cheaper.
+_Signed = tuple[Term, bool]
+
+
+def _plain(node: Any) -> Callable[[_Signed, _Signed], _Signed]:
+    return lambda a, b: (a[0].apply(node, b[0]), a[1] and b[1])
+
+
+def _remainder(a: _Signed, b: _Signed) -> _Signed:
+    rest = a[0].apply(tirx.Mod, b[0])
+    return rest if a[1] else (rest < 0).pick(rest + b[0], rest), True
+
+
+def _quotient(a: _Signed, b: _Signed) -> _Signed:
+    return (a[0] if a[1] else a[0] - _remainder(a, b)[0]) / b[0], a[1]
+
+
+_INTEGER: Mapping[str, Callable[[_Signed, _Signed], _Signed]] = {
+    "+": _plain(tirx.Add),
+    "*": _plain(tirx.Mul),
+    "min": _plain(tirx.Min),
+    "max": lambda a, b: (a[0].apply(tirx.Max, b[0]), a[1] or b[1]),
+    "//": _quotient,
+    "%": _remainder,
+}

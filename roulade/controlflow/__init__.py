@@ -1,0 +1,3 @@
+"""Passes that know loops."""
+
+from .hoisting import hoist

@@ -1,0 +1,4 @@
+"""Cuts a graph into fused kernels, and makes one task of kernels that are equal."""
+
+from .kernels import Alias, Kernel, Task
+from .lowering import partition

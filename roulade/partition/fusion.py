@@ -1,0 +1,77 @@
+"""Decides which nodes share a kernel, in time linear in their number."""
+
+from collections import defaultdict
+
+import networkx as nx
+
+from ..ir import Node, Size, Value
+from ..ir.sizes import at_most
+from ..ops.elementwise import Pointwise
+from ..ops.joins import Concat
+from ..ops.lookups import Gather
+from ..ops.primitive import Kind
+from ..ops.views import Copy, base_of
+from .groups import NODE_LIMIT, Group, kind_of
+
+
+def fuse(nodes: list[Node], needed: set[Value]) -> list[Group]:
+    """Groups nodes, none of them FREE, in an order to run them. Others read `needed`."""
+    graph = _fuse_into_producers(nodes)
+    _fuse_into_consumers(graph, needed)
+    place = {node: k for k, node in enumerate(nodes)}
+    for group in graph:
+        group.nodes.sort(key=place.__getitem__)
+    return list(nx.lexicographical_topological_sort(graph, lambda group: place[group.nodes[-1]]))
+
+
+def _fuse_into_producers(nodes: list[Node]) -> nx.DiGraph:
+    graph, owner = nx.DiGraph(), dict[Value, Group]()
+    for node in nodes:
+        read = dict.fromkeys(owner[x] for x in map(base_of, node.reads()) if x in owner)
+        producers = sorted(read, key=lambda group: (-group.level, group.kind is Kind.MAP))
+        for group in producers:
+            level = max((other.level + 1 for other in producers if other is not group), default=0)
+            if level < group.ceiling and group.take(node):
+                break
+        else:
+            group = Group.start(node)
+            level = producers[0].level + 1 if producers else 0
+            graph.add_node(group)
+        group.level = max(group.level, level)
+        for other in producers:
+            if other is not group:
+                other.ceiling = min(other.ceiling, group.level)
+                graph.add_edge(other, group)
+        owner.update(dict.fromkeys(node.outputs, group))
+    return graph
+
+
+def _fuse_into_consumers(graph: nx.DiGraph, needed: set[Value]) -> None:
+    """A group of maps with one reader is computed where it is read. That makes no cycle."""
+    for group in reversed(list(nx.topological_sort(graph))):
+        if group.kind is not Kind.MAP or graph.out_degree(group) != 1:
+            continue
+        (reader,) = graph.successors(group)
+        if needed.isdisjoint(group.values) and _worth_inlining(group, reader):
+            reader.nodes += group.nodes
+            graph.add_edges_from((source, reader) for source in list(graph.predecessors(group)))
+            graph.remove_node(group)
+
+
+def _worth_inlining(group: Group, reader: Group) -> bool:
+    """Whether no element would be computed twice, and the reader would stay in vectors."""
+    if reader.kind in (None, Kind.OPAQUE) or len(group.nodes) + len(reader.nodes) > NODE_LIMIT:
+        return False
+    barred = (Copy, Concat) if reader.kind is Kind.PRODUCT else Copy
+    if any(isinstance(node.op, barred) for node in group.nodes):
+        return False
+    # For each value, how many elements are read through each view of it.
+    reads = defaultdict[Value, dict[Value, Size]](dict)
+    for node in reader.nodes:
+        for place, x in enumerate(node.inputs):
+            if base_of(x) not in group.values:
+                continue
+            if kind_of(node) is Kind.PRODUCT or (isinstance(node.op, Gather) and place == 0):
+                return False
+            reads[base_of(x)][x] = (node.output if isinstance(node.op, Pointwise) else x).count
+    return all(at_most(sum(counts.values()), base.count) for base, counts in reads.items())

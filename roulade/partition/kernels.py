@@ -1,0 +1,151 @@
+"""Tasks, and the nodes that are left in a graph once it is partitioned."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ..ir import Graph, Node, Op, Shape, Size, Symbol, Type, Value
+from ..ir.control import size_symbols
+from ..ir.printer import show
+from ..ir.sizes import evaluate, product, substitute
+from ..ops.primitive import Kind, Primitive
+from ..ops.products import Contract
+from .groups import Group, kind_of
+
+
+@dataclass(eq=False, repr=False)
+class Task:
+    """A kernel apart from its names, its weights' values and its schedule."""
+
+    graph: Graph
+    symbols: list[Symbol]  # The sizes that it takes at run time.
+    kind: Kind
+    parts: int  # See `Group`.
+    packed: int | None  # The input that is a product's constant weight: a schedule lays it out.
+    sizes: dict[Symbol, int] = field(default_factory=dict)  # Typical values of `symbols`.
+    weight: int = 0  # Runs per inference: call sites times trips.
+    looped: bool = False  # Whether it runs in a loop, and so finds its operands in the cache.
+    constants: dict[int, Value] = field(default_factory=dict)  # By input, at the first call site.
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def key(self) -> str:
+        bounds = [symbol.low for symbol in self.symbols]
+        text = f"{show(self.graph)}\n{bounds} {self.parts} {self.packed}"
+        return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+    @cached_property
+    def anchor(self) -> Node:
+        """The product or the first reduction, or else the last node."""
+        anchors = (node for node in self.graph.nodes if kind_of(node) not in (Kind.FREE, Kind.MAP))
+        return next(anchors, self.graph.nodes[-1])
+
+    @cached_property
+    def name(self) -> str:
+        anchor = self.anchor
+        steps = [node.op.name for node in self.graph.nodes if kind_of(node) is not Kind.FREE]
+        shape = (anchor.inputs[0] if self.kind is Kind.REDUCE else anchor.output).shape
+        if isinstance(anchor.op, Contract):
+            batch, rows, depth, columns = anchor.op.extents(anchor)
+            shape = (*batch, product(rows), product(depth), columns)
+            steps.insert(0, anchor.op.name)
+        extents = "x".join(str(self.typical(extent)) for extent in shape)
+        return f"{'_'.join(list(dict.fromkeys(steps))[:5])}[{extents}]"
+
+    @property
+    def flops(self) -> int:
+        work = (n.op.flops(n) for n in self.graph.nodes if isinstance(n.op, Primitive))
+        return self.typical(sum(work))
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its operands and results."""
+        return self.typical(sum(x.nbytes for x in self.graph.inputs + self.graph.outputs))
+
+    @property
+    def fallible(self) -> Node | None:
+        """The first node that some operands make fail."""
+        nodes = (n for n in self.graph.nodes if isinstance(n.op, Primitive) and n.op.may_fail(n))
+        return next(nodes, None)
+
+    def typical(self, size: Size) -> int:
+        return evaluate(size, self.sizes)
+
+
+@dataclass(frozen=True)
+class Kernel(Op):
+    """One call site of a task."""
+
+    task: Task
+    arguments: Shape  # For the task's symbols.
+
+    def infer(self, node: Node) -> list[Type]:
+        values = dict(zip(self.task.symbols, self.arguments, strict=True))
+        return [_substituted(x, values) for x in self.task.graph.outputs]
+
+
+@dataclass(frozen=True)
+class Alias(Op):
+    """A dense run of its operand's elements from `offset` on, in the operand's own memory."""
+
+    shape: Shape
+    offset: Size
+
+    def infer(self, node: Node) -> list[Type]:
+        return [Type(self.shape, node.inputs[0].dtype)]
+
+
+def extract(group: Group, outputs: list[Value]) -> tuple[Task, list[Value], Shape]:
+    """The group as a task of its own, and the operands and sizes to call that with."""
+    assert group.kind is not None
+    nodes = _with_free_nodes(group.nodes)
+    found = (sorted(size_symbols(node), key=str) for node in nodes)
+    symbols = list(dict.fromkeys(symbol for some in found for symbol in some))
+    own = [Symbol(f"s{k}", min(1, int(symbol.interval[0]))) for k, symbol in enumerate(symbols)]
+    renamed = {old: new.size for old, new in zip(symbols, own, strict=True)}
+
+    graph, operands, packed = Graph(), list[Value](), None
+    copies: dict[Value, Value] = {}
+
+    def parameter(x: Value) -> Value:
+        operands.append(x)
+        graph.inputs.append(Value(*_substituted(x, renamed)))
+        return graph.inputs[-1]
+
+    for node in nodes:
+        copy = Node(node.op.substitute(renamed), [], origin=node.origin)
+        for place, x in enumerate(node.inputs):
+            if isinstance(node.op, Contract) and place == 1 and x.data is not None:
+                packed = len(operands)
+                copy.inputs.append(parameter(x))
+                continue
+            if x not in copies:
+                copies[x] = x if x.data is not None and x.count == 1 else parameter(x)
+            copy.inputs.append(copies[x])
+        copy.outputs = [Value(*_substituted(node.output, renamed), copy)]
+        copies[node.output] = copy.output
+        graph.nodes.append(copy)
+    graph.outputs = [copies[x] for x in outputs]
+    task = Task(graph, own, group.kind, group.parts, packed)
+    return task, operands, tuple(symbol.size for symbol in symbols)
+
+
+def _with_free_nodes(nodes: list[Node]) -> list[Node]:
+    ordered: dict[Node, None] = {}
+
+    def add(node: Node) -> None:
+        for x in node.inputs:
+            if x.node and kind_of(x.node) is Kind.FREE:
+                add(x.node)
+        ordered[node] = None
+
+    for node in nodes:
+        add(node)
+    return list(ordered)
+
+
+def _substituted(x: Value, values: Mapping[Symbol, Size]) -> Type:
+    return Type(tuple(substitute(extent, values) for extent in x.shape), x.dtype)

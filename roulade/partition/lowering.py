@@ -1,0 +1,119 @@
+"""Rewrites a program so that all its computing is in `Kernel` nodes, and weighs their tasks."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from .. import ops
+from ..ir import Graph, Loop, Node, Program, Require, Symbol, Value, building, emit
+from ..ir.control import is_fence, size_symbols
+from ..ir.graph import append, originating
+from ..ir.indexing import any_index, flatten
+from ..ir.sizes import evaluate, symbols
+from ..ops.primitive import Kind
+from ..ops.views import base_of, position
+from .fusion import fuse
+from .groups import Group, kind_of
+from .kernels import Alias, Kernel, Task, extract
+
+# What is assumed, to schedule and to weigh by, of a size or a trip count that depends on data.
+GUESSED_FROM_DATA = 64
+
+
+def partition(program: Program) -> list[Task]:
+    """Changes the program's graph in place. Returns its tasks, in the order of their first use."""
+    _partition(program.graph, {})
+    tasks: dict[Task, None] = {}
+    _weigh(program.graph, defaultdict(lambda: GUESSED_FROM_DATA, program.sizes), 1, False, tasks)
+    return list(tasks)
+
+
+def _partition(graph: Graph, tasks: dict[str, Task]) -> None:
+    _give_memory(graph)
+    for node in graph.nodes:
+        for body in node.bodies:
+            _partition(body, tasks)
+    nodes = [node for node in graph.nodes if kind_of(node) is not Kind.FREE]
+    readers = defaultdict[Value, list[Node | None]](list, {x: [None] for x in graph.outputs})
+    for node in nodes:
+        for x in node.reads():
+            readers[base_of(x)].append(node)
+
+    def read_outside(nodes: list[Node]) -> list[Value]:
+        own = set(nodes)
+        return [x for node in nodes for x in node.outputs if not own.issuperset(readers[x])]
+
+    graph.nodes = []
+    for stretch in _between_fences(nodes):
+        for group in fuse(stretch, set(read_outside(stretch))):
+            if group.kind is None:
+                graph.nodes += group.nodes
+            elif outputs := read_outside(group.nodes):
+                graph.nodes.append(_call(group, outputs, tasks))
+
+
+def _give_memory(graph: Graph) -> None:
+    """A loop, a branch and a graph's caller take addresses, which a view does not have."""
+
+    def addressable(x: Value) -> Value:
+        if x.node is None or kind_of(x.node) is not Kind.FREE:
+            return x
+        base, index = base_of(x), any_index(x.shape)
+        offset = position(x, index) - flatten(index, x.shape)
+        dense = not any(symbol.name.startswith("#") for symbol in symbols(offset))
+        if 0 in x.shape or (dense and (base.node is None or kind_of(base.node) is not Kind.FREE)):
+            return emit(Alias(x.shape, 0 if 0 in x.shape else offset), [base])[0]
+        with originating(x.node.origin):
+            return ops.copy(x)
+
+    nodes, graph.nodes = graph.nodes, []
+    with building(graph):
+        for node in nodes:
+            if kind_of(node) is None:
+                node.inputs = [addressable(x) for x in node.inputs]
+            append(node)
+        graph.outputs = [addressable(x) for x in graph.outputs]
+
+
+def _between_fences(nodes: list[Node]) -> Iterator[list[Node]]:
+    """Stretches within which nodes may be reordered. Checks come first, where they can."""
+    defined = {symbol for node in nodes for symbol in node.op.defines()}
+    stretches: list[list[Node]] = [[], []]
+    for node in nodes:
+        if isinstance(node.op, Require) and defined.isdisjoint(size_symbols(node)):
+            stretches[0].append(node)
+        elif is_fence(node):
+            stretches += [[node], []]
+        else:
+            stretches[-1].append(node)
+    return filter(None, stretches)
+
+
+def _call(group: Group, outputs: list[Value], tasks: dict[str, Task]) -> Node:
+    task, operands, sizes = extract(group, outputs)
+    # The origin shows in errors, so it is that of a node that can fail, if there is one.
+    origin = (task.fallible or task.anchor).origin
+    node = Node(Kernel(tasks.setdefault(task.key, task), sizes), operands, [], outputs, origin)
+    for x in outputs:
+        x.node = node
+    return node
+
+
+def _weigh(
+    graph: Graph, sizes: dict[Symbol, int], runs: int, looped: bool, tasks: dict[Task, None]
+) -> None:
+    for node in graph.nodes:
+        if isinstance(node.op, Kernel):
+            task = node.op.task
+            if task not in tasks:
+                tasks[task] = None
+                typical = (evaluate(size, sizes) for size in node.op.arguments)
+                task.sizes = dict(zip(task.symbols, typical, strict=True))
+                task.constants = {k: x for k, x in enumerate(node.inputs) if x.data is not None}
+            task.weight += runs
+            task.looped |= looped
+        trips = 1
+        if isinstance(node.op, Loop):
+            trips = GUESSED_FROM_DATA if node.op.trips is None else evaluate(node.op.trips, sizes)
+            trips = min(trips, GUESSED_FROM_DATA) if node.op.conditional else trips
+        for body in node.bodies:
+            _weigh(body, sizes, runs * trips, looped or isinstance(node.op, Loop), tasks)

@@ -1,0 +1,86 @@
+"""The way of a model: the stages, in order."""
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from . import backend
+from .codegen import Target
+from .controlflow import hoist
+from .ir import Graph, Loop, Program
+from .ir.printer import show
+from .ir.verify import verify
+from .partition import Kernel, Task, partition
+from .runtime.library import Library
+from .runtime.model import Model
+from .runtime.report import KernelReport, LoopReport, Report, TaskReport
+from .scheduler import Choice
+from .schedules import Knobs, Template, template_for
+from .simplify import choose_layouts, merge_repeated, remove_dead
+
+PASSES: list[Callable[[Graph], None]] = [
+    remove_dead,
+    merge_repeated,
+    hoist,
+    remove_dead,
+    choose_layouts,
+    merge_repeated,
+    remove_dead,
+]
+
+
+def lower(program: Program) -> list[Task]:
+    """Turns the program, in place, into calls of kernels. Returns their tasks."""
+    _checkpoint("0-imported", program.graph)
+    for number, run in enumerate(PASSES, 1):
+        run(program.graph)
+        _checkpoint(f"{number}-{run.__name__}", program.graph)
+    tasks = partition(program)
+    _checkpoint(f"{len(PASSES) + 1}-partition", program.graph)
+    return tasks
+
+
+def build(
+    program: Program, choices: Mapping[Task, Choice], target: Target, executor: tuple[str, str]
+) -> Model:
+    """`executor` is what `backend.choose_executor` gave."""
+    schedules = {task: (template_for(task, target), c.knobs) for task, c in choices.items()}
+    for task, (template, knobs) in schedules.items():
+        _dump(task.key, partial(_listing, template, knobs))
+    report = _report(program, choices, executor).to_json()
+    with tempfile.TemporaryDirectory(prefix="roulade-") as folder:
+        path = backend.build(Path(folder), program, schedules, target, executor[0], report)
+        return Model(Library(path), program.signature.classes)
+
+
+def _report(program: Program, choices: Mapping[Task, Choice], executor: tuple[str, str]) -> Report:
+    report = Report(*executor, [], [], [])
+    for task, c in choices.items():
+        facts = task.name, task.key, task.weight, task.flops
+        report.tasks.append(TaskReport(*facts, c.latency, c.trials, c.source))
+    for node in program.graph.walk():
+        if isinstance(node.op, Kernel):
+            report.kernels.append(KernelReport(node.op.task.name, node.op.task.key, node.origin))
+        elif isinstance(node.op, Loop):
+            trips = None if node.op.conditional else node.op.trips
+            report.loops.append(
+                LoopReport(trips if isinstance(trips, int | None) else str(trips), node.origin)
+            )
+    return report
+
+
+def _checkpoint(stage: str, graph: Graph) -> None:
+    _dump(stage, lambda: show(graph))
+    verify(graph)
+
+
+def _listing(template: Template, knobs: Knobs) -> str:
+    return f"{show(template.task.graph)}\n\n{knobs}\n\n{template.build(knobs, 'kernel')}"
+
+
+def _dump(name: str, text: Callable[[], str]) -> None:
+    if folder := os.environ.get("ROULADE_DUMP"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, f"{name}.txt").write_text(text(), encoding="utf-8")

@@ -1,0 +1,154 @@
+"""Runs a library on arrays. Each call in progress has a native frame to itself."""
+
+import ctypes
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, RouladeError
+from .faults import Fault
+from .inputs import solve_sizes
+from .library import Library
+
+_SHAPES_KEPT = 256
+
+
+class _Process:
+    """OpenMP's threads do not survive a fork, and a child that waits for them hangs."""
+
+    used_threads = False
+    lost_threads = False
+
+    @classmethod
+    def after_fork(cls) -> None:
+        cls.lost_threads = cls.used_threads or "torch" in sys.modules
+
+
+os.register_at_fork(after_in_child=_Process.after_fork)
+
+
+class Frames:
+    def __init__(self, library: Library) -> None:
+        self.library, self.description = library, library.description
+        self.threads = min(self.description["threads"], len(os.sched_getaffinity(0)))
+        self._native = library.functions
+        self._idle: list[int] = []
+        self._plans: dict[tuple[Any, ...], tuple[list[int], list[tuple[int, ...]]]] = {}
+        # State lives in a frame, so a model with state has one frame, and calls take turns.
+        self._turn: AbstractContextManager[Any] = (
+            threading.Lock() if self.description["state"] else nullcontext()
+        )
+        self._vm = None
+        if self.description["bytecode"] is not None:
+            from .vm import Machine
+
+            self._vm = Machine(self.description["bytecode"], self._native["block"])
+        weakref.finalize(self, _destroy, library, self._idle).atexit = False
+
+    def reset(self) -> None:
+        with self._turn:
+            for frame in self._idle if self.description["state"] else ():
+                self._native["reset"](frame)
+
+    def run(self, inputs: Sequence[np.ndarray], profile: int | None = None) -> list[np.ndarray]:
+        """`profile` is the address of two zeros, as doubles, for each site."""
+        with self._turn:
+            frame = self._frame()
+            try:
+                return self._run(frame, inputs, profile)
+            finally:
+                self._idle.append(frame)
+
+    def take_state(self, other: "Frames") -> None:
+        """Goes on from where another library of the same model stands."""
+        if self.description["state"] != other.description["state"]:
+            raise InputError("these inputs change which buffers the model writes to")
+        first, second = sorted((self, other), key=id)
+        with first._turn, second._turn:
+            if self.description["state"] and other._idle:
+                self._idle.append(self._frame())
+                self._native["take_state"](self._idle[0], other._idle[0])
+
+    def _frame(self) -> int:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            if frame := self._native["create"]():
+                return frame
+        raise RouladeError("there is not enough memory for the model's state")
+
+    def _run(
+        self, frame: int, inputs: Sequence[np.ndarray], profile: int | None
+    ) -> list[np.ndarray]:
+        key, specs = tuple(x.shape for x in inputs), self.description["outputs"]
+        sizes, shapes = self._plans.get(key) or self._plan(frame, key)
+        results = [
+            np.empty(shape, spec["dtype"]) for shape, spec in zip(shapes, specs, strict=True)
+        ]
+        arguments = _numbers([*sizes, *(x.ctypes.data for x in (*inputs, *results))])
+        threads = 1 if _Process.lost_threads else self.threads
+        _Process.used_threads = True
+        if self._vm is None:
+            failed = self._native["run"](frame, arguments, threads, profile, None)
+        else:
+            failed = self._vm.drive(
+                lambda by: self._native["run"](frame, arguments, threads, profile, by)
+            )
+        if failed:
+            raise self._error(frame, sizes)
+        if self._vm is None:
+            return results
+        shapes, addresses = self._results(frame, None)
+        results = [
+            np.empty(shape, spec["dtype"]) for shape, spec in zip(shapes, specs, strict=True)
+        ]
+        for result, address in zip(results, addresses, strict=True):
+            ctypes.memmove(result.ctypes.data, address, result.nbytes)
+        return results
+
+    def _plan(self, frame: int, key: tuple[Any, ...]) -> tuple[list[int], list[tuple[int, ...]]]:
+        sizes = solve_sizes(self.description, key)
+        unknown: list[tuple[int, ...]] = [()] * len(self.description["outputs"])
+        plan = sizes, unknown if self._vm else self._results(frame, _numbers(sizes))[0]
+        if len(self._plans) >= _SHAPES_KEPT:
+            self._plans.clear()
+        self._plans[key] = plan
+        return plan
+
+    def _results(self, frame: int, sizes: Any) -> tuple[list[tuple[int, ...]], list[int]]:
+        """The shapes of the results, and their addresses."""
+        ranks = [spec["rank"] for spec in self.description["outputs"]]
+        numbers = _numbers([0] * (sum(ranks) + len(ranks)))
+        self._native["results"](frame, sizes, numbers)
+        rest = iter(numbers)
+        return [tuple(islice(rest, rank)) for rank in ranks], list(rest)
+
+    def _error(self, frame: int, sizes: list[int]) -> RouladeError:
+        code, value, limit, place = (ctypes.c_int64 * 4).from_address(frame)
+        if code == Fault.MEMORY:
+            return RouladeError(f"there is not enough memory: the call needs {value:,} more bytes")
+        site = self.description["sites"][place]
+        where = f" (in {site['origin']})" if site["origin"] else ""
+        if code == Fault.INDEX:
+            return InputError(f"index {value} is out of range for an axis of {limit}{where}")
+        if code == Fault.DIVISION:
+            return InputError(f"an integer is divided by zero{where}")
+        named = zip(self.description["sizes"], sizes, strict=True)
+        given = "".join(f"; {size['name']} is {number}" for size, number in named)
+        return InputError(f"{site['rule']}{where}{given}")
+
+
+def _numbers(values: Sequence[int]) -> Any:
+    return (ctypes.c_int64 * len(values))(*values)
+
+
+def _destroy(library: Library, frames: list[int]) -> None:
+    for frame in frames:
+        library.functions["destroy"](frame)

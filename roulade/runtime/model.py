@@ -1,0 +1,78 @@
+"""The object that `compile` and `load` return."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from .frames import Frames
+from .inputs import as_array, is_torch
+from .library import Library
+from .report import KernelTime, Profile, Report
+from .signature import Signature
+
+
+class Model:
+    """A compiled model. It may be called from several threads at once."""
+
+    def __init__(self, library: Library, classes: Mapping[str, type] | None = None) -> None:
+        self._library, self.frames = library, Frames(library)
+        self._description = library.description
+        self._signature = Signature(**self._description["signature"], classes=dict(classes or {}))
+        self.report = Report.from_json(self._description["report"])
+
+    @property
+    def input_names(self) -> list[str]:
+        return [spec["name"] for spec in self._description["inputs"]]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [spec["name"] for spec in self._description["outputs"]]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Takes and gives what the original does: torch tensors if it gets any, else NumPy's."""
+        return self._signature.nest(self._compute(self._signature.bind(args, kwargs)))
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Takes arrays by input name, and gives them by output name."""
+        names = self.input_names
+        if not isinstance(feeds, Mapping) or feeds.keys() != set(names):
+            got = list(feeds) if isinstance(feeds, Mapping) else f"a {type(feeds).__name__}"
+            raise InputError(f"expected a dict of the inputs {names}, got {got}")
+        return dict(zip(self.output_names, self._compute([feeds[n] for n in names]), strict=True))
+
+    def reset(self) -> None:
+        """Puts the buffers that the model mutates back to their first values."""
+        self.frames.reset()
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes the library, with its weights and its description, atomically."""
+        self._library.save(Path(path))
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Makes one call, and times each kernel in it."""
+        sites = self._description["sites"]
+        times = np.zeros((len(sites), 2))
+        self._compute(self._signature.bind(args, kwargs), times.ctypes.data)
+        return Profile(
+            KernelTime(site["kernel"], site["task"], site["origin"], seconds, int(calls))
+            for site, (seconds, calls) in zip(sites, times.tolist(), strict=True)
+            if "kernel" in site
+        )
+
+    def _compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
+        results = self.frames.run(
+            list(map(as_array, tensors, self._description["inputs"])), profile
+        )
+        if any(map(is_torch, tensors)):
+            return list(map(sys.modules["torch"].from_numpy, results))
+        return results
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Opens an exported library. A library is code: load only one that you trust."""
+    return Model(Library(Path(path)))

@@ -1,0 +1,121 @@
+"""What a model was compiled into, and where its time goes. Both print as tables."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class TaskReport:
+    name: str
+    key: str  # The same in every process.
+    weight: int  # Runs per inference: call sites times trips.
+    flops: int  # Of one run.
+    latency: float | None  # Of one run, in seconds, if it has been measured.
+    trials: int  # Measured by this call of `compile`.
+    source: str  # Of its schedule: "default", "tuned" or "transferred".
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    name: str
+    task: str  # The task's key.
+    origin: str  # Where in the model it comes from.
+
+
+@dataclass(frozen=True)
+class LoopReport:
+    trips: int | str | None  # A number, an expression in symbolic sizes, or None if data decides.
+    origin: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    executor: str
+    reason: str  # For that executor.
+    tasks: list[TaskReport]
+    kernels: list[KernelReport]
+    loops: list[LoopReport]
+
+    @property
+    def estimated_latency(self) -> float | None:
+        """Seconds for one inference at the typical sizes, once every task has been measured."""
+        known = [task.weight * task.latency for task in self.tasks if task.latency is not None]
+        return sum(known) if known and len(known) == len(self.tasks) else None
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        kinds = {"tasks": TaskReport, "kernels": KernelReport, "loops": LoopReport}
+        lists = {name: [kind(**item) for item in data[name]] for name, kind in kinds.items()}
+        return cls(data["executor"], data["reason"], **lists)
+
+    def __repr__(self) -> str:
+        rows = (
+            (
+                t.name,
+                t.weight,
+                duration(t.latency),
+                gigaflops(t.flops, t.latency),
+                t.trials,
+                t.source,
+            )
+            for t in self.tasks
+        )
+        trips = ", ".join(
+            "by data" if loop.trips is None else str(loop.trips) for loop in self.loops
+        )
+        lines = [
+            f"Executor: {self.executor} ({printable(self.reason)})",
+            f"Kernels: {len(self.kernels)}. Loops: {len(self.loops)}"
+            + f" (trips: {printable(trips)})" * bool(trips),
+            table(("Task", "Weight", "Latency", "GFLOP/s", "Trials", "Source"), rows),
+            f"Estimated latency: {duration(self.estimated_latency)}",
+        ]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class KernelTime(KernelReport):
+    seconds: float  # Of all its calls.
+    calls: int
+
+
+class Profile(list[KernelTime]):
+    """One entry for each of the report's kernels."""
+
+    def __repr__(self) -> str:
+        total = sum(kernel.seconds for kernel in self) or 1
+        rows = (
+            (k.name, k.calls, duration(k.seconds), f"{k.seconds / total:.1%}", k.origin)
+            for k in self
+        )
+        return table(("Kernel", "Calls", "Time", "Share", "Origin"), rows)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.2f} {unit}"
+
+
+def gigaflops(flops: int, seconds: float | None) -> str:
+    return f"{flops / seconds / 1e9:.1f}" if seconds else "-"
+
+
+def printable(name: str) -> str:
+    """A name from a model, with whatever could steer a terminal escaped."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """The first and last columns are text, and those between are numbers."""
+    cells = [[printable(str(cell)) for cell in row] for row in (heads, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, middle, widths[1:]), last])
+        for first, *middle, last in cells
+    )

@@ -1,0 +1,72 @@
+"""Runs a library's bytecode on TVM's Relax VM. backend/executors.py describes the instructions.
+
+The library holds them as JSON and not in TVM's own format, so it does not depend on TVM's version.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from itertools import accumulate
+from typing import Any
+
+_DRIVER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+
+
+def import_tvm() -> Any:
+    """TVM imports torch wherever that is installed. This keeps it from being the first to."""
+    if "torch" in sys.modules:
+        return import_module("tvm")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        return import_module("tvm")
+    finally:
+        del sys.modules["torch"]
+
+
+class Machine:
+    def __init__(self, bytecode: Sequence[tuple[str, int, int]], block: Any) -> None:
+        self._tvm = import_tvm()
+        address = ctypes.cast(block, ctypes.c_void_p).value
+        self._block = import_module("tvm_ffi").Function.__from_extern_c__(address)
+        self._executable = self._assemble(bytecode)
+        self._idle: list[Any] = []  # A VM has a stack, and so serves one call at a time.
+
+    def drive(self, run: Callable[[Any], int]) -> int:
+        """Calls `run` with a C function that runs the bytecode on a frame."""
+        try:
+            vm = self._idle.pop()
+        except IndexError:
+            vm = self._tvm.relax.VirtualMachine(self._executable, self._tvm.cpu())
+        errors: list[BaseException] = []
+
+        def driver(frame: int) -> int:
+            try:
+                vm["main"](self._block, frame)
+            except BaseException as error:  # It cannot pass through C, so it waits here.
+                errors.append(error)
+            return 0
+
+        code = run(_DRIVER(driver))
+        if errors:
+            raise errors[0]
+        self._idle.append(vm)
+        return code
+
+    def _assemble(self, bytecode: Sequence[tuple[str, int, int]]) -> Any:
+        builder = import_module("tvm.relax").ExecBuilder()
+        starts = list(
+            accumulate((1 if kind == "jump" else 2 for kind, _, _ in bytecode), initial=0)
+        )
+        with builder.function("main", num_inputs=2):
+            block, frame, result = map(builder.r, range(3))
+            for k, (kind, number, offset) in enumerate(bytecode):
+                target = starts[-1] if kind == "run" else starts[k + offset]
+                if kind == "jump":
+                    builder.emit_goto(target - starts[k])
+                    continue
+                arguments = [builder.vm_state(), block, frame, builder.imm(number)]
+                builder.emit_call("vm.builtin.invoke_closure", arguments, dst=result)
+                builder.emit_if(result, target - starts[k] - 1)
+            builder.emit_ret(frame)
+        return builder.get()

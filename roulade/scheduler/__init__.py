@@ -1,0 +1,4 @@
+"""Chooses each task's schedule: from stored records, and by tuning within a budget."""
+
+from .choices import Choice, choose_schedules
+from .tuning import Tuning

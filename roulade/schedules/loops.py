@@ -1,0 +1,113 @@
+"""The two kinds of loop that templates are made of: across threads, and in vectors."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ..codegen import Builder
+from ..codegen.statements import Divergent
+from ..ir import Shape, Size
+from ..ir.sizes import at_most, ceildiv, minimum, product
+from ..ops.terms import Term
+
+# What a loop that runs in scalars counts for, in gathers.
+_SCALAR_COST = 100
+
+
+class Lanes(NamedTuple):
+    column: Size
+    lane: Size
+    fresh: Term | None  # Which lanes the vector before did not cover, or None for all.
+
+
+@contextmanager
+def shared(code: Builder, units: Size, threads: int, alternate: bool = False) -> Iterator[Size]:
+    """A loop in which each thread takes one range, and the same one on every run.
+
+    With `alternate`, every other run goes backwards, and starts on what is still in the cache.
+    """
+    with code.loop(1 if units == 1 else threads, parallel=True) as thread:
+        begin, count = _portion(code, units, thread, 1 if units == 1 else threads)
+        with code.loop(count) as i:
+            if alternate:
+                i += code.name(code.trip % 2, 0, 1) * (count - 1 - 2 * i)
+            yield code.name(begin + i, 0, units - 1)
+
+
+def sweep(
+    code: Builder,
+    extent: Size,
+    width: int,
+    body: Callable[[Lanes], None],
+    share: tuple[Size, int] = (0, 1),
+    low: Size = 0,
+) -> None:
+    """Runs `body` over `range(low, extent)` in vectors, or over one of so many shares of it.
+
+    There is no loop for a remainder: the last vector moves back to end at the end. The range is
+    cut where a concatenation changes its source, and runs in scalars if it still diverges.
+    """
+    length = extent - low
+
+    def run(width: int) -> None:
+        begin, count = _portion(code, ceildiv(length, width), *share)
+        with code.loop(count) as i:
+            first, exact = low + (begin + i) * width, length % width == 0
+            start = first if exact else minimum(first, extent - width)
+            with code.block() as statements, code.lanes(start, width, low, extent - 1) as (j, lane):
+                body(Lanes(j, lane, None if exact else code.integer(j) >= code.integer(first)))
+            code.blocks[-1] += statements
+
+    width = max(1, min(width, length)) if isinstance(length, int) else width
+    try:
+        with code.block() as statements:
+            code.if_at_most(width, length, lambda: run(width), lambda: run(1))
+        code.blocks[-1] += statements
+    except Divergent as divergent:
+        cut = divergent.cut
+        if cut is None or not (at_most(low + 1, cut) and at_most(cut + 1, extent)):
+            code.gathers += _SCALAR_COST
+            run(1)
+        else:
+            sweep(code, cut, width, body, share, low)
+            sweep(code, extent, width, body, share, cut)
+
+
+def longest_run(
+    code: Builder, shape: Shape, touch: Callable[[Size], object], within: Size | None = None
+) -> tuple[Size, int]:
+    """How many consecutive positions of `shape` to sweep at a time, and the gathers that takes.
+
+    It is the longest run of trailing axes, dividing `within`, with the fewest gathers. `touch`
+    does the work for one position; what it writes is dropped.
+    """
+    total = product(shape)
+    runs = dict.fromkeys(product(shape[axis:]) for axis in range(len(shape)))
+    best: tuple[Size, int] | None = None
+    for run in runs:
+        if run == 1 or (within is not None and within % run != 0):
+            continue
+        gathers = _gathers(code, total // run, run, touch)
+        if best is None or gathers < best[1]:
+            best = run, gathers
+        if gathers == 0:
+            break
+    return best or (total if within is None else within, 0)
+
+
+def _gathers(code: Builder, count: Size, run: Size, touch: Callable[[Size], object]) -> int:
+    def body(lanes: Lanes) -> None:
+        touch(outer * run + lanes.column)
+
+    before = code.gathers
+    with code.block(), code.loop(count) as outer:
+        sweep(code, run, 2, body)
+    return code.gathers - before
+
+
+def _portion(code: Builder, units: Size, share: Size, shares: int) -> tuple[Size, Size]:
+    """The first unit of a share, and how many it has."""
+    if units % shares == 0:
+        return share * (units // shares), units // shares
+    begin = code.name(units * share // shares, 0, units)
+    return begin, code.name(units * (share + 1) // shares - begin, 0, units)

@@ -1,0 +1,58 @@
+"""What every template of loops offers."""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..codegen import Builder, Target
+from ..partition import Task
+
+Knobs: TypeAlias = dict[str, int]
+
+# A rough core, to choose defaults by. Handing out slices costs under a microsecond, but their
+# results then have to cross between caches.
+_FLOPS_PER_LANE = 4e9
+_BYTES_PER_SECOND = 4e10
+_WORTH_THREADS = 3e-6
+
+
+class Template:
+    def __init__(self, task: Task, target: Target) -> None:
+        self.task, self.target = task, target
+
+    def space(self) -> dict[str, list[int]]:
+        """The values that each knob may take. Not every combination is `valid`."""
+        threads = self.target.threads
+        return {"threads": sorted({1, threads, *(threads >> k for k in (1, 2) if threads >> k)})}
+
+    def default(self) -> Knobs:
+        compute = self.task.flops / (_FLOPS_PER_LANE * self.target.lanes("float32"))
+        seconds = max(compute, self.task.nbytes / _BYTES_PER_SECOND)
+        useful = max(1, int(2 * seconds / _WORTH_THREADS))
+        return {"threads": max(n for n in self.space()["threads"] if n <= useful)}
+
+    def valid(self, knobs: Knobs) -> bool:
+        space = self.space()
+        return knobs.keys() == space.keys() and all(knobs[name] in space[name] for name in space)
+
+    def features(self, knobs: Knobs) -> dict[str, float]:
+        """What a cost model should know about a schedule beyond its knobs."""
+        return {"flops": self.task.flops, "bytes": self.task.nbytes}
+
+    def layout(self, knobs: Knobs) -> tuple[int, ...]:
+        """Schedules with equal layouts pack a weight in the same way."""
+        return ()
+
+    def pack(self, knobs: Knobs, weight: np.ndarray) -> Iterator[np.ndarray]:
+        """The task's packed input as the kernel reads it, in consecutive pieces."""
+        yield weight
+
+    def build(self, knobs: Knobs, name: str) -> Any:
+        """The kernel, as a TIR function."""
+        code = Builder(self.task.graph, self.task.symbols)
+        self.write(code, knobs)
+        return code.finish(name)
+
+    def write(self, code: Builder, knobs: Knobs) -> None:
+        raise NotImplementedError

@@ -1,0 +1,5 @@
+"""Passes that make a graph smaller or cheaper. Constants fold as nodes are built, in `ops`."""
+
+from .dead import remove_dead
+from .layouts import choose_layouts
+from .repeated import merge_repeated

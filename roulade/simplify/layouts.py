@@ -1,0 +1,53 @@
+"""Chooses the order in memory of what the graph computes.
+
+An elementwise operator on a transposed result works in the order in which that result was written,
+and the transpose moves behind it, where it meets the next one. That is how activations stay
+channels-last between convolutions, and why a bias or an activation fuses into its convolution.
+"""
+
+from dataclasses import replace
+
+from .. import ops
+from ..ir import Graph, Node, Value, emit
+from ..ir.indexing import any_index, dense_order, inverse, strides
+from ..ir.rewrite import rewrite
+from ..ops.elementwise import Pointwise
+from ..ops.joins import Concat
+from ..ops.products import Contract
+from ..ops.views import base_of, position
+
+
+def choose_layouts(graph: Graph) -> None:
+    rewrite(graph, _sink_transpose)
+    rewrite(graph, _straighten_product)
+
+
+def _sink_transpose(node: Node) -> list[Value] | None:
+    op = node.op
+    if not isinstance(op, Pointwise | Concat):
+        return None
+    whole = [x for x in node.inputs if isinstance(op, Concat) or x.shape == node.output.shape]
+    order = next(filter(None, map(_written_order, whole)), None)
+    if order is None or order == tuple(sorted(order)):
+        return None
+    if isinstance(op, Concat):
+        op = replace(op, axis=order.index(op.axis))
+    (result,) = emit(op, [ops.transpose(x, order) for x in node.inputs])
+    return [ops.transpose(result, inverse(order))]
+
+
+def _written_order(x: Value) -> tuple[int, ...] | None:
+    """The order of the axes of `x` in memory, if it is all of something that a node computed."""
+    base = base_of(x)
+    if base.node is None or base.count != x.count:
+        return None
+    return dense_order(position(x, any_index(x.shape)), x.shape)
+
+
+def _straighten_product(node: Node) -> list[Value] | None:
+    """A product reads its right operand in vectors, so its columns must be neighbours."""
+    if not isinstance(node.op, Contract) or node.inputs[1].data is not None:
+        return None
+    a, b = node.inputs
+    affine = strides(position(b, any_index(b.shape)), b.shape)
+    return None if affine and affine[1][-1] == 1 else emit(node.op, [a, ops.copy(b)])
