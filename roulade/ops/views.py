@@ -76,7 +76,8 @@ class View(Primitive):
         if affine := strides(offset, self.shape):
             corner: Any = (..., *(np.s_[i:] for i in self.at((0,) * len(shape))))
             return np.lib.stride_tricks.as_strided(array[corner], shape, static((*affine[1],)))
-        if flatten(self.source, array.shape) == flatten(any_index(shape), shape):
+        in_order = flatten(self.source, array.shape) == flatten(any_index(shape), shape)
+        if in_order and array.size == sz.product(shape):
             return array.reshape(shape)
         grids = dict(zip(axis_symbols(shape), np.indices(shape, sparse=True), strict=True))
         algebra = sz.ALGEBRA | {"min": np.minimum, "max": np.maximum}

@@ -61,12 +61,13 @@ class Machine:
         with builder.function("main", num_inputs=2):
             block, frame, result = map(builder.r, range(3))
             for k, (kind, number, offset) in enumerate(bytecode):
-                target = starts[-1] if kind == "run" else starts[k + offset]
+                target = starts[-1] + 1 if kind == "run" else starts[k + offset]
                 if kind == "jump":
                     builder.emit_goto(target - starts[k])
                     continue
                 arguments = [builder.vm_state(), block, frame, builder.imm(number)]
                 builder.emit_call("vm.builtin.invoke_closure", arguments, dst=result)
                 builder.emit_if(result, target - starts[k] - 1)
+            builder.emit_goto(1)  # TVM refuses an `if` that skips nothing.
             builder.emit_ret(frame)
         return builder.get()

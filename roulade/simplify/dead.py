@@ -13,7 +13,7 @@ def remove_dead(graph: Graph, live: set[Value | Symbol] | None = None) -> None:
     live.update(graph.outputs, *(symbols(*value.shape) for value in graph.outputs))
     kept = []
     for node in reversed(graph.nodes):
-        if not node.op.has_effect and live.isdisjoint([*node.outputs, *node.op.defines()]):
+        if live.isdisjoint([*node.outputs, *node.op.defines()]) and not _has_effect(node):
             continue
         if isinstance(node.op, Loop):
             _trim_loop(node, node.op, live)
@@ -22,6 +22,10 @@ def remove_dead(graph: Graph, live: set[Value | Symbol] | None = None) -> None:
         live.update(node.inputs, size_symbols(node))
         kept.append(node)
     graph.nodes = kept[::-1]
+
+
+def _has_effect(node: Node) -> bool:
+    return any(inner.op.has_effect for inner in Graph(nodes=[node]).walk())
 
 
 def _trim_loop(node: Node, loop: Loop, live: set[Value | Symbol]) -> None:

@@ -1,0 +1,120 @@
+"""Every schedule in a template's space gives the right result, at awkward sizes too."""
+
+import platform
+
+import numpy as np
+import pytest
+import torch
+from graphs import B, T, any_knobs, close, compiled, normal
+from torch.nn import functional as F
+
+from roulade import ops
+
+TARGETS = ["cpu"] + [{"kind": "llvm", "mcpu": "x86-64"}] * (platform.machine() == "x86_64")
+
+
+def gated(x, weight):
+    a, b, c = ops.split(ops.matmul(x, weight), -1, 3)
+    return ops.tanh(a) * b + c
+
+
+def gated_in_numpy(x, weight):
+    a, b, c = np.split(x @ weight, 3, -1)
+    return np.tanh(a) * b + c
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("seed", range(6))
+def test_products(seed, target):
+    rng = np.random.default_rng(seed)
+    m, k, n = (int(rng.choice(sizes)) for sizes in ([1, 5, 37], [3, 67, 136], [2, 17, 48, 83]))
+    x, weight, right = normal(m, k), normal(k, 3 * n) / 4, normal(2, k, n)
+
+    def function(x, rows, right):
+        packed = ops.constant(weight)
+        return gated(x, packed), gated(rows, packed), ops.matmul(x, right)
+
+    model = compiled(function, x, (T, k), right, target=target, knobs=any_knobs(rng))
+    assert len(model.report.kernels) == 3
+    for length in 1, 2, 7, 20, 61:
+        rows = normal(length, k)
+        close(
+            model(x, rows, right),
+            (gated_in_numpy(x, weight), gated_in_numpy(rows, weight), x @ right),
+        )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_attention_over_symbolic_lengths(seed):
+    shape = (B, 2, T, 24)
+    model = compiled(
+        ops.attention, shape, shape, shape, knobs=any_knobs(np.random.default_rng(seed)), typical=70
+    )
+    for batch, length in (1, 1), (2, 5), (1, 16), (3, 77):
+        operands = [normal(batch, 2, length, 24, seed=k) for k in range(3)]
+        close(
+            model(*operands), F.scaled_dot_product_attention(*map(torch.tensor, operands)).numpy()
+        )
+
+
+@pytest.mark.parametrize(("seed", "groups"), [(0, 1), (1, 1), (2, 2), (3, 20)])
+def test_convolutions(seed, groups):
+    weight, bias = normal(40, 20 // groups, 3, 2) / 4, normal(40)
+    window = ops.Window((3, 2), (2, 1), [(1, 1), (2, 2)], (1, 2))
+
+    def function(x):
+        y = ops.relu(ops.conv(x, ops.constant(weight), ops.constant(bias), window, groups))
+        return ops.max_pool(y, ops.Window((2, 2), (2, 2), [(1, 1), (0, 0)], (1, 1)))
+
+    model = compiled(function, (2, 20, T, 9), knobs=any_knobs(np.random.default_rng(seed)))
+    for length in 1, 6, 23:
+        x = normal(2, 20, length, 9)
+        y = F.conv2d(*map(torch.tensor, (x, weight, bias)), (2, 1), (1, 2), (1, 2), groups).relu()
+        close(model(x), F.max_pool2d(y, 2, 2, (1, 0)).numpy())
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("shape", [(3, 37, 50), (T, 37, B)], ids=str)
+def test_reductions_along_every_set_of_axes(shape, seed):
+    choices = [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)]
+
+    def function(x):
+        return [ops.sum_of(x, a) for a in choices] + [x - ops.max_of(x, a, True) for a in choices]
+
+    model = compiled(function, shape, knobs=any_knobs(np.random.default_rng(seed)))
+    for t, b in [(3, 50)] if shape[0] == 3 else [(1, 1), (3, 50), (70, 5)]:
+        x = normal(t, 37, b)
+        close(
+            model(x),
+            [x.sum(a, "d") for a in choices] + [x - x.max(a, keepdims=True) for a in choices],
+        )
+
+
+def test_long_sums_do_not_drift():
+    x = np.full((3_000_000, 2), 0.1, "float32")
+    model = compiled(lambda x: (ops.sum_of(x), ops.sum_of(x, 0)), x)
+    close(model(x), (x.sum(dtype="d"), x.sum(0, dtype="d")), 1e-6)
+
+
+def test_a_concatenation_on_the_last_axis():
+    model = compiled(lambda a, b: ops.exp(ops.concat([a, b, a], 1)), (3, 21), (3, T))
+    for length in 1, 16, 45:
+        a, b = normal(3, 21), normal(3, length)
+        close(model(a, b), np.exp(np.concatenate([a, b, a], 1)))
+
+
+@pytest.mark.parametrize("name", ["exp", "tanh", "sigmoid", "erf"])
+def test_vector_functions_are_accurate_everywhere(name):
+    edges = [np.nan, np.inf, -np.inf, 0, 1e-30, -1e-30, 1e30, -1e30, 88.7, 88.8]
+    x = np.concatenate(
+        [np.linspace(-110, 110, 100_001), np.geomspace(1e-8, 12, 5000), edges]
+    ).astype("f")
+    expected = getattr(torch, name)(torch.tensor(x).double()).float().numpy()
+    actual = compiled(lambda x: ops.apply(name, x), x)(x)
+    np.testing.assert_allclose(actual, expected, rtol=8e-7, atol=2e-38)
+    assert name == "exp" or np.nanmax(np.abs(actual)) == 1
+
+
+def test_a_nan_survives_a_product_with_zero():
+    x = np.array([np.nan, np.inf, 1], "float32")
+    close(compiled(lambda x: (x * 0, x - x), x)(x), [[np.nan, np.nan, 0]] * 2)
