@@ -1,0 +1,5 @@
+"""The ONNX frontend."""
+
+from . import converters
+from .source import OnnxSource
+from .support import supported_operators

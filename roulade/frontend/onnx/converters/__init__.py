@@ -1,0 +1,20 @@
+"""The converters, by family. Importing a module registers its operators."""
+
+from . import (
+    algebra,
+    branches,
+    detection,
+    elementwise,
+    indexing,
+    layers,
+    layout,
+    loops,
+    quantization,
+    recurrent,
+    reductions,
+    resampling,
+    sequences,
+    sources,
+    spectral,
+    windows,
+)

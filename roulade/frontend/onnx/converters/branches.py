@@ -1,0 +1,112 @@
+"""If.
+
+Exporters write checks of rank and extent as branches, of which only one makes sense for given
+inputs. So a branch that cannot be compiled is an error only if it may be the one that runs.
+"""
+
+from dataclasses import dataclass
+
+from .... import ops
+from ....errors import ModelError, RouladeError, UnsupportedError
+from ....ir import Graph, If, Require, Size, Value, building, emit
+from ....ir import sizes as sz
+from ....ir.graph import append
+from ..importer import Body
+from ..knowledge import array_of, can_decide, current, decide, known_size, measured
+from ..registry import Item, converts
+
+
+@dataclass
+class Branch:
+    """A body that was converted into a graph of its own, or the reason why it could not be."""
+
+    graph: Graph
+    results: list[Item]
+    error: RouladeError | None = None
+
+    @classmethod
+    def attempt(cls, body: Body) -> "Branch":
+        with building(Graph()) as graph:
+            try:
+                results = body()
+            except (ModelError, UnsupportedError) as error:
+                return cls(graph, [], error)
+        graph.outputs = [item for item in results if isinstance(item, Value)]
+        return cls(graph, results)
+
+    def inline(self) -> tuple[Item, ...]:
+        if self.error:
+            raise self.error
+        for node in self.graph.nodes:
+            append(node)
+        return tuple(self.results)
+
+
+@converts("If")
+def if_(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Item, ...]:
+    if condition.dtype != "bool":
+        raise ModelError(f"a condition must be bool, got {condition.dtype}")
+    condition = ops.reshape(condition, ())
+    truth, question = known_size(condition), "which branch runs"
+    if truth is not None and (isinstance(truth, int) or truth in current().decisions):
+        return tuple((then_branch if decide(truth, question) else else_branch)())
+    yes, no = Branch.attempt(then_branch), Branch.attempt(else_branch)
+    obstacle = yes.error or no.error or _mismatch(yes, no)
+    if obstacle is None:
+        return _choose(condition, yes.graph, no.graph)
+    if truth is not None and can_decide(truth):
+        return (yes if decide(truth, question) else no).inline()
+    if isinstance(obstacle, ModelError) and bool(yes.error) != bool(no.error):
+        refuse_if(condition if yes.error else ~condition, f"this branch cannot run: {obstacle}")
+        return (no if yes.error else yes).inline()
+    if yes.error or no.error:
+        raise obstacle
+    try:
+        return (yes if array_of(condition) else no).inline()
+    except UnsupportedError:
+        raise obstacle from None
+
+
+def refuse_if(condition: Value, message: str) -> None:
+    """Ends the call with an InputError if a bool scalar is true."""
+    with building(Graph()) as refusal:
+        emit(Require(-1, message), [])
+    emit(If(), [condition], [refusal, Graph()])
+
+
+def _mismatch(yes: Branch, no: Branch) -> RouladeError | None:
+    """Why one node cannot give the results of both branches."""
+    if any(len(branch.graph.outputs) < len(branch.results) for branch in (yes, no)):
+        return UnsupportedError("a branch that is chosen at run time must give tensors")
+    a, b = yes.graph.outputs, no.graph.outputs
+    if [x.dtype for x in a] != [x.dtype for x in b]:
+        return ModelError(f"its branches give different types: {a} and {b}")
+    if [x.rank for x in a] != [x.rank for x in b]:
+        return UnsupportedError(f"its branches give different ranks: {a} and {b}")
+    inner = {s for node in yes.graph.nodes + no.graph.nodes for s in node.op.defines()}
+    if any(not inner.isdisjoint(sz.symbols(*x.shape)) for x in a + b):
+        return UnsupportedError("a size that depends on data cannot leave its branch")
+    return None
+
+
+def _choose(condition: Value, yes: Graph, no: Graph) -> tuple[Value, ...]:
+    """Results that differ in extent are padded to the larger one, and then cut back."""
+    pairs = [(a.shape, b.shape) for a, b in zip(yes.outputs, no.outputs, strict=True)]
+    rooms = [list(map(sz.maximum, a, b)) for a, b in pairs]
+    for graph in yes, no:
+        with building(graph):
+            graph.outputs = [
+                ops.pad(x, [(0, n - own) for n, own in zip(room, x.shape, strict=True)])
+                for x, room in zip(graph.outputs, rooms, strict=True)
+            ]
+    results = []
+    for x, shapes in zip(emit(If(), [condition], [yes, no]), pairs, strict=True):
+        extents = [_extent(condition, a, b) for a, b in zip(*shapes, strict=True)]
+        results.append(ops.view(x, extents, lambda *index: index))
+    return tuple(results)
+
+
+def _extent(condition: Value, yes: Size, no: Size) -> Size:
+    if yes == no:
+        return yes
+    return measured(ops.where(condition, ops.as_value(yes, "int64"), ops.as_value(no, "int64")))

@@ -1,0 +1,145 @@
+"""Loop and Scan."""
+
+from collections.abc import Sequence
+
+from .... import ops
+from ....errors import ModelError, UnsupportedError
+from ....ir import Size, Value
+from ....ir import sizes as sz
+from ..importer import Body
+from ..knowledge import in_loop, known_size
+from ..registry import Anything, Appended, Item, Stacked, converts, tensor
+from ..tensors import array_of
+
+# Exporters write "no limit" as the largest int64.
+_ENDLESS = 2**62
+
+
+@converts("Loop")
+def loop(
+    limit: Value | None = None, condition: Value | None = None, *initial: Anything, body: Body
+) -> tuple[Item, ...]:
+    """A sequence that the body appends to is not carried: its new elements are stacked."""
+    true = ops.constant(True)
+    start = true if condition is None else condition
+    first = [tensor(item) for item in initial if not isinstance(item, list)]
+
+    def step(trip: Value, carried: list[Value]) -> tuple[Value, list[Value], list[Value]]:
+        values = iter(carried)
+        given = [Appended() if isinstance(item, list) else next(values) for item in initial]
+        with in_loop():
+            going = ops.full([1] * start.rank, True, "bool")
+            again, *results = body(trip, going, *given)
+        if len(results) < len(given):
+            raise ModelError(f"its body gives {len(results)} values, but carries {len(given)}")
+        pairs = list(zip(given, results, strict=False))
+        after = [_fitted(tensor(new), old) for old, new in pairs if isinstance(old, Value)]
+        appended = [_appended(new) for old, new in pairs if isinstance(old, list)]
+        return tensor(again), after, [*appended, *map(tensor, results[len(given) :])]
+
+    count = None if limit is None else known_size(limit)
+    if count is not None and sz.at_most(_ENDLESS, count):
+        limit = count = None
+    starts, stays_true = known_size(start), _stays_true(body)
+    if starts == 0 or (count is not None and starts is not None and stays_true):
+        trips = starts * sz.maximum(count or 0, 0)
+        last, stacks = ops.scan(lambda c, s: step(s[0], c)[1:], first, [ops.arange(trips)], trips)
+    elif limit is None and starts == 1 and stays_true:
+        raise ModelError("it never ends")
+    else:
+        bound = limit if count is None else sz.maximum(count, 0)
+        last, stacks = ops.while_loop(step, start, first, bound)
+    finals, rows = iter(last), iter(stacks)
+    results = [_extended(v, next(rows)) if isinstance(v, list) else next(finals) for v in initial]
+    return *results, *rows
+
+
+@converts("Scan", since=9)
+def scan(
+    *inputs: Value,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> tuple[Value, ...]:
+    if not 1 <= num_scan_inputs <= len(inputs):
+        raise ModelError(f"it cannot scan {num_scan_inputs} of its {len(inputs)} inputs")
+    first, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
+    # A loop that runs backwards needs no reversed copies.
+    reverse = bool(scan_input_directions) and all(scan_input_directions)
+
+    def step(carried: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
+        with in_loop():
+            results = [tensor(item) for item in body(*carried, *slices)]
+        if len(results) < len(carried):
+            raise ModelError(f"its body gives {len(results)} values, but carries {len(carried)}")
+        return list(map(_fitted, results, carried)), results[len(carried) :]
+
+    def turned(x: Value, backwards: int) -> Value:
+        return ops.flip(x, 0) if bool(backwards) != reverse else x
+
+    ways = _ways(scanned, scan_input_axes, scan_input_directions)
+    sliced = [turned(ops.move_axis(x, axis, 0), backwards) for x, axis, backwards in ways]
+    trips: Size = sliced[0].shape[0]
+    last, stacks = ops.scan(step, first, sliced, trips, reverse)
+    ways = _ways(stacks, scan_output_axes, scan_output_directions)
+    return *last, *(ops.move_axis(turned(x, backwards), 0, axis) for x, axis, backwards in ways)
+
+
+def _ways(
+    tensors: Sequence[Value], axes: Sequence[int], directions: Sequence[int]
+) -> list[tuple[Value, int, int]]:
+    if {len(axes), len(directions)} - {0, len(tensors)}:
+        raise ModelError(f"its axes and directions do not fit {len(tensors)} tensors")
+    zeros = [0] * len(tensors)
+    return list(zip(tensors, axes or zeros, directions or zeros, strict=True))
+
+
+def _stays_true(body: Body) -> bool:
+    """Whether the condition that a body gives is a copy of the one it gets, or of a true one."""
+    graph = body.graph
+    if len(graph.input) < 2 or not graph.output:
+        raise ModelError("its body must take a trip and a condition, and give a condition")
+    name = graph.output[0].name
+    for node in reversed(graph.node):
+        if name not in node.output:
+            continue
+        if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
+            return bool(array_of(node.attribute[0].t).all())
+        if node.op_type not in ("Identity", "Cast") or node.domain or not node.input:
+            return False
+        name = node.input[0]
+    if name in (entry.name for entry in graph.input):
+        return name == graph.input[1].name
+    for stored in graph.initializer:
+        if stored.name == name:
+            return bool(array_of(stored).all())
+    outer = body.outer.values.get(name)
+    return isinstance(outer, Value) and known_size(outer) == 1
+
+
+def _fitted(new: Value, old: Value) -> Value:
+    """A carried value in the shape that it had, if that can be the same one under other names."""
+    pairs = list(zip(new.shape, old.shape, strict=False))
+    if new.rank != old.rank or any(sz.at_most(a + 1, b) or sz.at_most(b + 1, a) for a, b in pairs):
+        return new  # The loop refuses it.
+    for a, b in pairs:
+        ops.require_equal(a, b, f"a carried {old.type} must keep its shape, but becomes {new.type}")
+    return ops.view(new, old.shape, lambda *index: index)
+
+
+def _appended(item: Item) -> Value:
+    if not isinstance(item, Appended) or len(item) != 1:
+        raise UnsupportedError("a loop may carry a sequence only to append one tensor in each trip")
+    return item[0]
+
+
+def _extended(before: list[Value], rows: Value) -> Stacked:
+    if isinstance(before, Appended):
+        raise UnsupportedError("a sequence cannot grow in a loop inside a loop")
+    parts = before if isinstance(before, Stacked) else [ops.unsqueeze(x, 0) for x in before]
+    if any(x.shape[1:] != rows.shape[1:] for x in parts):
+        raise UnsupportedError("a sequence that grows in a loop must hold tensors of one shape")
+    return Stacked([ops.concat([*parts, rows], 0)])

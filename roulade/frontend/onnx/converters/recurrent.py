@@ -1,0 +1,197 @@
+"""LSTM, GRU and RNN."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from .... import ops
+from ....errors import ModelError
+from ....ir import Size, Value
+from ....ops.recurrent import Activation, Cell
+from ..registry import converts, one_of
+
+# Each activation, and the defaults of those of its alpha and beta that it has.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
+    "relu": (ops.relu, ()),
+    "tanh": (ops.tanh, ()),
+    "sigmoid": (ops.sigmoid, ()),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
+    "leakyrelu": (ops.leaky_relu, (0.01,)),
+    "thresholdedrelu": (lambda x, alpha: ops.where(x > alpha, x, 0), (1.0,)),
+    "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
+    "hardsigmoid": (ops.hard_sigmoid, (0.2, 0.5)),
+    "elu": (ops.elu, (1.0,)),
+    "softsign": (lambda x: x / (1 + ops.absolute(x)), ()),
+    "softplus": (ops.softplus, ()),
+}
+
+
+@converts("RNN")
+def rnn(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = ("Tanh", "Tanh"),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> tuple[Value, ...]:
+    functions = _activations(activations, activation_alpha, activation_beta)
+    cells = [
+        ops.rnn_cell(weights, *_share(functions, k, 1, clip))
+        for k, weights in enumerate(_weights(x, w, r, b, 1, direction, hidden_size))
+    ]
+    return _run(cells, x, r, [initial_h], sequence_lens, direction, layout)
+
+
+@converts("GRU")
+def gru(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = ("Sigmoid", "Tanh") * 2,
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+) -> tuple[Value, ...]:
+    functions = _activations(activations, activation_alpha, activation_beta)
+    cells = [
+        ops.gru_cell(weights, "zrn", bool(linear_before_reset), _share(functions, k, 2, clip))
+        for k, weights in enumerate(_weights(x, w, r, b, 3, direction, hidden_size))
+    ]
+    return _run(cells, x, r, [initial_h], sequence_lens, direction, layout)
+
+
+@converts("LSTM")
+def lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    p: Value | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = ("Sigmoid", "Tanh", "Tanh") * 2,
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: int = 0,
+) -> tuple[Value, ...]:
+    functions = _activations(activations, activation_alpha, activation_beta)
+    cells = []
+    for k, weights in enumerate(_weights(x, w, r, b, 4, direction, hidden_size)):
+        peepholes = None
+        if p is not None:
+            _check_shape("P", p, r.shape[0], 3 * r.shape[2])
+            peepholes = dict(zip("iof", ops.split(_of_direction(p, k), 0, 3), strict=True))
+        # The gates' inputs are clipped, and the cell state is not.
+        own = [*_share(functions, k, 3, clip)[:2], functions[3 * k + 2]]
+        cells.append(ops.lstm_cell(weights, "iofg", None, peepholes, own, bool(input_forget)))
+    return _run(cells, x, r, [initial_h, initial_c], sequence_lens, direction, layout)
+
+
+def _activations(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> list[Activation]:
+    """Each takes the next alpha and beta, if it has a use for them."""
+    supplies = iter(alphas), iter(betas)
+
+    def bound(name: str) -> Activation:
+        function, defaults = one_of("activations", name.lower(), **_ACTIVATIONS)
+        parameters = list(map(next, supplies, defaults))
+        return lambda x: function(x, *parameters)
+
+    return list(map(bound, names))
+
+
+def _share(functions: list[Activation], k: int, count: int, clip: float | None) -> list[Activation]:
+    """The activations of direction `k`."""
+    own = functions[k * count : (k + 1) * count]
+    if len(own) < count:
+        raise ModelError(f"it needs {count} activations for each direction, got {len(functions)}")
+    if clip is None:
+        return own
+    return [partial(lambda f, x: f(ops.clamp(x, -clip, clip)), function) for function in own]
+
+
+def _weights(
+    x: Value, w: Value, r: Value, b: Value | None, gates: int, direction: str, hidden: int | None
+) -> list[ops.Weights]:
+    if x.rank != 3 or r.rank != 3:
+        raise ModelError(f"X and R must have rank 3, got {x.type} and {r.type}")
+    count = one_of("direction", direction, forward=1, reverse=1, bidirectional=2)
+    width = r.shape[2] if hidden is None else hidden
+    _check_shape("W", w, count, gates * width, x.shape[2])
+    _check_shape("R", r, count, gates * width, width)
+    if b is not None:
+        _check_shape("B", b, count, 2 * gates * width)
+
+    def weights(k: int) -> ops.Weights:
+        biases = [] if b is None else ops.split(_of_direction(b, k), 0, 2)
+        return ops.Weights(_of_direction(w, k), _of_direction(r, k), *biases)
+
+    return list(map(weights, range(count)))
+
+
+def _run(
+    cells: list[Cell],
+    x: Value,
+    r: Value,
+    initial: list[Value | None],
+    lengths: Value | None,
+    direction: str,
+    layout: int,
+) -> tuple[Value, ...]:
+    def relaid(v: Value) -> Value:
+        return ops.swap_axes(v, 0, 1) if layout else v
+
+    steps = ops.widened(relaid(x))
+    shape = len(cells), steps.shape[1], r.shape[2]
+    states = [ops.full(shape, 0, x.dtype) if v is None else relaid(v) for v in initial]
+    for state in states:
+        _check_shape("an initial state", state, *shape)
+    states = [ops.view(state, shape, lambda *index: index) for state in states]
+    if lengths is not None:
+        _check_shape("sequence_lens", lengths, shape[1])
+        lengths = ops.bounded(ops.reshape(lengths, shape[1:2]), steps.shape[0] + 1, wrap=False)
+    outputs, finals = [], []
+    for k, cell in enumerate(cells):
+        first = [_of_direction(state, k) for state in states]
+        output, last = ops.recur(cell, steps, first, k == 1 or direction == "reverse", lengths)
+        if lengths is not None:  # ONNX Runtime gives an empty row zeros, not its initial state.
+            last = [ops.where(ops.unsqueeze(lengths, 1) > 0, v, 0) for v in last]
+        outputs.append(output)
+        finals.append(last)
+    y = ops.move_axis(ops.stack(outputs, 1), 2, 0) if layout else ops.stack(outputs, 1)
+    results = y, *(relaid(ops.stack(parts, 0)) for parts in zip(*finals, strict=True))
+    return tuple(ops.cast(result, x.dtype) for result in results)
+
+
+def _of_direction(x: Value, k: int) -> Value:
+    return ops.widened(ops.select(x, 0, k))
+
+
+def _check_shape(name: str, x: Value, *shape: Size) -> None:
+    message = f"{name} must have the shape {list(shape)}, got {list(x.shape)}"
+    ops.require_equal(x.rank, len(shape), message)
+    for own, wanted in zip(x.shape, shape, strict=True):
+        ops.require_equal(own, wanted, message)

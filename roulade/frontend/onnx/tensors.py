@@ -1,0 +1,49 @@
+"""ONNX's tensors and element types as NumPy's."""
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+
+from ...errors import ModelError, UnsupportedError
+from ...ir import DTYPES
+
+CODES: dict[str, int] = {
+    dtype: helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in DTYPES
+}
+_DTYPES = {code: dtype for dtype, code in CODES.items()}
+
+
+def dtype_of(code: int) -> str:
+    if code in _DTYPES:
+        return _DTYPES[code]
+    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
+        raise ModelError(f"{code} is not an element type")
+    name = TensorProto.DataType.Name(code).lower()
+    raise UnsupportedError(f"tensors of {name} are not supported")
+
+
+def array_of(tensor: TensorProto | SparseTensorProto) -> np.ndarray:
+    try:
+        return _dense(tensor) if isinstance(tensor, TensorProto) else _filled(tensor)
+    except (ValueError, IndexError) as error:
+        shape = list(tensor.dims)
+        raise ModelError(f"a tensor's data does not fit its shape {shape}: {error}") from error
+
+
+def _dense(tensor: TensorProto) -> np.ndarray:
+    dtype_of(tensor.data_type)
+    if tensor.data_location == TensorProto.EXTERNAL:
+        raise ModelError(
+            f"the tensor {tensor.name!r} is stored in a file of its own: "
+            "pass the model's path, or load the model with its external data"
+        )
+    return numpy_helper.to_array(tensor)
+
+
+def _filled(tensor: SparseTensorProto) -> np.ndarray:
+    values, indices = _dense(tensor.values), _dense(tensor.indices)
+    array = np.zeros(tuple(tensor.dims), values.dtype)
+    if indices.ndim == 1:
+        array.flat[indices] = values
+    else:
+        array[*indices.T] = values
+    return array

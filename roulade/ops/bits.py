@@ -1,0 +1,31 @@
+"""Reading the bits of one dtype as another."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import ModelError
+from ..ir import Node, Type, Value, emit
+from .elementwise import Pointwise, cast
+from .terms import Term, bits
+
+
+@dataclass(frozen=True)
+class BitCast(Pointwise):
+    dtype: str
+
+    def infer(self, node: Node) -> list[Type]:
+        return [Type(node.inputs[0].shape, self.dtype)]
+
+    def compute(self, *terms: Term) -> Term:
+        return terms[0].view(self.dtype)
+
+    def fold(self, node: Node, *arrays: np.ndarray) -> np.ndarray:
+        return arrays[0].view(self.dtype)
+
+
+def bit_cast(x: Value, dtype: str) -> Value:
+    """The dtypes have one width. A bool is a byte that is 0 or 1."""
+    if bits(x.dtype) != bits(dtype):
+        raise ModelError(f"the bits of {x.dtype} cannot be read as {dtype}")
+    return cast(x, dtype) if bits(dtype) == 8 or dtype == x.dtype else emit(BitCast(dtype), [x])[0]
