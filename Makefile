@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint onnx real package bench docs
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/installed
+	$(BIN)/pytest -q
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# ONNX's own node tests.
+onnx: $(VENV)/installed
+	$(BIN)/python tests/onnx_frontend/node_suite.py
+
+# Published models, which are downloaded.
+real: $(VENV)/installed
+	$(BIN)/pip install -q -e '.[real]'
+	$(BIN)/pytest -q tests/real
+
+# Installs from a wheel and from a git URL, and compiles and tunes outside the checkout.
+package: $(VENV)/installed
+	$(BIN)/python tests/installed.py
+
+# Without its dependencies, OpenVINO leaves its telemetry package out.
+bench: $(VENV)/installed
+	$(BIN)/pip install -q --no-deps openvino
+	$(BIN)/python benchmarks/recurrent.py
+
+docs: $(VENV)/installed
+	$(BIN)/python docs/operators.py > docs/operators.md
+
+# torch goes first and alone, so that no other package chooses its version.
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e '.[torch,onnx,dev]'
+	touch $@

@@ -1,0 +1,57 @@
+"""The recurrent models that speed is measured on. Their time does not depend on their weights."""
+
+import torch
+from torch import nn
+
+
+class SpeechEncoder(nn.Module):
+    """RNN-T's encoder, which halves the frame rate between its second and third layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.full_rate, self.half_rate = nn.LSTM(240, 1024, 2), nn.LSTM(2048, 1024, 3)
+
+    def forward(self, x):
+        x = self.full_rate(x)[0]
+        return self.half_rate(torch.cat((x[::2], x[1::2]), 2))[0]
+
+
+class NormalisedLstm(nn.Module):
+    """An LSTM with layer normalisation, which only a Python loop can express."""
+
+    def __init__(self, features, width):
+        super().__init__()
+        self.width = width
+        self.wx, self.wh = nn.Linear(features, 4 * width), nn.Linear(width, 4 * width, False)
+        self.norm_gates, self.norm_memory = nn.LayerNorm(4 * width), nn.LayerNorm(width)
+
+    def forward(self, x):
+        hidden = memory = x.new_zeros(x.shape[1], self.width)
+        history = []
+        for step in x.unbind():
+            gates = self.norm_gates(self.wx(step) + self.wh(hidden))
+            write, keep, candidate, show = gates.chunk(4, 1)
+            memory = keep.sigmoid() * memory + write.sigmoid() * candidate.tanh()
+            hidden = show.sigmoid() * self.norm_memory(memory).tanh()
+            history.append(hidden)
+        return torch.stack(history)
+
+
+# Name: how to make the model, and its input's time, batch and features.
+WORKLOADS = {
+    "rnnt-encoder": (SpeechEncoder, (316, 1, 240)),
+    "lstm-1024": (lambda: nn.LSTM(240, 1024, 2), (316, 1, 240)),
+    "lstm-512": (lambda: nn.LSTM(256, 512), (128, 2, 256)),
+    "bilstm-256": (lambda: nn.LSTM(128, 256, 2, bidirectional=True), (100, 1, 128)),
+    "lstm-64": (lambda: nn.LSTM(40, 64), (1000, 1, 40)),
+    "gru-256": (lambda: nn.GRU(128, 256, 2), (200, 1, 128)),
+    "lstm-batch-32": (lambda: nn.LSTM(256, 256, 2), (64, 32, 256)),
+    "layernorm-lstm": (lambda: NormalisedLstm(128, 256), (100, 1, 128)),
+}
+
+
+def workload(name):
+    """A model and its input, the same in every process."""
+    make, shape = WORKLOADS[name]
+    torch.manual_seed(0)
+    return make().eval().requires_grad_(False), torch.randn(shape)
