@@ -2,26 +2,27 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.overrides import TorchFunctionMode
 
-from ...errors import InputError
+from ...errors import InputError, RouladeError
 from ...runtime.signature import Signature, Tree
-from . import packing
+from .attributes import assigned, buffers_of, held_tensors, refuse_state, restoring, write_back
 from .decompose import decompose
 from .dimensions import Dimensions
 from .dtypes import name_of
-from .guards import Decisions, guards_of
+from .guards import Decisions
 from .nesting import Arguments, Leaves
 from .nodes import ROOT
 from .recurrent_layers import whole_layers
+from .substitutes import Substitutes
 from .tracing import tracing
 
 
@@ -40,52 +41,106 @@ class Captured:
 
 
 def capture(model: Callable[..., Any], arguments: Arguments, dimensions: Dimensions) -> Captured:
-    flat = _Flat(model, arguments)
-    examples = _examples(arguments, dimensions)
+    export = partial(_export, model, arguments, dimensions)
+    trace = export()
+    if trace.assigns:
+        export(twice=True)
+    # Code such as `causal = length > 1 and is_decoder` rules out a size of 1, mostly for nothing.
+    # If taking the other side gives the same graph, that graph serves both.
+    traces, doubted = [trace], trace.decisions.against_one()
+    for count in range(1, len(doubted) + 1):
+        for ones in combinations(doubted, count):
+            with suppress(RouladeError):
+                if (other := export(ones=ones)).equals(trace):
+                    traces.append(other)
+    if len(traces) < 2 ** len(doubted):
+        traces, doubted = [trace], []
+    program = decompose(traces[-1].program)
+    programs = [other.program for other in traces[:-1]] + [program]
+    guards = (
+        g for p, t in zip(programs, traces, strict=True) for g in t.decisions.guards(p, doubted)
+    )
+    placeholders = map(str, program.graph_signature.user_inputs)
+    return Captured(
+        program,
+        arguments.signature(trace.tree, trace.results.classes),
+        dict(zip(arguments.names, placeholders, strict=True)),
+        {name: place for place, name in enumerate(trace.results.names)},
+        dimensions,
+        [x.shape for x in arguments.tensors],
+        list(dict.fromkeys(guards)),
+    )
+
+
+@dataclass
+class _Trace:
+    """What one export found. It restores a module's attributes, but does not look inside this."""
+
+    decisions: Decisions
+    results: Leaves = field(default_factory=Leaves)
+    tree: Tree = 0
+    assigns: bool = False  # Whether the model put tensors in attributes that are not buffers.
+    program: ExportedProgram = field(init=False)
+
+    def equals(self, other: "_Trace") -> bool:
+        mine, theirs = self.program.constants, other.program.constants
+        return self._text() == other._text() and all(
+            torch.equal(mine[name], theirs[name]) for name in mine
+        )
+
+    def _text(self) -> list[Any]:
+        graphs = (str(module.graph) for module in self.program.graph_module.modules())
+        return [self.tree, list(self.program.constants), *graphs]
+
+
+def _export(
+    model: Callable[..., Any],
+    arguments: Arguments,
+    dimensions: Dimensions,
+    ones: Sequence[str] = (),
+    twice: bool = False,
+) -> _Trace:
+    trace = _Trace(Decisions(ones))
+    flat, examples = _Flat(model, arguments, trace, twice), _examples(arguments, dimensions)
     # With named Dims, export refuses any rule about sizes that it cannot prove. With these it
     # records the rule, and the library checks it at each call.
     hints: list[dict[int, Any]] = [{} for _ in examples]
     for (place, axis), dim in dimensions.items():
         high = None if dim.high is None else dim.extent(dim.high)
         hints[place][axis] = Dim.AUTO(min=max(dim.extent(dim.low), 0), max=high)
-    decisions = Decisions()
-    with tracing("trace the model"), whole_layers(), decisions.recording(), _Substitutes():
-        spec = (tuple(hints),) if dimensions else None
-        program = torch.export.export(flat, examples, dynamic_shapes=spec, strict=False)
-    program = decompose(program)
-    placeholders = map(str, program.graph_signature.user_inputs)
-    return Captured(
-        program,
-        arguments.signature(flat.record.tree, flat.record.results.classes),
-        dict(zip(arguments.names, placeholders, strict=True)),
-        {name: place for place, name in enumerate(flat.record.results.names)},
-        dimensions,
-        [x.shape for x in arguments.tensors],
-        guards_of(program, decisions),
-    )
-
-
-class _Record:
-    """Export restores a module's attributes, but does not look inside this."""
-
-    results: Leaves
-    tree: Tree
+    spec = (tuple(hints),) if dimensions else None
+    with (
+        tracing("trace the model"),
+        restoring(flat),
+        whole_layers(),
+        trace.decisions.recording(),
+        Substitutes(),
+    ):
+        trace.program = torch.export.export(flat, examples, dynamic_shapes=spec, strict=False)
+    return trace
 
 
 class _Flat(nn.Module):
     """The model, as a function from tensors to tensors."""
 
-    def __init__(self, model: Callable[..., Any], arguments: Arguments) -> None:
+    def __init__(
+        self, model: Callable[..., Any], arguments: Arguments, trace: _Trace, twice: bool
+    ) -> None:
         super().__init__()
-        self.call, self.arguments, self.record = partial(model), arguments, _Record()
+        self.model, self.arguments, self.trace, self.twice = partial(model), arguments, trace, twice
         held = model if isinstance(model, nn.Module) else nn.ModuleDict(_modules_used(model))
         self.add_module(ROOT, held)
 
     def forward(self, *tensors: Tensor) -> tuple[Any, ...]:
-        args, kwargs = self.arguments.rebuild(tensors)
-        self.record.results = Leaves()
-        self.record.tree = self.record.results.describe_result(self.call(*args, **kwargs))
-        return tuple(self.record.results.tensors)
+        (args, kwargs), trace = self.arguments.rebuild(tensors), self.trace
+        buffers = buffers_of(self)
+        before = held_tensors(self, buffers)
+        trace.tree = trace.results.describe_result(self.model(*args, **kwargs))
+        trace.assigns = bool(assigned(before, held_tensors(self, buffers)))
+        if self.twice:
+            args, kwargs = self.arguments.rebuild([x.clone() for x in tensors])
+            refuse_state(self, buffers, partial(self.model, *args, **kwargs))
+        return tuple(write_back(self, buffers, trace.results.tensors))
 
 
 def _modules_used(function: Any) -> dict[str, nn.Module]:
@@ -134,34 +189,3 @@ def _examples(arguments: Arguments, dimensions: Dimensions) -> tuple[Tensor, ...
         torch.empty(shape, dtype=getattr(torch, name_of(x.dtype, repr(name))))
         for name, x, shape in zip(arguments.names, arguments.tensors, shapes, strict=True)
     )
-
-
-def _max_pool1d(
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Tensor:
-    """PyTorch's own fixes the length."""
-    options = (kernel_size, 1), (stride or kernel_size, 1), (padding, 0), (dilation, 1)
-    size, step, margin, gap = ((first, x if isinstance(x, int) else x[0]) for x, first in options)
-    return F.max_pool2d(input.unsqueeze(-2), size, step, margin, gap, ceil_mode).squeeze(-2)
-
-
-class _Substitutes(TorchFunctionMode):
-    """Replaces functions that export cannot trace, or not with symbolic sizes."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.functions: dict[Any, Callable[..., Any]] = {
-            torch._pack_padded_sequence: packing.pack,
-            torch._pad_packed_sequence: packing.unpack,
-            torch.max_pool1d: _max_pool1d,
-            F.max_pool1d: _max_pool1d,
-        }
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.functions.get(func, func)(*args, **(kwargs or {}))

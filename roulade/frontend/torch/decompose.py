@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
@@ -17,6 +18,8 @@ from .registry import CONVERTERS, arguments_of, operator_name
 from .tracing import tracing
 
 _PLACES_SHOWN = 3
+# PyTorch has rules for these too, but its default table leaves them out.
+_BEYOND_CORE = ("dist", "ldexp", "narrow_copy", "nonzero_static", "_weight_norm_interface")
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
@@ -32,7 +35,9 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
 
 
 def _table() -> dict[Any, Callable[..., Any]]:
-    table = torch.export.default_decompositions().materialize()
+    beyond_core = [getattr(torch.ops.aten, name) for name in _BEYOND_CORE]
+    table: dict[Any, Any] = dict(get_decompositions(beyond_core))
+    table |= torch.export.default_decompositions().materialize()
     return {op: rule for op, rule in table.items() if op not in CONVERTERS} | DECOMPOSITIONS
 
 

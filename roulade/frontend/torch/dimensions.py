@@ -4,6 +4,7 @@ import inspect
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -58,9 +59,17 @@ def read_dimensions(spec: Any, arguments: Arguments, parameters: inspect.Signatu
             for key, part in _matched(spec, list(items), path).items():
                 visit(items[key], part, f"{path}[{key!r}]")
 
-    for name, part in _by_argument(spec, arguments, parameters).items():
-        visit(arguments.trees[name], part, f"dynamic_shapes[{name!r}]")
-    return found
+    def read(parts: dict[str, Any]) -> Dimensions:
+        found.clear()
+        for name, part in parts.items():
+            visit(arguments.trees[name], part, f"dynamic_shapes[{name!r}]")
+        return found
+
+    # PyTorch takes `*args` and `**kwargs` as one argument each. Listing their items works too.
+    if spec is not None and list(arguments.bound) != list(arguments.trees):
+        with suppress(InputError):
+            return read(_by_parameter(spec, arguments, parameters))
+    return {} if spec is None else read(_matched(spec, list(arguments.trees), "dynamic_shapes"))
 
 
 def default_name(input_name: str, axis: int) -> str:
@@ -72,15 +81,9 @@ def limit(bound: Any) -> int | None:
     return None if bound is None or bound >= sys.maxsize - 1 else int(bound)
 
 
-def _by_argument(spec: Any, arguments: Arguments, parameters: inspect.Signature) -> dict[str, Any]:
-    if spec is None:
-        return {}
-    # PyTorch treats `*args` and `**kwargs` as one argument each. Naming their items works too.
-    if isinstance(spec, list | tuple) and len(arguments.bound) != len(spec) == len(arguments.trees):
-        return dict(zip(arguments.trees, spec, strict=True))
+def _by_parameter(spec: Any, arguments: Arguments, parameters: inspect.Signature) -> dict[str, Any]:
     found = {}
-    names = list(arguments.bound) + list(arguments.trees) * isinstance(spec, Mapping)
-    for name, part in _matched(spec, list(dict.fromkeys(names)), "dynamic_shapes").items():
+    for name, part in _matched(spec, list(arguments.bound), "dynamic_shapes").items():
         path = f"dynamic_shapes[{name!r}]"
         if name in arguments.trees:
             found[name] = part

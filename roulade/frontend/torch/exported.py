@@ -17,7 +17,7 @@ from ..source import Call, guess_size
 from .capture import Captured
 from .decompose import decompose
 from .dimensions import Dimension, Dimensions, default_name, limit
-from .guards import Decisions, guards_of
+from .guards import Decisions
 from .nesting import Arguments, Leaves
 
 
@@ -53,9 +53,9 @@ def adopt(program: ExportedProgram, example: Call | None) -> Captured:
     dimensions = _dimensions(program, arguments.names, shapes, aliases)
     if example is not None:
         shapes = [x.shape for x in signature.bind(*example)]
-    earlier = guards_of(program, Decisions())
+    earlier = Decisions().guards(program)
     lowered = decompose(program)
-    later = [guard for guard in guards_of(lowered, Decisions()) if guard not in earlier]
+    later = [guard for guard in Decisions().guards(lowered) if guard not in earlier]
     return Captured(
         lowered,
         signature,

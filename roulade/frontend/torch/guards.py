@@ -3,8 +3,8 @@
 import ast
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import reduce
 from typing import Any
 
@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch._export.utils import _get_shape_env_from_gm
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.printers import PythonPrinter
 
 from ...errors import UnsupportedError
@@ -19,6 +20,8 @@ from ...ir import Size
 from .scalars import FUNCTIONS, Scalar, calculate, check
 from .tracing import replacing
 
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+_MOST_DOUBTED = 2  # Each subset of these symbols costs a trace.
 _OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow"},
     **{ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.USub: "neg", ast.UAdd: "pos"},
@@ -28,52 +31,102 @@ _OPERATORS: dict[type, str] = {
 
 
 class Decisions:
-    """The conditions on sizes that the model's own Python code branched on."""
+    """The conditions on sizes that the model's own Python code branched on.
 
-    def __init__(self) -> None:
+    Those about one of the symbols named in `ones` alone are decided as if it were 1.
+    """
+
+    def __init__(self, ones: Sequence[str] = ()) -> None:
+        self.ones = ones
         self.conditions: list[Any] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(replacing(torch.SymBool, "__bool__", self._deciding()))
+            for name in _COMPARISONS if self.ones else ():
+                stack.enter_context(replacing(torch.SymInt, name, self._comparing(name)))
+            yield
+
+    def _deciding(self) -> Callable[[Any], bool]:
         original = torch.SymBool.__bool__
 
-        def decide(condition: torch.SymBool) -> bool:
-            answer, caller = original(condition), sys._getframe(1)
-            while caller.f_back and caller.f_globals.get("__name__") == "torch":  # SymInt.__bool__
-                caller = caller.f_back
-            module = caller.f_globals.get("__name__", "")
-            if not module.startswith("torch.") or module.startswith("torch.nn."):
-                expr = condition.node.expr
+        def decide(condition: Any) -> bool:
+            expr = condition.node.expr
+            answer = original(condition)
+            # A condition on data is decided by an assertion, which is in the graph.
+            if _called_by_model() and not free_unbacked_symbols(expr):
                 self.conditions.append(expr if answer else sympy.Not(expr))
             return answer
 
-        with replacing(torch.SymBool, "__bool__", decide):
-            yield
+        return decide
+
+    def _comparing(self, name: str) -> Callable[[Any, Any], Any]:
+        original = getattr(torch.SymInt, name)
+
+        def compare(a: Any, b: Any) -> Any:
+            result = original(a, b)
+            if isinstance(result, torch.SymBool) and _called_by_model():
+                expr = result.node.expr
+                return _holds_at_one(expr) if _subject(expr) in self.ones else result
+            return result
+
+        return compare
+
+    def against_one(self) -> list[str]:
+        """The symbols for which a decision would have gone the other way at 1."""
+        failing = {_subject(x) for x in self.conditions if _subject(x) and not _holds_at_one(x)}
+        return sorted(failing)[:_MOST_DOUBTED]
+
+    def guards(self, program: ExportedProgram, excused: Sequence[str] = ()) -> list[str]:
+        """The decisions and the program's guards. One may fail if its excused symbol is 1."""
+        shape_env, texts = _get_shape_env_from_gm(program.graph_module), []
+        if shape_env is None:
+            return []
+        for guard in (*_recorded(shape_env), *self.conditions):
+            # A symbol that was found equal to another is gone from the inputs' shapes.
+            if (rule := shape_env.replace(guard)).free_symbols:
+                relaxed = guard in self.conditions and _subject(guard) in excused
+                excuse = (
+                    f" or {as_python(shape_env.replace(*guard.free_symbols))} == 1"
+                    if relaxed
+                    else ""
+                )
+                texts.append(as_python(rule) + excuse)
+        return texts
 
 
-def guards_of(program: ExportedProgram, decisions: Decisions) -> list[str]:
+def _recorded(shape_env: Any) -> list[Any]:
     """The guards of a program that was just traced, except those about memory layout.
 
     PyTorch's operators test whether extents or strides differ, most often from 1, to choose between
     a view and a copy. Converters have no strides and check shapes themselves, so such a guard would
     only keep a right library from serving a length of 1.
     """
-    shape_env = _get_shape_env_from_gm(program.graph_module)
-    if shape_env is None:
-        return []
-    guards = [
+    return [
         guard.expr
         for guard in shape_env.guards
         if not isinstance(guard.expr, sympy.Ne)
         or "_dynamo/variables" in str(guard.sloc.framework_loc)  # A branch in a traced body.
     ]
-    # Conditions on sizes that depend on data are decided by assertions, which are in the graph.
-    decided = (
-        condition
-        for condition in decisions.conditions
-        if not any(map(shape_env.is_unbacked_symint, condition.free_symbols))
-    )
-    return [as_python(x) for x in dict.fromkeys([*guards, *decided]) if x.free_symbols]
+
+
+def _called_by_model() -> bool:
+    """Whether the caller's caller is the model's code, or a layer's, rather than an operator's."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") == "torch":  # As `SymInt.__bool__`.
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "")
+    return not module.startswith("torch.") or module.startswith("torch.nn.")
+
+
+def _subject(condition: Any) -> str:
+    """The name of a condition's symbol, if it has just one."""
+    return str(*condition.free_symbols) if len(condition.free_symbols) == 1 else ""
+
+
+def _holds_at_one(condition: Any) -> bool:
+    return bool(condition.subs(*condition.free_symbols, 1))
 
 
 def as_python(expr: Any) -> str:

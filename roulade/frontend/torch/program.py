@@ -103,9 +103,6 @@ class _Inputs:
             extent = dim.extent(self.symbols[dim.name].size)
         if root.is_Symbol:
             self.known.setdefault(str(root), (extent - int(offset)) // int(scale))
-        # A guard may use the symbol that this extent had before it was found equal to another.
-        if traced.node._expr.is_Symbol:
-            self.known.setdefault(str(traced.node._expr), extent)
         return extent
 
     def _fixed(self, key: tuple[int, int], extent: int) -> int:

@@ -41,6 +41,7 @@ class TorchSource:
                 )
             self.model = getattr(self.model, "_orig_mod", self.model)  # Under torch.compile.
             self.parameters = parameters_of(self.model)
+        self.nestings: dict[frozenset[str], Arguments] = {}
         self.varies = example is None and not is_exported
         self.missing = "example inputs" if self.varies else None
 
@@ -64,9 +65,18 @@ class TorchSource:
             return build_program(exported.adopt(self.model, self.example), self.sizes)
         call = self.example or call
         assert call is not None
-        return build_program(capture(self.model, *self._read(call)), self.sizes)
+        arguments, dimensions = self._read(call)
+        program = build_program(capture(self.model, arguments, dimensions), self.sizes)
+        unnamed = set(arguments.by_place) - set(self.parameters.parameters)
+        if unnamed or any(name not in arguments.trees for name in arguments.names):
+            self.nestings[frozenset(arguments.names)] = arguments
+        return program
 
     def _read(self, call: Call) -> tuple[Arguments, Dimensions]:
+        earlier = None if call.args else self.nestings.get(frozenset(call.kwargs))
+        if earlier:
+            # `run` names inputs by their paths, whose meaning an earlier call has shown.
+            call = earlier.rebuild([call.kwargs[name] for name in earlier.names])
         arguments, spec = Arguments(self.parameters, call), self.dynamic_shapes
         if isinstance(spec, ShapesCollection | AdditionalInputs):
             spec = spec.dynamic_shapes(self.model, call.args, dict(call.kwargs))

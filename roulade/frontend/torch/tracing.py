@@ -26,7 +26,8 @@ def tracing(purpose: str) -> Iterator[None]:
         # Otherwise PyTorch assumes that no symbolic size is 1, and leaves no record of it.
         torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
     ):
-        warnings.filterwarnings("ignore", ".*(_flat_weights|LeafSpec)")  # PyTorch's own internals.
+        # The first is checked by `attributes`, and the second is about PyTorch's own internals.
+        warnings.filterwarnings("ignore", ".*(assigned during export|LeafSpec)")
         try:
             yield
         except RouladeError:

@@ -1,3 +1,16 @@
 """One short function for each operator, registered when its module is imported."""
 
-from . import arithmetic, creation, layers, python, recurrent, views
+from . import (
+    arithmetic,
+    control,
+    creation,
+    images,
+    indexing,
+    layers,
+    ordering,
+    python,
+    recurrent,
+    reductions,
+    views,
+    windows,
+)

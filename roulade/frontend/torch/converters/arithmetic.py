@@ -49,6 +49,15 @@ def _rounding(name: str) -> None:
     converts(name)(lambda x: ops.apply(name, x) if ops.is_float(x.dtype) else x)
 
 
+def _hypot(a: Value, b: Value) -> Value:
+    """Scales by the larger side, so that the squares do not overflow."""
+    a, b = ops.absolute(a), ops.absolute(b)
+    large, small = ops.maximum(a, b), ops.minimum(a, b)
+    ratio = ops.where(ops.equal(large, 0), 0, small / large)
+    infinite = ops.equal(a, math.inf) | ops.equal(b, math.inf)
+    return ops.where(infinite, math.inf, large * ops.sqrt(1 + ratio * ratio))
+
+
 for _name in (
     *("neg", "abs", "sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh"),
@@ -74,6 +83,7 @@ _binary(ops.minimum, "minimum", "min.other", "clamp_max", "clamp_max.Tensor")
 _binary(lambda a, b: ops.where(ops.is_nan(b) | (a > b), a, b), "fmax")
 _binary(lambda a, b: ops.where(ops.is_nan(b) | (a < b), a, b), "fmin")
 _binary(partial(ops.apply, "atan2"), "atan2")
+_binary(_hypot, "hypot")
 _binary(partial(ops.apply, "copysign"), *_both("copysign"))
 for _side, _short in ("left", "__lshift__"), ("right", "__rshift__"):
     _overloads = (f"bitwise_{_side}_shift.{x}" for x in ("Tensor", "Tensor_Scalar"))

@@ -28,6 +28,13 @@ def addmm(bias: Value, a: Value, b: Value, *, beta: Operand, alpha: Operand) -> 
     return ops.cast(y if beta == 0 else y + scaled(ops.widened(bias), beta), a.dtype)
 
 
+@converts("bilinear")
+def bilinear(a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
+    pairs = ops.unsqueeze(ops.widened(a), -1) * ops.unsqueeze(ops.widened(b), -2)
+    y = ops.contract(pairs, ops.move_axis(ops.widened(weight), 0, -1))
+    return ops.cast(y if bias is None else y + ops.widened(bias), a.dtype)
+
+
 @converts("relu")
 def relu(x: Value) -> Value:
     return ops.relu(x)

@@ -19,6 +19,13 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
     return ops.reshape(x, shape)
 
 
+@converts("resize")
+def resize(x: Value, shape: Sequence[Size]) -> Value:
+    """Elements beyond the old end are undefined in PyTorch, and 0 here."""
+    flat = ops.reshape(x, (x.count,))
+    return ops.reshape(ops.pad(flat, [(0, sz.product(shape) - x.count)]), shape)
+
+
 @converts("view_as", "reshape_as")
 def reshape_as(x: Value, other: Value) -> Value:
     return ops.reshape(x, other.shape)
@@ -154,7 +161,7 @@ def pad(x: Value, widths: Sequence[Size], mode: str, fill: Operand | None = None
     pairs = list(zip(widths[0::2], widths[1::2], strict=True))[::-1]
     pairs = [(0, 0)] * (x.rank - len(pairs)) + pairs
     mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-    if mode == "constant":
+    if mode in ("constant", "wrap"):
         return ops.pad(x, pairs, mode, as_tensor(0 if fill is None else fill, x.dtype))
     if mode == "reflect":
         for extent, pair in zip(x.shape, pairs, strict=True):

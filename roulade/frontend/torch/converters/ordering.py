@@ -1,0 +1,61 @@
+"""Sorting, and what is found by it."""
+
+from .... import ops
+from ....ir import Size, Value
+from ..dtypes import promoted
+from ..registry import converts
+from ..scalars import Operand
+from .layers import at_least_1d
+
+
+@converts("sort")
+def sort(x: Value, dim: int, descending: bool) -> list[Value]:
+    return [ops.reshape(v, x.shape) for v in ops.sort(at_least_1d(x), dim, descending)]
+
+
+@converts("sort.stable")
+def stable_sort(x: Value, *, stable: bool | None, dim: int, descending: bool) -> list[Value]:
+    return sort(x, dim, descending)
+
+
+@converts("topk")
+def topk(x: Value, k: Size, dim: int, largest: bool, ordered: bool) -> list[Value]:
+    return [ops.narrow(v, dim, 0, k) if x.rank else v for v in sort(x, dim, largest)]
+
+
+@converts("kthvalue")
+def kthvalue(x: Value, k: Size, dim: int, keep: bool) -> list[Value]:
+    found = [ops.narrow(v, dim, k - 1, 1) for v in ops.sort(at_least_1d(x), dim)]
+    return found if keep and x.rank else [ops.squeeze(v, dim) for v in found]
+
+
+@converts("median.dim")
+def median_along(x: Value, dim: int, keep: bool) -> list[Value]:
+    """The lower of two middle values, or the first NaN."""
+    rows = at_least_1d(x)
+    extent = rows.shape[dim]
+    gaps = ops.sum_of(ops.cast(ops.is_nan(rows), "int64"), dim, keep=True)
+    place = ops.where(gaps > 0, extent - gaps, (extent - 1) // 2)
+    found = [ops.take_along(v, place, dim) for v in ops.sort(rows, dim)]
+    return found if keep and x.rank else [ops.squeeze(v, dim) for v in found]
+
+
+@converts("median")
+def median(x: Value) -> Value:
+    return median_along(ops.reshape(x, (x.count,)), 0, False)[0]
+
+
+@converts("searchsorted.Tensor", "searchsorted.Scalar")
+def searchsorted(
+    edges: Value, x: Operand, *, out_int32: bool, right: bool, side: str | None, dtype: str
+) -> Value:
+    """Counts the edges that each value is not before."""
+    edges, values = promoted(edges, x)
+    edges, values = ops.unsqueeze(edges, -2) if edges.rank > 1 else edges, ops.unsqueeze(values, -1)
+    before = values < edges if right or side == "right" else values <= edges
+    return ops.sum_of(ops.cast(~before, dtype), -1)
+
+
+@converts("bucketize.Tensor", "bucketize.Scalar")
+def bucketize(x: Operand, edges: Value, *, out_int32: bool, right: bool, dtype: str) -> Value:
+    return searchsorted(edges, x, out_int32=out_int32, right=right, side=None, dtype=dtype)
