@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..codegen import Target
-from ..errors import UnsupportedError
 from ..partition import Task
-from ..schedules import Knobs, template_for
-from .tuning import Tuning
+from ..schedules import Knobs, Template, template_for
+from .records import Store, best_of, cpu_model
+from .transfer import NEAR, borrowed, was_tuned
+from .tuning import Budget, Tuning
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,23 @@ def choose_schedules(
     tuning: Tuning | None,
     cache_dir: str | os.PathLike[str] | None,
 ) -> dict[Task, Choice]:
-    if tuning is not None:
-        raise UnsupportedError("tuning is not supported")
-    return {task: Choice(template_for(task, target).default()) for task in tasks}
+    """Tunes the tasks if there is a budget, and then takes the best that the records know."""
+    templates = [template_for(task, target) for task in tasks]
+    store, trials = Store(cache_dir, target, cpu_model()), dict[str, int]()
+    if tuning is not None and templates:
+        budget = Budget(tuning)
+        with budget.ended_by_ctrl_c():
+            from .rounds import tune  # Takes seconds, which a compile that does not tune is spared.
+
+            store, trials = tune(templates, tuning, budget, cache_dir)
+    return {t.task: _recall(t, store, trials.get(t.task.key, 0)) for t in templates}
+
+
+def _recall(template: Template, store: Store, trials: int) -> Choice:
+    records = store.of(template)
+    if best := best_of(records):
+        source = "tuned" if was_tuned(records) else "default"
+        return Choice(best.knobs, source, best.latency, trials)
+    if knobs := next(borrowed(template, store, NEAR), None):
+        return Choice(knobs, "transferred", trials=trials)
+    return Choice(template.default(), trials=trials)

@@ -1,0 +1,235 @@
+/* The process in which candidates run, so that a crash or a hang costs one trial.
+ *
+ * It reads commands from its input, and answers each with one number. Files are named relative to
+ * its working folder. Two slots hold a kernel each, with operands of their own.
+ *
+ *   load SLOT LIBRARY THREADS LOOPED FOOTPRINT  N SIZE...  M (KIND BYTES FILE)...
+ *                       KIND is i for an input, c for a constant and o for an output
+ *   run SLOT TRIP FILE  runs once on outputs full of junk, and writes them; answers the seconds
+ *   time SLOT SECONDS   runs for so long; answers the seconds of one run
+ *   cpu FILE            writes a copy of /proc/cpuinfo
+ *   end                 ends the line of answers
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <malloc.h>
+#include <omp.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "runtime.h"
+
+enum { LINE = 64, PAGE = 4096, JUNK = 0x5a, STATE_BYTES = 1 << 14 };
+#define LONG_RUN 0.02 /* Seconds, after which what was in the cache before no longer matters. */
+
+typedef struct {
+  char kind, file[256];
+  size_t bytes, offset;
+} operand;
+
+typedef struct {
+  void *library;
+  void (*call)(char **operands, const int64_t *sizes, int64_t trip);
+  __typeof__(roulade_with_team) *with_team;
+  int threads, looped, count;
+  int64_t *sizes, trip;
+  operand *operands;
+  /* There are `copies` of the constants, `stride` apart, and each run takes the next. So they have
+   * left the cache as far as they would have in a model that reads FOOTPRINT bytes. */
+  char *activations, *constants;
+  size_t stride, copies, next;
+  double duration, seconds;
+} slot;
+
+static void need(int holds, const char *what) {
+  if (holds) return;
+  printf("! %s: %s\n", what, strerror(errno));
+  fflush(stdout);
+  _exit(1);
+}
+
+static int64_t integer(void) {
+  long long number;
+  need(scanf("%lld", &number) == 1, "expected a number");
+  return number;
+}
+
+static char *word(char text[256]) {
+  need(scanf("%255s", text) == 1, "expected a word");
+  return text;
+}
+
+static void *allocate(size_t bytes) {
+  void *memory = aligned_alloc(PAGE, (bytes / PAGE + 1) * PAGE);
+  need(memory != NULL, "cannot allocate operands");
+  return memory;
+}
+
+/* Lets the process grow by so much more, or with 0 as far as it may. */
+static void limit_memory(size_t more) {
+  struct rlimit limit;
+  size_t pages;
+  FILE *file = fopen("/proc/self/statm", "r");
+  need(file && fscanf(file, "%zu", &pages) == 1 && !getrlimit(RLIMIT_AS, &limit), "no memory size");
+  fclose(file);
+  rlim_t wanted = pages * getpagesize() + more;
+  limit.rlim_cur = more && wanted < limit.rlim_max ? wanted : limit.rlim_max;
+  setrlimit(RLIMIT_AS, &limit);
+}
+
+static char *address(const slot *s, const operand *x) {
+  return (x->kind == 'c' ? s->constants + s->next * s->stride : s->activations) + x->offset;
+}
+
+static void fill(slot *s, const operand *x) {
+  if (!strcmp(x->file, "-")) {
+    memset(address(s, x), 0, x->bytes);
+    return;
+  }
+  FILE *file = fopen(x->file, "rb");
+  need(file && fread(address(s, x), 1, x->bytes, file) == x->bytes, "cannot read an operand");
+  fclose(file);
+}
+
+static void load(slot *s) {
+  limit_memory(0);
+  if (s->library) dlclose(s->library);
+  free(s->sizes), free(s->operands), free(s->activations), free(s->constants);
+  char path[258] = "./";
+  word(path + 2);
+  *s = (slot){.library = dlopen(path, RTLD_NOW)};
+  need(s->library != NULL, dlerror());
+  s->call = dlsym(s->library, "roulade_call");
+  s->with_team = dlsym(s->library, "roulade_with_team");
+  s->threads = integer();
+  s->looped = integer();
+  size_t footprint = integer(), sizes = integer(), activations = 0;
+  s->sizes = calloc(sizes + 1, sizeof *s->sizes);
+  for (size_t k = 0; k < sizes; k++) s->sizes[k] = integer();
+  s->count = integer();
+  s->operands = calloc(s->count, sizeof *s->operands);
+  for (operand *x = s->operands; x < s->operands + s->count; x++) {
+    x->kind = word(x->file)[0];
+    x->bytes = integer();
+    word(x->file);
+    size_t *end = x->kind == 'c' ? &s->stride : &activations;
+    x->offset = *end;
+    *end += (x->bytes + LINE - 1) / LINE * LINE;
+  }
+  s->copies = s->stride && footprint > s->stride ? footprint / s->stride : 1;
+  s->activations = allocate(activations);
+  s->constants = allocate(s->copies * s->stride);
+  /* A model's constants are mapped from its library, in small pages. */
+  madvise(s->constants, s->copies * s->stride, MADV_NOHUGEPAGE);
+  for (int k = 0; k < s->count; k++) fill(s, &s->operands[k]);
+  for (size_t k = 1; k < s->copies; k++) memcpy(s->constants + k * s->stride, s->constants, s->stride);
+  limit_memory((4 + (size_t)s->threads) << 27);
+}
+
+static void call(slot *s) {
+  char *addresses[s->count];
+  for (int k = 0; k < s->count; k++) {
+    const operand *x = &s->operands[k];
+    addresses[k] = address(s, x);
+    /* The trip before has just written a loop's state, which other cores must then fetch anew. */
+    if (s->looped && x->kind == 'i' && x->bytes <= STATE_BYTES) {
+      volatile char *state = addresses[k];
+      for (size_t at = 0; at < x->bytes; at += LINE) state[at] = state[at];
+    }
+  }
+  s->call(addresses, s->sizes, s->trip);
+  s->trip += s->looped;
+  if (++s->next == s->copies) s->next = 0;
+}
+
+/* Runs at least once. The clock is read seldom, since that takes as long as a small kernel. */
+static double repeat(slot *s, double duration) {
+  double start = omp_get_wtime(), elapsed;
+  int64_t runs = 0;
+  do {
+    for (int64_t goal = runs + 1 + runs / 4; runs < goal; runs++) call(s);
+    elapsed = omp_get_wtime() - start;
+  } while (elapsed < duration);
+  return elapsed / runs;
+}
+
+static int work(void *argument) {
+  slot *s = argument;
+  if (s->duration && s->seconds < LONG_RUN) repeat(s, s->duration / 4);
+  s->seconds = repeat(s, s->duration);
+  return 0;
+}
+
+static double measure(slot *s, double duration) {
+  roulade_fault fault; /* Made-up operands may cause one. The kernel still does all its work. */
+  s->duration = duration;
+  s->with_team(s->threads, &fault, work, s);
+  return s->seconds;
+}
+
+static double run(slot *s) {
+  char path[256];
+  s->trip = integer();
+  FILE *file = fopen(word(path), "wb");
+  need(file != NULL, "cannot write outputs");
+  for (operand *x = s->operands; x < s->operands + s->count; x++) {
+    if (x->kind == 'o') memset(address(s, x), JUNK, x->bytes);
+  }
+  double seconds = measure(s, 0);
+  for (operand *x = s->operands; x < s->operands + s->count; x++) {
+    if (x->kind == 'o') need(fwrite(address(s, x), 1, x->bytes, file) == x->bytes, "cannot write outputs");
+  }
+  need(!fclose(file), "cannot write outputs");
+  return seconds;
+}
+
+static void describe_cpu(void) {
+  char path[256];
+  FILE *from = fopen("/proc/cpuinfo", "r"), *to = fopen(word(path), "w");
+  need(from && to, "cannot copy /proc/cpuinfo");
+  for (int c; (c = getc(from)) != EOF;) putc(c, to);
+  fclose(from), fclose(to);
+}
+
+/* Ends the process when its parent is gone, even while a candidate hangs. */
+static void *watch(void *parent) {
+  struct pollfd input = {.fd = 0};
+  while (poll(&input, 1, 500) <= 0 && getppid() == (intptr_t)parent) continue;
+  _exit(0);
+}
+
+int main(void) {
+  static slot slots[2];
+  pthread_t watcher;
+  need(!pthread_create(&watcher, NULL, watch, (void *)(intptr_t)getppid()), "cannot start a thread");
+  setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+#ifdef M_MMAP_MAX
+  mallopt(M_MMAP_MAX, 0); /* Operands reuse their pages, which cost more to get than to fill. */
+  mallopt(M_TRIM_THRESHOLD, 1 << 29);
+#endif
+  for (char command[256]; scanf("%255s", command) == 1;) {
+    double answer = 0;
+    if (!strcmp(command, "end")) {
+      putchar('\n');
+      fflush(stdout);
+      continue;
+    }
+    if (!strcmp(command, "cpu")) {
+      describe_cpu();
+    } else {
+      slot *s = &slots[integer() & 1];
+      if (!strcmp(command, "load")) load(s);
+      if (!strcmp(command, "run")) answer = run(s);
+      if (!strcmp(command, "time")) answer = measure(s, atof(word(command)));
+    }
+    printf("%.9g ", answer);
+  }
+  return 0;
+}

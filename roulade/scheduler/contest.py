@@ -1,0 +1,209 @@
+"""One task's tuning: a holder, which is the best schedule so far, and rounds of challengers."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import fmean, median
+from typing import Any
+
+from ..runtime.report import printable
+from ..schedules import Knobs, Template
+from .bench import Bench
+from .candidates import KERNEL, Candidate, Recipe
+from .evolution import CostModel
+from .measuring import MARGIN, Comparison, duel, sample, screen
+from .operands import Operands
+from .policy import History
+from .records import Record, Store, best_of, family_of, new_record, sizes_of
+from .search import Search
+from .transfer import borrowed
+from .workers import Failure, Worker
+
+ROUND_TRIALS = 8
+
+_DUELS = 2  # The most in one round.
+_FAILURES_IN_A_ROW = 8
+_ENOUGH_SAMPLES = 9  # To correct the holder's latency by.
+_PROPOSING_SECONDS = 0.05  # A trial's share of the search, which is much the same for all tasks.
+
+log = logging.getLogger("roulade.tuning")
+
+
+class Contest:
+    def __init__(
+        self, template: Template, bench: Bench, store: Store, footprint: int, seed: int
+    ) -> None:
+        self.template, self.task, self.footprint = template, template.task, footprint
+        self._bench, self._store, self._seed = bench, store, seed
+        self._operands = Operands(template, bench.folder, seed)
+        self._expected = b""  # The default's outputs.
+        self._holder: Candidate | None = None  # Not built until it is needed.
+        self._search: Search | None = None
+        self._failures_in_a_row = 0
+        task, records = self.task, store.of(template)
+        self.history = History(task.name, task.key, family_of(task), task.weight, task.flops)
+        self.history.earlier_rounds = len(records) // ROUND_TRIALS
+        if best := best_of(records):
+            self.history.latency, self.history.speedups = best.latency, [best.speedup or 1.0]
+        if not task.weight:
+            self.history.closed = "it never runs"
+
+    def recipe(self, knobs: Knobs) -> Recipe:
+        def make() -> tuple[Any, Candidate]:
+            task, threads = self.task, self.template.target.threads
+            conditions = sizes_of(task), threads, task.looped, self.footprint
+            candidate = Candidate(knobs, self._operands.of(knobs), *conditions)
+            return self.template.build(knobs, KERNEL), candidate
+
+        return make
+
+    def sample_default(self, worker: Worker, default: Candidate) -> list[float]:
+        timeout = 5 + self.task.flops / 1e8 + self.task.nbytes / 1e7  # At a crawl.
+        samples, self._expected = sample(worker, default, timeout)
+        return samples
+
+    def start(
+        self, default: Candidate | Failure | None, samples: list[float] | Failure | None
+    ) -> None:
+        """Makes the default the holder, given what `sample_default` has found."""
+        if isinstance(samples, Failure):  # Once more: it may have been the worker that failed.
+            (default,) = self._bench.build([self.recipe(self.template.default())])
+            (samples,) = self._bench.run(self.sample_default, [default])
+        if isinstance(samples, Failure):
+            self._set_aside(f"its default schedule failed: {samples}")
+        elif samples and isinstance(default, Candidate):
+            self._holder, self.history.trial_seconds = default, default.seconds + _PROPOSING_SECONDS
+            self.history.latency, self.history.speedups = median(samples), [1.0]
+            self._store.add(self.task, [self._holder_record()])
+
+    def play(self, count: int, costs: CostModel) -> list[Record]:
+        """One round of at most `count` trials. Returns a record of each."""
+        bench, history = self._bench, self.history
+        if self._holder is None:
+            self._resume()
+        if self._holder is None or history.closed:
+            return []
+        if self._search is None:
+            self._search = Search(self.template, costs, self._seed)
+            for record in self._store.of(self.template):
+                if record.speedup:  # A failure may have been the machine's, so it can come again.
+                    self._search.observe(record.knobs, record.speedup)
+        with bench.doing("training"):
+            self._search.train()
+        with bench.doing("proposing"):
+            similar = borrowed(self.template, self._store)
+            proposals = self._search.propose(count, self._holder.knobs, similar)
+        if not proposals:
+            history.closed = "no schedule is left to try"
+            return []
+        records = self._try(proposals)
+        for record in records:
+            self._search.observe(record.knobs, record.speedup)
+            self._failures_in_a_row = self._failures_in_a_row + 1 if record.error else 0
+        if self._failures_in_a_row >= _FAILURES_IN_A_ROW:
+            self._set_aside(
+                f"{self._failures_in_a_row} trials in a row failed: {records[-1].error}"
+            )
+        return records
+
+    def _resume(self) -> None:
+        """Takes up the best stored schedule, unless it proves wrong or slower than the default."""
+        (default,) = self._bench.build([self.recipe(self.template.default())])
+        self.start(default, *self._bench.run(self.sample_default, [default]))
+        while self._holder and (best := best_of(self._store.of(self.template))):
+            if best.knobs == self._holder.knobs:
+                return
+            stored, result = self._recheck(best.knobs)
+            if isinstance(result, Failure):  # Once more, before a record is given up.
+                stored, result = self._recheck(best.knobs)
+            if result is None:  # Out of time, so the record stands.
+                self._holder = None
+                self.history.latency, self.history.speedups = best.latency, [best.speedup or 1.0]
+            elif isinstance(result, Comparison) and not result.lost:
+                assert isinstance(stored, Candidate)
+                self._holder, self.history.latency = stored, median(result.challenger)
+                self.history.speedups = [best.speedup or 1.0]
+                self._store.add(self.task, [self._holder_record()])
+                return
+            else:
+                why = result if isinstance(result, Failure) else "it is slower than the default"
+                log.warning("dropping a stored schedule of %s: %s", printable(self.task.name), why)
+                self._store.add(self.task, [self._record(best.knobs, result)])
+
+    def _recheck(self, knobs: Knobs) -> tuple[object, Comparison | Failure | None]:
+        (stored,) = self._bench.build([self.recipe(knobs)])
+        (result,) = self._bench.run(self._screen, [stored])
+        if isinstance(result, Comparison):
+            (result,) = self._bench.run(self._duel, [stored])
+        return stored, result
+
+    def _try(self, proposals: Sequence[Knobs]) -> list[Record]:
+        bench, history, old = self._bench, self.history, self._holder
+        built = bench.build([self.recipe(knobs) for knobs in proposals])
+        results = bench.run(self._screen, built)
+        timed = [
+            (candidate, result)
+            for candidate, result in zip(built, results, strict=True)
+            if isinstance(candidate, Candidate) and isinstance(result, Comparison)
+        ]
+        # Latency only falls: what other programs take of the machine is not the model's.
+        samples = [seconds for _, result in timed for seconds in result.holder]
+        if history.latency and len(samples) >= _ENOUGH_SAMPLES:
+            history.latency = min(history.latency, median(samples))
+        pairs = zip(proposals, results, strict=True)
+        records = [self._record(knobs, result) for knobs, result in pairs if result is not None]
+        if records:
+            history.speedups.append(history.speedups[-1])
+            for candidate, result in sorted(timed, key=lambda pair: -pair[1].speedup)[:_DUELS]:
+                if result.speedup >= MARGIN and (again := self._challenge(candidate)):
+                    records = [again if r.knobs == again.knobs else r for r in records]
+            self._store.add(self.task, [*records, self._holder_record()])
+        history.trials += len(records)
+        history.failures += sum(record.error is not None for record in records)
+        candidates = [candidate for candidate in built if isinstance(candidate, Candidate)]
+        if candidates:
+            history.trial_seconds = fmean(c.seconds for c in candidates) + _PROPOSING_SECONDS
+        assert old and self._holder
+        bench.discard(old.files.union(*(c.files for c in candidates)) - self._holder.files)
+        return records
+
+    def _challenge(self, candidate: Candidate) -> Record | None:
+        """A duel, whose winner holds the task. Returns the challenger's record, if it ended."""
+        (result,) = self._bench.run(self._duel, [candidate])
+        if result is None:
+            return None
+        record = self._record(candidate.knobs, result)
+        if isinstance(result, Failure) or not result.won:
+            return record
+        assert record.speedup
+        self._holder, self.history.latency = candidate, record.latency
+        self.history.speedups[-1] = record.speedup
+        return replace(record, confirmed=True)
+
+    def _screen(self, worker: Worker, candidate: Candidate) -> Comparison:
+        assert self._holder and self.history.latency
+        latency = self.history.latency
+        return screen(worker, self.task, self._holder, candidate, latency, self._expected)
+
+    def _duel(self, worker: Worker, candidate: Candidate) -> Comparison:
+        assert self._holder and self.history.latency
+        return duel(worker, self._holder, candidate, self.history.latency)
+
+    def _record(self, knobs: Knobs, result: Comparison | Failure) -> Record:
+        """Of a schedule that was compared with the holder."""
+        record = partial(new_record, self.template, knobs)
+        if isinstance(result, Failure):
+            return record(error=str(result))
+        assert self.history.latency
+        latency, speedup = self.history.latency, self.history.speedups[-1]
+        return record(latency=latency / result.speedup, speedup=speedup * result.speedup)
+
+    def _holder_record(self) -> Record:
+        assert self._holder
+        results = {"latency": self.history.latency, "speedup": self.history.speedups[-1]}
+        return new_record(self.template, self._holder.knobs, confirmed=True, **results)
+
+    def _set_aside(self, reason: str) -> None:
+        self.history.closed = reason
+        log.warning("%s", printable(f"not tuning {self.task.name}: {reason}"))

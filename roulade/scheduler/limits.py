@@ -1,0 +1,98 @@
+"""How fast the machine can compute and read, and so how fast a task could be at best."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..codegen import Builder, Target
+from ..codegen.statements import Variable
+from ..ir import Graph, Symbol, Value
+from ..partition import Task
+from .bench import Bench
+from .candidates import KERNEL, Candidate
+from .measuring import sample
+from .operands import Operand
+
+_CHAINS = 12  # Independent sums: enough to fill the pipelines, and few enough for 16 registers.
+_STEPS = 20_000
+_SMALLEST = 1 << 12
+_LARGEST = 1 << 26  # Bytes: more than a core's share of any cache.
+
+
+def constant_bytes(task: Task) -> int:
+    return sum(task.typical(task.graph.inputs[place].nbytes) for place in task.constants)
+
+
+def footprint(task: Task, tasks: Sequence[Task]) -> int:
+    """The bytes read from one run of a task to the next: none in a loop, else all the model's."""
+    if task.looped:
+        return 0
+    weights = sum(constant_bytes(other) * (1 if other.looped else other.weight) for other in tasks)
+    return min(weights, _LARGEST)
+
+
+class Limits:
+    """Measured by two probes, built and run as candidates are. Zero stands for unknown."""
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench, target = bench, bench.target
+        self._step = _CHAINS * target.lanes("float32") * target.threads  # Elements.
+        computing, self._reading = bench.build([partial(_probe, target, r) for r in (False, True)])
+        self.flops = self._rate(computing, _STEPS, 2 * self._step)
+        self._bandwidths: dict[int, float] = {}
+
+    def floor(self, task: Task, footprint: int) -> float:
+        """The seconds of one run at the limit of arithmetic or of reading, whichever is longer."""
+        cold = constant_bytes(task) if footprint > task.nbytes else 0
+        reads = (task.nbytes - cold, task.nbytes), (cold, footprint)
+        reading = sum(n / rate for n, within in reads if n and (rate := self.bandwidth(within)))
+        width = max(1, np.dtype(task.anchor.output.dtype).itemsize // 4)
+        return max(reading, task.flops * width / self.flops if self.flops else 0.0)
+
+    def bandwidth(self, nbytes: int) -> float:
+        """Bytes a second, when so many are read over and over. Rounding errs towards more."""
+        nbytes = 1 << min(max(nbytes, _SMALLEST), _LARGEST).bit_length() - 1
+        if nbytes not in self._bandwidths:
+            probe, steps = self._reading, max(1, nbytes // (4 * self._step))
+            if isinstance(probe, Candidate):
+                table = Operand("c", 4 * self._step * steps)
+                probe = replace(probe, operands=[table, probe.operands[1]])
+            self._bandwidths[nbytes] = self._rate(probe, steps, 4 * self._step)
+        return self._bandwidths[nbytes]
+
+    def _rate(self, probe: object, steps: int, per_step: int) -> float:
+        if not isinstance(probe, Candidate) or not self._bench.budget.left:
+            return 0.0
+        sized = replace(probe, sizes=[steps])
+        (result,) = self._bench.run(lambda worker, c: sample(worker, c, 10), [sized])
+        return steps * per_step / min(result[0]) if isinstance(result, tuple) else 0.0
+
+
+def _probe(target: Target, reads: bool) -> tuple[Any, Candidate]:
+    """A kernel whose threads multiply and add in registers, or each sum a part of a table."""
+    lanes, steps = target.lanes("float32"), Symbol("steps", 1)
+    width = _CHAINS * lanes
+    table, sums = (Value((target.threads * width,), "float32") for _ in range(2))
+    code = Builder(Graph([table], [], [sums]), [steps])
+    with code.loop(target.threads, parallel=True) as thread:
+        totals = [Variable(code, "float32", lanes) for _ in range(_CHAINS)]
+
+        def vector(first: Any) -> Any:
+            with code.lanes(0, lanes, 0, lanes - 1) as (_, lane):
+                return code.keep(code.load(code.memory[table], first + lane))
+
+        factor = vector(0)
+        for k, total in enumerate(totals):
+            total.set(vector(k * lanes))
+        with code.loop(steps.size) as step:
+            for k, total in enumerate(totals):
+                first = (thread * steps.size + step) * width + k * lanes
+                total.set(total.get() + vector(first) if reads else total.get().fma(factor, factor))
+        with code.lanes(0, lanes, 0, lanes - 1) as (_, lane):
+            for k, total in enumerate(totals):
+                code.store(code.memory[sums], thread * width + k * lanes + lane, total.get())
+    operands = [Operand(kind, 4 * target.threads * width) for kind in "co"]
+    return code.finish(KERNEL), Candidate({}, operands, [1], target.threads)

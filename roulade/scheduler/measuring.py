@@ -1,0 +1,107 @@
+"""Times candidates on a worker.
+
+A machine's speed drifts by more than most gains. So a candidate is only ever compared with the
+holder, the best schedule so far, in samples that take turns with the holder's.
+"""
+
+from dataclasses import dataclass
+from statistics import median
+
+from ..partition import Task
+from .candidates import Candidate
+from .operands import mismatch
+from .workers import Failure, Worker
+
+MARGIN = 1.02  # The least speedup that counts.
+
+_SAMPLE_SECONDS = 0.004
+_SCREEN_PAIRS, _DUEL_PAIRS = 3, 9
+_LONG_RUN = 0.05  # Seconds. Runs this long average out noise by themselves.
+_HOPELESS = 3  # Times the holder's latency.
+_FIRST_RUN_SECONDS = 0.005  # What page faults and waking threads may add to a first run.
+_LOAD_SECONDS = 20.0
+_HANG_SECONDS, _HANG_FACTOR = 1.0, 10
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The seconds of one run, sample by sample."""
+
+    holder: list[float]
+    challenger: list[float]
+
+    @property
+    def ratios(self) -> list[float]:
+        return [old / new for old, new in zip(self.holder, self.challenger, strict=True)]
+
+    @property
+    def speedup(self) -> float:
+        return median(self.ratios)
+
+    @property
+    def won(self) -> bool:
+        """Whether the challenger is faster by the margin, and in all pairs but one in nine."""
+        lost = sum(ratio <= 1 for ratio in self.ratios)
+        return self.speedup >= MARGIN and lost <= len(self.ratios) // _DUEL_PAIRS
+
+    @property
+    def lost(self) -> bool:
+        return Comparison(self.challenger, self.holder).won
+
+
+def sample(worker: Worker, candidate: Candidate, timeout: float) -> tuple[list[float], bytes]:
+    """Times a kernel alone. Returns samples of one run's seconds, and its outputs."""
+    _load(worker, candidate, 0)
+    (first,) = worker.ask(["run 0 0 outputs"], timeout)
+    outputs, count = worker.read("outputs"), 3 if first > _LONG_RUN else _DUEL_PAIRS
+    return worker.ask([f"time 0 {_SAMPLE_SECONDS}"] * count, _timeout(first, count)), outputs
+
+
+def screen(
+    worker: Worker,
+    task: Task,
+    holder: Candidate,
+    challenger: Candidate,
+    latency: float,
+    expected: bytes,
+) -> Comparison:
+    """Checks a challenger's outputs, and times it briefly. `latency` is the holder's."""
+    _load(worker, challenger, 1)
+    for trip in range(2 if challenger.looped else 1):  # Kernels change direction with the trip.
+        (first,) = worker.ask([f"run 1 {trip} outputs"], _timeout(latency, 1))
+        if wrong := mismatch(task, expected, worker.read("outputs")):
+            worker.stop()  # It may have written anywhere.
+            raise Failure(wrong)
+    if first > _HOPELESS * latency + _FIRST_RUN_SECONDS:
+        (second,) = worker.ask(["time 1 0"], _timeout(first, 1))
+        if second > _HOPELESS * latency + _FIRST_RUN_SECONDS:
+            return Comparison([latency], [min(first, second)])
+    _load(worker, holder, 0)
+    return _pairs(worker, 0, 1, 2 if latency > _LONG_RUN else _SCREEN_PAIRS, latency)
+
+
+def duel(worker: Worker, holder: Candidate, challenger: Candidate, latency: float) -> Comparison:
+    """Times the two again, for longer, and with their places in memory exchanged."""
+    _load(worker, holder, 1)
+    _load(worker, challenger, 0)
+    return _pairs(worker, 1, 0, 5 if latency > _LONG_RUN else _DUEL_PAIRS, latency)
+
+
+def _pairs(worker: Worker, holder: int, challenger: int, count: int, latency: float) -> Comparison:
+    orders = (holder, challenger), (challenger, holder)
+    slots = [slot for k in range(count) for slot in orders[k % 2]]
+    commands = [f"time {slot} {_SAMPLE_SECONDS}" for slot in slots]
+    samples: dict[int, list[float]] = {holder: [], challenger: []}
+    answers = worker.ask(commands, _timeout(latency, len(slots)))
+    for slot, seconds in zip(slots, answers, strict=True):
+        samples[slot].append(seconds)
+    return Comparison(samples[holder], samples[challenger])
+
+
+def _load(worker: Worker, candidate: Candidate, slot: int) -> None:
+    worker.provide(candidate.files)
+    worker.ask([candidate.load(slot)], _LOAD_SECONDS)
+
+
+def _timeout(latency: float, samples: int) -> float:
+    return _HANG_SECONDS + _HANG_FACTOR * samples * max(latency, _SAMPLE_SECONDS)

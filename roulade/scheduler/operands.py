@@ -1,0 +1,96 @@
+"""The data that a task's candidates run on, and the check of what they compute."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..ir import Value
+from ..ops.lookups import Bounded
+from ..partition import Task
+from ..schedules import Knobs, Template
+
+# Room for a sum in another order, as a share of an element's size plus that of a typical one.
+_TOLERANCE = {"float16": 2e-2, "float32": 1e-3, "float64": 1e-9}
+_INTEGERS = 100  # Made-up integers are below this, unless they are checked indices.
+
+
+class Operand(NamedTuple):
+    kind: str  # "i" for an input, "c" for a constant and "o" for an output.
+    nbytes: int
+    file: str = "-"  # Or zeros.
+
+
+class Operands:
+    """Files in the workers' folder: the model's real constants, and made-up activations."""
+
+    def __init__(self, template: Template, folder: Path, seed: int) -> None:
+        self._template, self._folder, self._seed = template, folder, seed
+        self._layouts: dict[tuple[int, ...], int] = {}
+
+    def of(self, knobs: Knobs) -> list[Operand]:
+        task = self._template.task
+        inputs = [self._input(k, x, knobs) for k, x in enumerate(task.graph.inputs)]
+        return inputs + [Operand("o", task.typical(x.nbytes)) for x in task.graph.outputs]
+
+    def _input(self, place: int, x: Value, knobs: Knobs) -> Operand:
+        task = self._template.task
+        data = task.constants[place].data if place in task.constants else None
+        name = f"{task.key}-{place}"
+        if place == task.packed:
+            layout = self._template.layout(knobs)
+            name += f"-{self._layouts.setdefault(layout, len(self._layouts))}"
+        path = self._folder / name
+        if not path.exists():
+            if data is None:
+                _write(path, [made_up(task, x, np.random.default_rng([self._seed, place]))])
+            else:
+                _write(path, self._template.pack(knobs, data) if place == task.packed else [data])
+        return Operand("i" if data is None else "c", path.stat().st_size, name)
+
+
+def made_up(task: Task, x: Value, random: np.random.Generator) -> np.ndarray:
+    """Values for an input. Integers are valid as indices, and as divisors."""
+    count = task.typical(x.count)
+    if x.dtype in _TOLERANCE:
+        return random.standard_normal(count, np.float32).astype(x.dtype, copy=False)
+    if x.dtype == "bool":
+        return random.random(count) < 0.5
+    extents = (task.typical(n.op.extent) for n in task.graph.nodes if isinstance(n.op, Bounded))
+    high = max(1, min(min(extents, default=_INTEGERS), np.iinfo(x.dtype).max))
+    return random.integers(min(1, high - 1), high, count).astype(x.dtype)
+
+
+def mismatch(task: Task, expected: bytes, found: bytes) -> str | None:
+    """How the outputs of a candidate, end to end, differ from those of the default schedule."""
+    if expected == found:
+        return None
+    for k, (want, got) in enumerate(zip(_split(task, expected), _split(task, found), strict=True)):
+        if tolerance := _TOLERANCE.get(want.dtype.name):
+            sizes = np.abs(want[np.isfinite(want) & (want != 0)])
+            typical = float(np.quantile(sizes, 0.5, method="lower")) if sizes.size else 0.0
+            with np.errstate(all="ignore"):
+                close = np.isclose(got, want, tolerance, tolerance * typical, equal_nan=True)
+        else:
+            close = got == want
+        if not close.all():
+            at = int(np.argmin(close))
+            return f"wrong result: element {at} of output {k} is {got[at]}, not {want[at]}"
+    return None
+
+
+def _split(task: Task, outputs: bytes) -> Iterator[np.ndarray]:
+    offset = 0
+    for x in task.graph.outputs:
+        dtype = "uint8" if x.dtype == "bool" else x.dtype  # As a bool, junk would pass for True.
+        yield np.frombuffer(outputs, dtype, task.typical(x.count), offset)
+        offset += task.typical(x.nbytes)
+
+
+def _write(path: Path, pieces: Iterable[np.ndarray]) -> None:
+    partial = path.with_suffix(".partial")
+    with partial.open("wb") as file:
+        for piece in pieces:
+            file.write(np.ascontiguousarray(piece).data)
+    partial.replace(path)

@@ -1,0 +1,189 @@
+"""What was measured, kept in JSON Lines files. docs/tuning.md describes the format."""
+
+import fcntl
+import hashlib
+import json
+import logging
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from ..codegen import Target
+from ..errors import InputError
+from ..partition import Task
+from ..runtime.report import printable
+from ..schedules import Knobs, Template
+
+FORMAT = 1
+
+log = logging.getLogger("roulade.tuning")
+
+
+@dataclass(frozen=True)
+class Record:
+    task: str  # Its key.
+    name: str
+    sizes: list[int]  # The values of its symbolic sizes.
+    extents: list[int]  # See `extents_of`.
+    default: Knobs
+    knobs: Knobs
+    latency: float | None = None  # None if it failed.
+    speedup: float | None = None  # Over the default.
+    confirmed: bool = False  # It is the default, or has beaten the best before it twice.
+    error: str | None = None
+
+
+def new_record(template: Template, knobs: Knobs, **results: Any) -> Record:
+    task = template.task
+    facts = task.key, task.name, sizes_of(task), extents_of(task)
+    return Record(*facts, template.default(), knobs, **results)
+
+
+def sizes_of(task: Task) -> list[int]:
+    return [int(task.sizes[symbol]) for symbol in task.symbols]
+
+
+def extents_of(task: Task) -> list[int]:
+    """The numbers in which tasks of a family differ."""
+    values = (*task.anchor.inputs, task.anchor.output)
+    return [int(task.typical(extent)) for x in values for extent in x.shape]
+
+
+def family_of(task: Task) -> str:
+    """Equal for tasks that are built around the same operator, whatever their sizes."""
+    anchor = task.anchor
+    types = [(x.rank, x.dtype) for x in (*anchor.inputs, anchor.output)]
+    traits = task.kind.name, anchor.op.name, types, task.parts, task.packed is None
+    return f"{task.kind.name.lower()}-{_digest(traits)}"
+
+
+def cpu_model(cpuinfo: str | None = None) -> str:
+    """The processor's name, from the text of a /proc/cpuinfo: by default this machine's."""
+    if cpuinfo is None:
+        cpuinfo = Path("/proc/cpuinfo").read_text(errors="replace")
+    found = re.findall(r"^(?:model name|CPU implementer|CPU part|uarch)\s*: *(.*)", cpuinfo, re.M)
+    return " ".join(dict.fromkeys(found)) or "unknown"
+
+
+def best_of(records: Sequence[Record]) -> Record | None:
+    confirmed = (record for record in reversed(records) if record.confirmed)
+    return max(confirmed, key=lambda record: record.speedup or 0.0, default=None)
+
+
+def latest(records: Sequence[Record]) -> list[Record]:
+    """Of the records of one task, the last of each schedule."""
+    return list({frozenset(record.knobs.items()): record for record in records}.values())
+
+
+class Store:
+    """The records of one kind of machine at one thread count: a file for each family of tasks."""
+
+    def __init__(self, cache_dir: str | os.PathLike[str] | None, target: Target, cpu: str) -> None:
+        if not isinstance(cache_dir, str | os.PathLike | None):
+            raise InputError(f"cache_dir must be a folder's path, got {cache_dir!r}")
+        root = cache_dir or os.getenv("ROULADE_CACHE") or platformdirs.user_cache_dir("roulade")
+        hardware = f"{cpu} {_digest(target.spec)}"
+        self._header = {"format": FORMAT, "hardware": hardware, "threads": target.threads}
+        self.folder = Path(root, "records", f"{_digest(hardware)}-{target.threads}").expanduser()
+        self._families: dict[str, list[Record]] = {}
+        self._warned: set[str] = set()
+
+    def family(self, task: Task) -> list[Record]:
+        """The records of the task and of similar ones, oldest first."""
+        name = family_of(task)
+        if name not in self._families:
+            self._families[name] = self._read(self.folder / f"{name}.jsonl")
+        return self._families[name]
+
+    def of(self, template: Template) -> list[Record]:
+        """The last record of each schedule of the task, if it still applies."""
+        task = template.task
+        identity = task.key, sizes_of(task)
+        own = [record for record in self.family(task) if (record.task, record.sizes) == identity]
+        if not own:
+            return []
+        default = template.default()
+
+        def applies(record: Record) -> bool:
+            return record.default == default and template.valid(record.knobs)
+
+        confirmed = [record for record in own if record.confirmed]
+        if confirmed and not applies(confirmed[-1]):
+            self._warn(f"skipping a record of {task.name} that no longer applies: tune it again")
+        return list(filter(applies, latest(own)))
+
+    def add(self, task: Task, records: Sequence[Record]) -> None:
+        """If they cannot be written, they still serve this call."""
+        self.family(task).extend(records)
+        lines = "".join(json.dumps(self._header | asdict(record)) + "\n" for record in records)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            _append(self.folder / f"{family_of(task)}.jsonl", lines.encode())
+        except OSError as error:
+            self._warn(f"cannot store tuning records in {self.folder}: {error.strerror}")
+
+    def _read(self, path: Path) -> list[Record]:
+        try:
+            with path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH)
+                lines = file.read().splitlines()
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            self._warn(f"cannot read the tuning records in {path}: {error.strerror}")
+            return []
+        records = [self._parse(line) for line in lines if line.strip()]
+        if skipped := records.count(None):
+            self._warn(f"skipping {skipped} damaged or foreign tuning record(s) in {path}")
+        return list(filter(None, records))
+
+    def _parse(self, line: bytes) -> Record | None:
+        try:
+            data = json.loads(line)
+            record = Record(**{name: data[name] for name in _FIELDS})
+            return record if self._header.items() <= data.items() and _sound(record) else None
+        except (ValueError, TypeError, KeyError, AttributeError):
+            return None
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", printable(message))
+
+
+_FIELDS = [field.name for field in fields(Record)]
+
+
+def _sound(record: Record) -> bool:
+    integers = (*record.sizes, *record.extents, *record.default.values(), *record.knobs.values())
+    times = record.latency, record.speedup
+    measured = all(isinstance(x, float | int) and 0 < x < math.inf for x in times)
+    failed = times == (None, None) and not record.confirmed
+    whole = all(type(x) is int for x in integers) and min(record.extents, default=0) >= 0
+    return isinstance(record.task, str) and whole and (measured or failed)
+
+
+def _append(path: Path, lines: bytes) -> None:
+    """Adds whole lines, in place of half a line that a crash or a full disk has left."""
+    with path.open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        end = file.seek(0, os.SEEK_END)
+        if end and os.pread(file.fileno(), 1, end - 1) != b"\n":
+            file.seek(0)
+            tail = file.read().rpartition(b"\n")[2]
+            try:
+                json.loads(tail)
+                lines = b"\n" + lines
+            except ValueError:
+                file.truncate(end - len(tail))
+        file.write(lines)
+
+
+def _digest(thing: object) -> str:
+    return hashlib.sha256(repr(thing).encode()).hexdigest()[:12]

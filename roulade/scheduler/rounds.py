@@ -1,0 +1,111 @@
+"""A run of tuning: measures the defaults, then gives rounds to tasks until the budget ends."""
+
+import os
+from collections.abc import Sequence
+
+from ..schedules import Template
+from .bench import Bench, open_bench
+from .candidates import Candidate
+from .contest import ROUND_TRIALS, Contest
+from .evolution import CostModel
+from .limits import Limits, footprint
+from .logbook import Logbook
+from .policy import Pick, choose
+from .progress import Progress
+from .records import Store
+from .tuning import Budget, Tuning
+from .workers import Worker
+
+
+def tune(
+    templates: Sequence[Template],
+    tuning: Tuning,
+    budget: Budget,
+    cache_dir: str | os.PathLike[str] | None,
+) -> tuple[Store, dict[str, int]]:
+    """Returns the records, and the trials that each task has had, by its key."""
+    target, tasks = templates[0].target, [template.task for template in templates]
+    logbook = Logbook(tuning, budget)
+    with open_bench(target, budget, tuning.rpc) as bench:
+        store = Store(cache_dir, target, bench.cpu)
+        contests = [
+            Contest(template, bench, store, footprint(template.task, tasks), tuning.seed)
+            for template in templates
+        ]
+        histories = [contest.history for contest in contests]
+        with Progress(histories, tuning, budget) as progress:
+            ending = _Run(contests, bench, tuning, progress, logbook).until_done()
+            progress.finish(ending)
+        logbook.finish(histories, ending, bench.seconds)
+    return store, {history.key: history.trials for history in histories}
+
+
+class _Run:
+    def __init__(
+        self,
+        contests: Sequence[Contest],
+        bench: Bench,
+        tuning: Tuning,
+        progress: Progress,
+        logbook: Logbook,
+    ) -> None:
+        self.contests, self.bench, self.tuning = contests, bench, tuning
+        self.progress, self.logbook, self.budget = progress, logbook, bench.budget
+        self.histories = [contest.history for contest in contests]
+        self.costs = CostModel([contest.template for contest in contests], tuning.seed)
+
+    def until_done(self) -> str:
+        """Returns why it ended."""
+        self._measure_defaults()
+        self.logbook.start(self.histories)
+        if not self._ending():
+            limits = Limits(self.bench)
+            for contest in self.contests:
+                contest.history.floor = limits.floor(contest.task, contest.footprint)
+        while not (ending := self._ending()):
+            pick = choose(self.histories, self.tuning.policy, self.tuning.early_stop)
+            if pick is None:
+                return "no task has anything left to win"
+            self._round(pick)
+        return ending
+
+    def _ending(self) -> str | None:
+        if self.budget.interrupted:
+            return "interrupted, so keeping the best so far"
+        if not self.bench.pool.workers:
+            return "every RPC server is lost, so keeping the best so far"
+        if self.budget.spent >= self.budget.trials:
+            return "the trials are spent"
+        return None if self.budget.left else "the time is up"
+
+    def _measure_defaults(self) -> None:
+        """Of the tasks that have no record. The largest go first, in case time runs out."""
+        waiting = [contest for contest in self.contests if contest.history.latency is None]
+        waiting.sort(key=lambda c: -c.task.weight * (c.task.flops + 4 * c.task.nbytes))
+        batch = max(2, len(self.bench.pool.workers), len(os.sched_getaffinity(0)))
+        for first in range(0, len(waiting), batch):
+            self._start(waiting[first : first + batch])
+            self.progress.refresh()
+
+    def _start(self, contests: Sequence[Contest]) -> None:
+        built = self.bench.build([c.recipe(c.template.default()) for c in contests])
+
+        def sample(worker: Worker, default: Candidate) -> list[float]:
+            return contests[built.index(default)].sample_default(worker, default)
+
+        results = self.bench.run(sample, built)
+        for contest, default, samples in zip(contests, built, results, strict=True):
+            contest.start(default, samples)
+
+    def _round(self, pick: Pick) -> None:
+        contest, budget = self.contests[pick.task], self.budget
+        history, start, before = contest.history, budget.elapsed, dict(self.bench.seconds)
+        affordable = max(1.0, budget.left / history.trial_seconds)
+        size = max(ROUND_TRIALS, 2 * len(self.bench.pool.workers))
+        records = contest.play(int(min(size, affordable, budget.trials - budget.spent)), self.costs)
+        budget.spent += len(records)
+        history.seconds += budget.elapsed - start
+        if records:
+            seconds = {name: s - before.get(name, 0.0) for name, s in self.bench.seconds.items()}
+            self.logbook.round(self.histories, pick, records, seconds)
+            self.progress.round(history)
