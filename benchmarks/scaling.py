@@ -102,7 +102,8 @@ def graph_size():
             program, importing = timed(lambda: open_model(model, example, {}).convert(None))  # noqa: B023
             _, lowering = timed(pipeline.lower, program)
             print(
-                f"{chain.__name__}, {nodes:,} nodes: import {importing:.1f} s, passes and partition {lowering:.1f} s"
+                f"{chain.__name__}, {nodes:,} nodes: import {importing:.1f} s, "
+                f"passes and partition {lowering:.1f} s"
             )
 
 

@@ -10,12 +10,13 @@ from . import pipeline
 from .backend import choose_executor
 from .codegen import make_target
 from .codegen.linking import compiler
-from .errors import InputError, RouladeError, UnsupportedError
+from .errors import InputError, RouladeError
 from .frontend import open_model
 from .frontend.source import Call, Source
 from .runtime.model import Model
 from .runtime.report import Profile, Report
 from .scheduler import Tuning, choose_schedules
+from .simplify import STORAGES
 
 
 def compile(
@@ -38,15 +39,15 @@ def compile(
     machine, tuning = make_target(target, threads), _tuning(tune)
     if executor not in ("auto", "graph", "vm"):
         raise InputError(f'executor must be "auto", "graph" or "vm", got {executor!r}')
-    if weights is not None:
-        raise UnsupportedError(f"weights={weights!r} is not supported: weights keep their dtype")
+    if weights not in (None, *STORAGES):
+        raise InputError(f"weights must be None or one of {STORAGES}, got {weights!r}")
     compiler()  # Fails now, not after tuning.
     options = {"dynamic_shapes": dynamic_shapes, "shapes": shapes, "constants": constants}
     source = open_model(model, _example(args, kwargs), _sizes(sizes), **options)
 
     def build(call: Call | None) -> Model:
         program = source.convert(call)
-        tasks = pipeline.lower(program)
+        tasks = pipeline.lower(program, weights)
         runs_on = choose_executor(program, executor)
         choices = choose_schedules(tasks, machine, tuning, cache_dir)
         return pipeline.build(program, choices, machine, runs_on)

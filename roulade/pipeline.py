@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import backend
 from .codegen import Target
-from .controlflow import hoist
+from .controlflow import hoist, merge_products, roll, sink_products, split_products
 from .ir import Graph, Loop, Program
 from .ir.printer import show
 from .ir.verify import verify
@@ -18,25 +18,33 @@ from .runtime.model import Model
 from .runtime.report import KernelReport, LoopReport, Report, TaskReport
 from .scheduler import Choice
 from .schedules import Knobs, Template, template_for
-from .simplify import choose_layouts, merge_repeated, remove_dead
+from .simplify import choose_layouts, merge_joins, merge_repeated, remove_dead, shrink_weights
 
 PASSES: list[Callable[[Graph], None]] = [
     remove_dead,
+    roll,
     merge_repeated,
+    split_products,
+    sink_products,
     hoist,
+    merge_joins,
     remove_dead,
+    merge_repeated,
+    merge_products,
     choose_layouts,
     merge_repeated,
     remove_dead,
 ]
 
 
-def lower(program: Program) -> list[Task]:
+def lower(program: Program, weights: str | None = None) -> list[Task]:
     """Turns the program, in place, into calls of kernels. Returns their tasks."""
     _checkpoint("0-imported", program.graph)
     for number, run in enumerate(PASSES, 1):
         run(program.graph)
         _checkpoint(f"{number}-{run.__name__}", program.graph)
+    if weights:
+        shrink_weights(program.graph, weights)
     tasks = partition(program)
     _checkpoint(f"{len(PASSES) + 1}-partition", program.graph)
     return tasks
@@ -56,7 +64,7 @@ def build(
 
 
 def _report(program: Program, choices: Mapping[Task, Choice], executor: tuple[str, str]) -> Report:
-    report = Report(*executor, [], [], [])
+    report = Report(*executor, [], [], [], program.graph.notes)
     for task, c in choices.items():
         facts = task.name, task.key, task.weight, task.flops
         report.tasks.append(TaskReport(*facts, c.latency, c.trials, c.source))

@@ -133,7 +133,7 @@ def test_exporting_over_a_loaded_library_harms_neither(tmp_path):
     del first
     gc.collect()
     assert roulade.load(path)(x)[0] == 2
-    assert os.listdir(tmp_path) == ["model.so"]
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_a_damaged_library_is_refused(model, tmp_path):
@@ -177,7 +177,7 @@ def test_without_examples_each_shape_compiles_at_its_first_call(lstm):
         ({"shapes": {"x": (1,)}}, roulade.InputError),
         ({"target": "abacus"}, roulade.InputError),
         ({"target": "cuda"}, roulade.UnsupportedError),
-        ({"weights": "int4"}, roulade.RouladeError),
+        ({"weights": "int4"}, roulade.InputError),
         ({"args": torch.ones(3, 1, 12)}, roulade.InputError),
     ],
 )

@@ -115,6 +115,14 @@ def test_vector_functions_are_accurate_everywhere(name):
     assert name == "exp" or np.nanmax(np.abs(actual)) == 1
 
 
+def test_gelu_keeps_its_negative_tail():
+    x = np.linspace(-8, 8, 10_001, dtype="f")
+    expected = (
+        torch.tensor(x).double() / 2 * torch.erfc(torch.tensor(x).double() / -(2**0.5))
+    ).numpy()
+    np.testing.assert_allclose(compiled(ops.gelu, x)(x), expected, rtol=1e-5)
+
+
 def test_a_nan_survives_a_product_with_zero():
     x = np.array([np.nan, np.inf, 1], "float32")
     close(compiled(lambda x: (x * 0, x - x), x)(x), [[np.nan, np.nan, 0]] * 2)

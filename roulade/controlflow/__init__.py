@@ -1,3 +1,5 @@
 """Passes that know loops."""
 
 from .hoisting import hoist
+from .products import merge_products, sink_products, split_products
+from .rolling import roll

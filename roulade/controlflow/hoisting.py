@@ -18,10 +18,10 @@ def hoist(graph: Graph) -> None:
     rewrite(graph, _hoist_from)
 
 
-def _hoist_from(node: Node) -> None:
+def _hoist_from(node: Node) -> list[Value] | None:
     loop = node.op
     if not isinstance(loop, Loop):
-        return
+        return None
     (body,) = node.bodies
     carried, slices = loop_parts(node)
     unchanged = zip(carried, body.outputs, node.inputs, strict=False)
@@ -51,6 +51,10 @@ def _hoist_from(node: Node) -> None:
             inner.output.node = None
             body.inputs.append(inner.output)
             node.inputs.append(stack)
+    append(node)
+    rows = zip(body.outputs[loop.carried :], node.outputs[loop.carried :], strict=True)
+    whole = [stacks[row] if row in stacks and stacks[row].type == x.type else x for row, x in rows]
+    return node.outputs[: loop.carried] + whole
 
 
 def _harmless(node: Node) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from .graph import Node, Op, Type, Value
+from .indexing import is_axis
 from .sizes import Size, Symbol, symbols
 
 
@@ -88,4 +89,4 @@ def size_symbols(node: Node) -> frozenset[Symbol]:
     """The run-time sizes that the node itself mentions."""
     extents = (extent for value in node.inputs + node.outputs for extent in value.shape)
     found = symbols(*extents, *node.op.sizes())
-    return frozenset(symbol for symbol in found if not symbol.name.startswith("#"))
+    return frozenset(symbol for symbol in found if not is_axis(symbol))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
+from itertools import count
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -45,6 +46,7 @@ class Value:
     dtype: str
     node: Node | None = None
     data: np.ndarray | None = None
+    recipe: Node | None = None  # The node that folded to this constant.
 
     __array_ufunc__ = None  # Makes NumPy scalars defer to the operators below.
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -135,6 +137,7 @@ class Node:
     bodies: list[Graph] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     origin: str = ""  # Where in the model it comes from, in the user's words.
+    serial: int = field(default_factory=count().__next__)  # Nodes in the order of their making.
 
     @property
     def output(self) -> Value:
@@ -151,6 +154,7 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # What a pass declined to do, for the report.
 
     def captures(self) -> list[Value]:
         """The values that the graph reads but does not define, constants included."""

@@ -12,6 +12,10 @@ def axis_symbols(shape: Sequence[Size]) -> list[Symbol]:
     return [Symbol(f"#{axis}", 0, extent - 1) for axis, extent in enumerate(shape)]
 
 
+def is_axis(symbol: Symbol) -> bool:
+    return symbol.name.startswith("#") and symbol.low == 0
+
+
 def any_index(shape: Sequence[Size]) -> Index:
     """The index of an arbitrary element. Index maps are written in terms of it."""
     return tuple(0 if symbol.high == 0 else symbol.size for symbol in axis_symbols(shape))

@@ -54,7 +54,7 @@ _LIBM = {
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh")},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "tan2")},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh")},
-    **dict.fromkeys(("erfc", "lgamma")),
+    "lgamma": None,
 }
 
 FUNCTIONS = {
@@ -87,6 +87,7 @@ FUNCTIONS = {
     "exp": Function(scalar.exp, np.exp, flops=20),
     "tanh": Function(scalar.tanh, np.tanh, flops=20),
     "erf": Function(scalar.erf, np.vectorize(math.erf, otypes="d"), flops=24),
+    "erfc": Function(scalar.erfc, np.vectorize(math.erfc, otypes="d"), flops=40),
     "sigmoid": Function(scalar.sigmoid, lambda x: 1 / (1 + np.exp(-x.astype("d"))), flops=26),
     **{name: Function(scalar.libm(name), fold, flops=200) for name, fold in _LIBM.items()},
 }

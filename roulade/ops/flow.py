@@ -10,11 +10,12 @@ from ..ir.sizes import symbols
 from .checks import require_equal
 from .elementwise import as_value, cast
 from .primitive import constant
-from .views import known, reshape
+from .views import known, reshape, select, unsqueeze
 
 # From the carried values and this trip's slices, to the next carried values and this trip's rows.
 Step: TypeAlias = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
 
+_CARRYING = "one trip of a loop and the next carry"
 _serial = count()
 
 
@@ -28,6 +29,9 @@ def scan(
     """A `Loop` over the first axis of `sliced`. Gives the last carried values, and the stacks."""
     for x in sliced:
         require_equal(x.shape[0], trips, f"a loop of {trips} trips cannot scan {x.type}")
+    if trips == 1:
+        after, rows = step(list(carried), [select(x, 0, 0) for x in sliced])
+        return _fitted(after, carried, _CARRYING), [unsqueeze(row, 0) for row in rows]
     body = _body(step, carried, [Type(x.shape[1:], x.dtype) for x in sliced])
     results = emit(Loop(trips, len(carried), reverse), [*carried, *sliced], [body])
     return results[: len(carried)], results[len(carried) :]
@@ -101,7 +105,7 @@ def _body(step: Step, carried: Sequence[Value], slices: Sequence[Type]) -> Graph
     body = Graph([Value(*type_) for type_ in (*(x.type for x in carried), *slices)])
     with building(body):
         after, rows = step(body.inputs[: len(carried)], body.inputs[len(carried) :])
-        body.outputs = [*_fitted(after, carried, "one trip of a loop and the next carry"), *rows]
+        body.outputs = [*_fitted(after, carried, _CARRYING), *rows]
     _check_contained(body)
     return body
 

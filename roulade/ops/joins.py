@@ -16,7 +16,7 @@ from .terms import Scope, Term
 from .views import broadcast_shapes, broadcast_to, flip, narrow, reshape, unsqueeze, view
 
 # The most operands of one node. More are joined in stages, to keep each kernel small.
-_FAN_IN = 32
+FAN_IN = 32
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
         return view(x, shape, lambda *index: index)
 
     parts = [x for x in map(fitted, parts) if x.shape[axis] != 0] or [first]
-    while len(parts) > _FAN_IN:
-        parts = [concat(parts[k : k + _FAN_IN], axis) for k in range(0, len(parts), _FAN_IN)]
+    while len(parts) > FAN_IN:
+        parts = [concat(parts[k : k + FAN_IN], axis) for k in range(0, len(parts), FAN_IN)]
     return parts[0] if len(parts) == 1 else emit(Concat(axis), parts)[0]
 
 

@@ -14,14 +14,12 @@ from .elementwise import (
     cast,
     clamp,
     equal,
-    erf,
     exp,
     log,
     maximum,
     positions,
     sigmoid,
     sqrt,
-    tanh,
     where,
 )
 from .products import matmul
@@ -58,9 +56,10 @@ def elu(x: Value, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1
 
 @in_float32
 def gelu(x: Value, approximate: bool = False) -> Value:
+    """In forms that do not cancel for negative `x`, as `1 + erf` and `1 + tanh` do."""
     if approximate:
-        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+    return 0.5 * x * apply("erfc", x * -math.sqrt(0.5))
 
 
 @in_float32

@@ -1,6 +1,6 @@
 """What every operator that computes elements has in common, and constants."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, ClassVar
@@ -66,7 +66,9 @@ class Primitive(Op):
                 return None
             result = np.asarray(result).astype(node.output.dtype, copy=False)
         assert result.shape == node.output.shape, f"{self} folds to the wrong shape"
-        return [constant(result)]
+        # The node's own result becomes the constant, so that it can still be seen how it was made.
+        node.output.node, node.output.data, node.output.recipe = None, result, node
+        return [node.output]
 
 
 def constant(data: Any, dtype: str | None = None) -> Value:
@@ -76,6 +78,12 @@ def constant(data: Any, dtype: str | None = None) -> Value:
     if array.dtype.name not in DTYPES:
         raise UnsupportedError(f"tensors of {array.dtype.name} are not supported")
     return Value(array.shape, array.dtype.name, data=array)
+
+
+def identity_of(data: np.ndarray) -> Hashable:
+    """Equal only for equal arrays. Large ones are compared by where they lie, not by content."""
+    content = data.tobytes() if data.nbytes <= FOLD_LIMIT else (data.ctypes.data, data.strides)
+    return data.dtype, data.shape, content
 
 
 def static(shape: Shape) -> tuple[int, ...]:

@@ -26,7 +26,10 @@ from .views import (
 
 @dataclass(frozen=True)
 class Contract(Primitive):
-    """`a[*B, *M, *K]` times `b[*B, *K, N]` gives `[*B, *M, N]`; `B` has `batch` axes."""
+    """`a[*B, *M, *K]` times `b[*B, *K, N]` gives `[*B, *M, N]`; `B` has `batch` axes.
+
+    A constant `b` may have a narrower dtype than `a`, and is widened as it is read.
+    """
 
     batch: int
     kind = Kind.PRODUCT

@@ -1,6 +1,6 @@
 """Functions of scalars that take more than one instruction.
 
-The float32 `exp`, `tanh` and `erf` are fits that vectorise, with relative errors below 5e-7. Every
+The float32 `exp`, `tanh`, `erf` and `erfc` are fits with relative errors below 5e-7. Every
 function passes NaN on, so each clamp is a select whose condition is false for NaN.
 """
 
@@ -23,6 +23,11 @@ _ERF = (
     3.9,
     (1.12837915, 0.189665804, 0.0526679594, 0.00373830639, 0.000285061983, 2.06648919e-06),
     (1.0, 0.501419724, 0.113818547, 0.0149141959, 0.00115736789, 3.82701767e-05),
+)
+# erfc(x) = t * P(t) * exp(-x^2) for x >= 0, with t = 1 / (1 + x / 2).
+_ERFC = (
+    *(0.282082131, 0.282458017, 0.242447569, 0.205491744, -0.0337214999),
+    *(0.288999573, -0.497266081, 0.289662658, -0.0601541615),
 )
 
 
@@ -64,7 +69,9 @@ def absolute(x: Term) -> Term:
 def exp(x: Term) -> Term:
     if x.dtype != "float32":
         return libm("exp")(x)
-    x = _clamp(x, -104.0, 89.0)
+    # Masked scores are common, and multiplying down to 0 takes a hundred cycles.
+    vanishes = x < -104.0
+    x = vanishes.pick(0.0, (x > 89.0).pick(89.0, x))
     # Adding 1.5 * 2^23 leaves round(x / ln 2) in the low bits, with no conversion to an integer.
     shifted = x.fma(1.442695041, 12582912.0)
     n = shifted - 12582912.0
@@ -73,7 +80,7 @@ def exp(x: Term) -> Term:
     power = shifted.view("int32") - 0x4B400000
     half = power >> 1
     first, second = (((e + 127) << 23).view("float32") for e in (half, power - half))
-    return _polynomial(rest, _EXP) * first * second
+    return vanishes.pick(0.0, _polynomial(rest, _EXP) * first * second)
 
 
 def tanh(x: Term) -> Term:
@@ -82,6 +89,14 @@ def tanh(x: Term) -> Term:
 
 def erf(x: Term) -> Term:
     return _saturating(x, *_ERF) if x.dtype == "float32" else libm("erf")(x)
+
+
+def erfc(x: Term) -> Term:
+    if x.dtype != "float32":
+        return libm("erfc")(x)
+    t = x.like(1) / absolute(x).fma(0.5, 1.0)
+    tail = t * _polynomial(t, _ERFC) * exp(-(x * x))
+    return (x < 0).pick(x.like(2) - tail, tail)
 
 
 def sigmoid(x: Term) -> Term:

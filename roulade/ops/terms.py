@@ -123,6 +123,8 @@ class Term:
         return self.apply(tirx.Select, typed.like(yes), typed.like(no), dtype=typed.dtype)
 
     def equals(self, other: Operand) -> Term:
+        if self.dtype == "bool":  # TVM compares bools as if they were floats.
+            return self.to("uint8").equals(self.like(other).to("uint8"))
         return self.apply(tirx.EQ, other, dtype="bool")
 
     def _wrapping(self, node: Any, other: Operand) -> Term:

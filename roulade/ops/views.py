@@ -11,7 +11,7 @@ from ..errors import ModelError
 from ..ir import Index, Node, Shape, Size, Symbol, Type, Value, emit
 from ..ir import sizes as sz
 from ..ir.control import size_symbols
-from ..ir.indexing import any_index, axis_symbols, flatten, map_index, strides, unflatten
+from ..ir.indexing import any_index, axis_symbols, flatten, is_axis, map_index, strides, unflatten
 from .checks import axes_of, axis_of, require, require_equal
 from .primitive import Kind, Primitive, constant, static
 from .terms import Scope, Term
@@ -112,9 +112,22 @@ def base_of(x: Value) -> Value:
     return x.node.inputs[0] if x.node and isinstance(x.node.op, View) else x
 
 
+def source_of(x: Value, index: Index | None = None) -> Index:
+    """The index in `base_of(x)` of an element of `x`, by default of `any_index(x.shape)`."""
+    if index is None:
+        return x.op.source if isinstance(x.op, View) else any_index(x.shape)
+    return x.op.at(index) if isinstance(x.op, View) else index
+
+
 def position(x: Value, index: Index) -> Size:
     """Where in `base_of(x)` an element of `x` lies."""
-    return flatten(x.op.at(index) if isinstance(x.op, View) else index, base_of(x).shape)
+    return flatten(source_of(x, index), base_of(x).shape)
+
+
+def constant_shift(a: Index, b: Index) -> Index | None:
+    """`b - a` for two index maps, if that is the same for all elements."""
+    shift = tuple(j - i for i, j in zip(a, b, strict=True))
+    return None if any(map(is_axis, sz.symbols(*shift))) else shift
 
 
 def known(x: Value) -> np.ndarray | None:

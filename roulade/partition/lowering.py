@@ -7,7 +7,7 @@ from .. import ops
 from ..ir import Graph, Loop, Node, Program, Require, Symbol, Value, building, emit
 from ..ir.control import is_fence, size_symbols
 from ..ir.graph import append, originating
-from ..ir.indexing import any_index, flatten
+from ..ir.indexing import any_index, flatten, is_axis
 from ..ir.sizes import evaluate, symbols
 from ..ops.primitive import Kind
 from ..ops.views import base_of, position
@@ -59,7 +59,7 @@ def _give_memory(graph: Graph) -> None:
             return x
         base, index = base_of(x), any_index(x.shape)
         offset = position(x, index) - flatten(index, x.shape)
-        dense = not any(symbol.name.startswith("#") for symbol in symbols(offset))
+        dense = not any(map(is_axis, symbols(offset)))
         if 0 in x.shape or (dense and (base.node is None or kind_of(base.node) is not Kind.FREE)):
             return emit(Alias(x.shape, 0 if 0 in x.shape else offset), [base])[0]
         with originating(x.node.origin):

@@ -36,6 +36,7 @@ class Report:
     tasks: list[TaskReport]
     kernels: list[KernelReport]
     loops: list[LoopReport]
+    notes: list[str]  # Such as why a Python loop was left unrolled.
 
     @property
     def estimated_latency(self) -> float | None:
@@ -50,7 +51,7 @@ class Report:
     def from_json(cls, data: dict[str, Any]) -> Self:
         kinds = {"tasks": TaskReport, "kernels": KernelReport, "loops": LoopReport}
         lists = {name: [kind(**item) for item in data[name]] for name, kind in kinds.items()}
-        return cls(data["executor"], data["reason"], **lists)
+        return cls(data["executor"], data["reason"], notes=data["notes"], **lists)
 
     def __repr__(self) -> str:
         rows = (
@@ -73,6 +74,7 @@ class Report:
             + f" (trips: {printable(trips)})" * bool(trips),
             table(("Task", "Weight", "Latency", "GFLOP/s", "Trials", "Source"), rows),
             f"Estimated latency: {duration(self.estimated_latency)}",
+            *map(printable, self.notes),
         ]
         return "\n".join(lines)
 

@@ -42,7 +42,7 @@ class Product(Template):
         )
         self.columns = n // task.parts
         self.dtype = self.node.output.dtype
-        self.itemsize = np.dtype(self.dtype).itemsize
+        self.itemsize, self.weight_size = (np.dtype(x.dtype).itemsize for x in self.node.inputs)
         lanes = target.lanes(self.dtype)
         self.lanes = min(lanes, self.columns) if isinstance(self.columns, int) else lanes
 
@@ -121,9 +121,9 @@ class Product(Template):
             "cycles": batch * panels * k * (m // rows * term(rows) + term(m % rows)) * balance,
             "accumulators": rows * vectors,
             "units": units,
-            "panel_bytes": depth * vectors * self.lanes * self.itemsize,
+            "panel_bytes": depth * vectors * self.lanes * self.weight_size,
             "block_bytes": depth * rows * knobs["block"] * self.itemsize,
-            "weight_reads": blocks * k * columns * self.task.parts * self.itemsize,
+            "weight_reads": blocks * k * columns * self.task.parts * self.weight_size,
             "row_reads": panels * m * k * self.itemsize,
         }
 
@@ -250,7 +250,10 @@ class _Loops:
                     term = outer * shape.run + code.name(
                         terms[0] + j * unroll + step, 0, shape.run - 1
                     )
-                    weights = [code.keep(self._weights(unit, term, v)) for v in range(vectors)]
+                    weights = [
+                        code.keep(self._weights(unit, term, v).to(shape.dtype))
+                        for v in range(vectors)
+                    ]
                     for index, row in zip(indices, totals, strict=True):
                         where = (*batch, *index, *unflatten(term, shape.depth_shape))
                         factor = code.keep(code.read(shape.node.inputs[0], where))

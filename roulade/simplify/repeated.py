@@ -3,12 +3,8 @@
 from collections import ChainMap
 from collections.abc import Hashable
 
-import numpy as np
-
 from ..ir import Graph, Value
-
-# Constants up to this many bytes are compared by content, and larger ones by where they lie.
-_SMALL = 1 << 16
+from ..ops.primitive import identity_of
 
 
 def merge_repeated(graph: Graph) -> None:
@@ -17,7 +13,8 @@ def merge_repeated(graph: Graph) -> None:
 
     def canonical(value: Value) -> Value:
         if value.data is not None and value not in replaced:
-            replaced[value] = constants.setdefault(_identity(value.data), value)
+            replaced[value] = constants.setdefault(identity_of(value.data), value)
+            value.recipe = None  # Frees the constants that it was folded from.
         return replaced.get(value, value)
 
     def visit(graph: Graph, seen: ChainMap[Hashable, list[Value]]) -> None:
@@ -35,8 +32,3 @@ def merge_repeated(graph: Graph) -> None:
         graph.outputs = [canonical(value) for value in graph.outputs]
 
     visit(graph, ChainMap())
-
-
-def _identity(data: np.ndarray) -> Hashable:
-    content = data.tobytes() if data.nbytes <= _SMALL else (data.ctypes.data, data.strides)
-    return data.dtype, data.shape, content

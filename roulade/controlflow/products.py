@@ -1,0 +1,128 @@
+"""Rearranges the products in a loop's body, however its cell was written."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from .. import ops
+from ..ir import Graph, Loop, Node, Value, emit
+from ..ir.control import is_fence, loop_parts
+from ..ir.graph import originating
+from ..ir.indexing import any_index, flatten
+from ..ir.rewrite import rewrite
+from ..ops.joins import Concat
+from ..ops.primitive import Primitive
+from ..ops.products import Contract
+from ..ops.views import base_of, position
+
+_SIBLING_LIMIT = 8  # The most parts that one kernel recombines.
+
+
+def split_products(graph: Graph) -> None:
+    """`cat(x, h) @ W` becomes `x @ Wx + h @ Wh`, so that the first term can leave the loop."""
+    for loop in _loops(graph):
+        carried = set(loop_parts(loop)[0])
+        for node in loop.bodies[0].nodes:
+            if not carried.isdisjoint(node.reads()):
+                carried.update(node.outputs)
+        rewrite(loop.bodies[0], lambda node: _split(node, carried))  # noqa: B023
+
+
+def merge_products(graph: Graph) -> None:
+    """Products of one operand with weights of one shape, one for each gate, become one."""
+    for loop in _loops(graph):
+        _merge_siblings(loop.bodies[0])
+
+
+def sink_products(graph: Graph) -> None:
+    """A product that only feeds the stacks gets a loop of its own, for hoisting to dissolve."""
+    rewrite(graph, _sink)
+
+
+def _sink(node: Node) -> list[Value] | None:
+    loop = node.op
+    if not isinstance(loop, Loop) or loop.trips is None or loop.conditional or not loop.carried:
+        return None
+    (body,) = node.bodies
+    state = set(body.outputs[: loop.carried])
+    for inner in reversed(body.nodes):
+        if not isinstance(inner.op, Primitive) or not state.isdisjoint(inner.outputs):
+            state.update(inner.reads())
+    late: dict[Value, Node] = {}
+    for inner in body.nodes:
+        follows = _by_matrix(inner) or any(x in late for x in inner.inputs)
+        if follows and isinstance(inner.op, Primitive) and inner.output not in state:
+            late[inner.output] = inner
+    if not late or any(map(is_fence, body.nodes)):
+        return None
+    body.nodes = [inner for inner in body.nodes if not any(x in late for x in inner.outputs)]
+    own = {*body.inputs, *(x for inner in body.nodes for x in inner.outputs)}
+    handed = list(dict.fromkeys(x for inner in late.values() for x in inner.inputs if x in own))
+    rows = body.outputs[loop.carried :]
+    early = [x for x in rows if x not in late]
+    body.outputs[loop.carried :] = early + handed
+    results = emit(loop, node.inputs, [body])
+    stacks = dict(zip(early + handed, results[loop.carried :], strict=True))
+
+    def step(_: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
+        values = dict(zip(handed, slices, strict=True))
+        for x, inner in late.items():
+            with originating(inner.origin):
+                (values[x],) = emit(inner.op, [values.get(y, y) for y in inner.inputs])
+        return [], [values[x] for x in rows if x in late]
+
+    _, sunk = ops.scan(step, [], [stacks[x] for x in handed], loop.trips)
+    stacks.update(zip((x for x in rows if x in late), sunk, strict=True))
+    return results[: loop.carried] + [stacks[x] for x in rows]
+
+
+def _loops(graph: Graph) -> list[Node]:
+    return [node for node in graph.walk() if isinstance(node.op, Loop)]
+
+
+def _by_matrix(node: Node) -> bool:
+    return node.op == Contract(0) and node.inputs[1].data is not None and node.inputs[1].rank == 2
+
+
+def _split(node: Node, carried: set[Value]) -> list[Value] | None:
+    if not _by_matrix(node):
+        return None
+    (a, weight), joined = node.inputs, base_of(node.inputs[0])
+    index = any_index(a.shape)
+    if joined.node is None or joined.op != Concat(joined.rank - 1) or joined.count != a.count:
+        return None
+    if joined.shape[-1] != a.shape[-1] or position(a, index) != flatten(index, a.shape):
+        return None
+    parts = joined.node.inputs
+    rows = ops.split(weight, 0, [x.shape[-1] for x in parts])
+    sides = [[k for k, x in enumerate(parts) if (x in carried) == side] for side in (False, True)]
+    if not all(sides):
+        return None
+    outside, inside = (
+        ops.matmul(ops.concat([parts[k] for k in side], -1), ops.concat([rows[k] for k in side], 0))
+        for side in sides
+    )
+    result = ops.reshape(outside + inside, node.output.shape)
+    carried.add(result)
+    return [result]
+
+
+def _merge_siblings(body: Graph) -> None:
+    families = defaultdict[Hashable, list[Node]](list)
+    for node in filter(_by_matrix, body.nodes):
+        families[node.inputs[0], node.inputs[1].shape].append(node)
+    siblings = {
+        n: family
+        for family in families.values()
+        if 1 < len(family) <= _SIBLING_LIMIT
+        for n in family
+    }
+    results: dict[Node, Value] = {}
+
+    def rule(node: Node) -> list[Value] | None:
+        if node in siblings and node not in results:
+            family = siblings[node]
+            merged = ops.matmul(node.inputs[0], ops.concat([n.inputs[1] for n in family], 1))
+            results.update(zip(family, ops.split(merged, -1, len(family)), strict=True))
+        return [results[node]] if node in results else None
+
+    rewrite(body, rule)
