@@ -78,6 +78,7 @@ class RemoteWorker(Worker):
         self.name = name
         self._session: Any = None
         self._relay: Any = None
+        self._lost: str | None = None  # How.
         self._uploaded: set[str] = set()
         self._largest = 0  # Of the uploads: a guess at the size of a download.
 
@@ -122,14 +123,15 @@ class RemoteWorker(Worker):
         self._call(lambda: self._session.upload(bytearray(data), name), seconds)
 
     def _call(self, function: Callable[[], Any], seconds: float = 0.0) -> Any:
-        try:
-            return _within(seconds + _NETWORK_SECONDS, self.budget, function)
-        except OutOfTime:
-            raise
-        except Exception as error:  # TVM has no one type for a broken connection.
-            self.close()
-            reason = str(error).strip().rpartition("\n")[2]
-            raise Lost(f"lost {self.name}: {reason}") from None
+        if self._lost is None:
+            try:
+                return _within(seconds + _NETWORK_SECONDS, self.budget, function)
+            except OutOfTime:
+                raise
+            except Exception as error:  # TVM has no one type for a broken connection.
+                self._lost = str(error).strip().rpartition("\n")[2]
+                self.close()
+        raise Lost(f"lost {self.name}: {self._lost}")
 
 
 def _within(seconds: float, budget: Budget | None, function: Callable[[], Any]) -> Any:

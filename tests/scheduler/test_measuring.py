@@ -1,0 +1,99 @@
+"""Operands, the check of outputs, comparisons, and the cache that a kernel finds."""
+
+import numpy as np
+import pytest
+from graphs import normal
+from tuning_cases import TARGET, dense, inject, only_task
+
+from roulade import Tuning, ops
+from roulade.ir import Value
+from roulade.scheduler.bench import open_bench
+from roulade.scheduler.contest import Contest
+from roulade.scheduler.limits import Limits, footprint
+from roulade.scheduler.measuring import Comparison, sample
+from roulade.scheduler.operands import Operands, made_up, mismatch
+from roulade.scheduler.records import Store
+from roulade.scheduler.tuning import Budget
+
+
+@pytest.fixture
+def bench():
+    with open_bench(TARGET, Budget(Tuning(trials=1)), None) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(
+    ("found", "accepted"),
+    [
+        ([1.00001, 1e-6, np.nan, -np.inf, 3e38], True),
+        ([1.1, 0, np.nan, -np.inf, 3e38], False),
+        ([1, 0, 0, -np.inf, 3e38], False),
+        ([np.nan, 0, np.nan, -np.inf, 3e38], False),
+        ([1, 0, np.nan, np.inf, 3e38], False),
+    ],
+)
+def test_outputs_may_differ_by_rounding_alone(found, accepted):
+    task = only_task(lambda x: x + 1, (5,)).task
+    expected, found = (np.float32(x).tobytes() for x in ([1, 0, np.nan, -np.inf, 3e38], found))
+    assert (mismatch(task, expected, found) is None) == accepted
+
+
+def test_made_up_indices_are_valid():
+    table = ops.constant(normal(7, 1))
+    task = only_task(lambda i: ops.take_along(table, i, 0), Value((500, 1), "int64")).task
+    (x,) = (x for x in task.graph.inputs if x.dtype == "int64")
+    assert set(made_up(task, x, np.random.default_rng(0))) == set(range(1, 7))
+
+
+def test_constants_are_the_models_own(tmp_path):
+    template = dense(12, 32, 64)
+    (weight,) = (x for x in Operands(template, tmp_path, 0).of(template.default()) if x.kind == "c")
+    assert set(np.fromfile(tmp_path / weight.file, "float32")) == set(normal(32, 64).ravel())
+
+
+@pytest.mark.parametrize(
+    ("challenger", "won"),
+    [([0.9] * 8 + [5], True), ([0.99] * 9, False), ([0.5] * 6 + [1.1] * 3, False)],
+)
+def test_a_win_must_be_clear_and_steady(challenger, won):
+    assert Comparison([1.0] * 9, challenger).won == won
+
+
+def test_noise_alone_seldom_wins_a_duel():
+    samples = np.random.default_rng(0).lognormal(0, 0.3, (1000, 2, 9))
+    assert sum(Comparison(*map(list, pair)).won for pair in samples) < 40
+
+
+def test_only_kernels_outside_loops_meet_the_rest_of_the_model():
+    layer, cell = dense(1, 32, 64).task, dense(1, 16, 64).task
+    layer.weight, cell.weight, cell.looped = 3, 100, True
+    assert footprint(layer, [layer, cell]) == 4 * 64 * (3 * 32 + 16)
+    assert footprint(cell, [layer, cell]) == 0
+
+
+@pytest.mark.parametrize(("looped", "copies"), [(False, 5), (True, 1)])
+def test_cold_weights_take_turns_and_only_loops_count_trips(bench, monkeypatch, looped, copies):
+    check = f"""static char *seen[8]; static int count, calls;
+        int k = 0;
+        while (k < count && seen[k] != operands[1]) k++;
+        if (k == count) seen[count++] = operands[1];
+        if (++calls >= {copies} && count != {copies}) abort();
+        if (trip != {"calls - 1" if looped else 0}) abort();"""
+    inject(monkeypatch.setattr, lambda knobs: check)
+    template = dense(1, 32, 64)
+    template.task.looped = looped
+    contest = Contest(template, bench, Store(None, TARGET, "cpu"), copies * 4 * 32 * 64, 0)
+    built = bench.build([contest.recipe(template.default())])
+    ((samples, _),) = bench.run(lambda worker, candidate: sample(worker, candidate, 10), built)
+    assert min(samples) > 0
+
+
+def test_the_limit_is_the_longer_of_computing_and_reading(bench):
+    limits = Limits(bench)
+    assert 1e8 < limits.flops < 1e12
+    assert 1e8 < limits.bandwidth(1 << 20) < 1e12
+    square, row = dense(512, 512, 512).task, dense(1, 512, 512).task
+    limits.flops, limits.bandwidth = 1e11, lambda nbytes: 1e11 if nbytes < 1e7 else 1e10
+    assert limits.floor(square, 0) == square.flops / 1e11
+    assert limits.floor(row, 0) == row.nbytes / 1e11
+    assert limits.floor(row, 10**8) == pytest.approx(row.nbytes / 1e10, rel=0.01)

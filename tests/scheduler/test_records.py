@@ -1,0 +1,150 @@
+"""Records, and what a compile that does not tune makes of them."""
+
+import errno
+import json
+import multiprocessing
+from dataclasses import replace
+
+import pytest
+from graphs import T
+from tuning_cases import TARGET, choose, dense, record_files, script, stored
+
+from roulade import InputError
+from roulade.scheduler import Choice, records
+from roulade.scheduler.records import Store, cpu_model, new_record
+from roulade.scheduler.space import Space
+
+
+def others(template):
+    space = Space(template)
+    return [space.knobs(point) for point in space.neighbours(space.point(template.default()))[0]]
+
+
+def save(template, knobs, speedup=2.0, confirmed=True, target=TARGET, cpu=None):
+    record = new_record(template, knobs, latency=1 / speedup, speedup=speedup, confirmed=confirmed)
+    Store(None, target, cpu or cpu_model()).add(template.task, [record])
+
+
+def test_the_best_confirmed_record_is_used():
+    template = dense()
+    good, fair, lucky, *_ = others(template)
+    save(template, good, 2.0)
+    save(template, fair, 1.5)
+    save(template, lucky, 4.0, confirmed=False)
+    assert choose(dense()) == Choice(good, "tuned", 0.5, 0)
+    assert {record["format"] for record in stored()} == {1}
+
+
+def test_a_later_record_of_a_schedule_replaces_an_earlier_one():
+    template = dense()
+    save(template, template.default(), 1.0)
+    save(template, others(template)[0], 2.0)
+    save(template, others(template)[0], 0.5, confirmed=False)
+    assert choose(template).knobs == template.default()
+
+
+def test_a_task_that_was_only_measured_has_a_latency_but_is_not_tuned():
+    template = dense()
+    save(template, template.default(), 1.0)
+    assert choose(template) == Choice(template.default(), "default", 1.0)
+
+
+@pytest.mark.parametrize("where", [{"target": replace(TARGET, threads=2)}, {"cpu": "another"}])
+def test_records_of_other_hardware_or_threads_are_not_used(where):
+    template = dense()
+    save(template, others(template)[0], **where)
+    assert choose(template) == Choice(template.default())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"knobs": {"gone": 1}},
+        {"default": {}},
+        {"format": 2},
+        {"latency": "fast"},
+        {"speedup": float("nan")},
+        {"knobs": None},
+        {"extents": ["x"]},
+    ],
+)
+def test_a_record_that_does_not_apply_is_skipped_with_a_warning(change, caplog):
+    template = dense()
+    save(template, others(template)[0])
+    record_files()[0].write_text(json.dumps(stored()[0] | change) + "\n")
+    assert choose(template) == Choice(template.default())
+    assert "skipping" in caplog.text
+
+
+@pytest.mark.parametrize("tail", [b'{"format": 1, "ta', b"\xff\x00\x00"])
+def test_a_torn_last_record_loses_nothing_before_or_after_it(tail):
+    template = dense()
+    first, second, *_ = others(template)
+    save(template, first)
+    with record_files()[0].open("ab") as file:
+        file.write(tail)
+    assert choose(template).knobs == first
+    save(template, second, 3.0)
+    assert [record["knobs"] for record in stored()] == [first, second]
+
+
+def test_a_full_disk_is_one_warning_and_loses_nothing(monkeypatch, caplog):
+    def full(path, lines):
+        with path.open("ab") as file:
+            file.write(lines[:20])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    template = dense()
+    save(template, best := others(template)[0], 1000.0)
+    monkeypatch.setattr(records, "_append", full)
+    assert choose(template, trials=2).trials == 2
+    assert caplog.text.count("No space left on device") == 1
+    assert choose(template).knobs == best
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_processes_share_a_cache():
+    template = dense()
+    knobs = others(template)[0]
+
+    def write():
+        for _ in range(30):
+            save(template, knobs)
+
+    writers = [multiprocessing.get_context("fork").Process(target=write) for _ in range(2)]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    assert len(stored()) == 60
+
+
+def test_a_new_shape_borrows_from_its_nearest_neighbour():
+    near, far, new = dense(48, 64, 128), dense(48, 192, 128), dense(48, 72, 128)
+    first, second, *_ = [k for k in others(near) if far.valid(k) and new.valid(k)]
+    save(near, first)
+    save(far, second)
+    assert choose(new) == Choice(first, "transferred")
+    assert choose(dense(1, 64, 128)).source == "default"
+
+
+def test_another_typical_size_is_a_neighbour_too():
+    tuned = dense(T, typical=40)
+    save(tuned, others(tuned)[0])
+    assert choose(dense(T, typical=40)).source == "tuned"
+    choice = choose(dense(T, typical=60))
+    assert (choice.source, choice.latency) == ("transferred", None)
+
+
+def test_cache_dir_comes_before_the_environment(tmp_path):
+    assert Store(tmp_path, TARGET, "cpu").folder.is_relative_to(tmp_path)
+    with pytest.raises(InputError, match=r"cache_dir must be .* got 3"):
+        Store(3, TARGET, "cpu")
+
+
+def test_using_records_imports_nothing_of_the_search(tmp_path):
+    template = dense()
+    save(template, others(template)[0])
+    heavy = "{'xgboost', 'rich.live', 'roulade.scheduler.workers'}"
+    code = f"print(choose(dense()).source, {heavy} & set(sys.modules))"
+    assert script(tmp_path, code).communicate()[0] == "tuned set()\n"
