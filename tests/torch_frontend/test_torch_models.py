@@ -75,6 +75,12 @@ def test_weights_are_shared_not_copied():
     assert any(np.shares_memory(x, layer.weight.detach().numpy()) for x in constants)
 
 
+def test_a_model_made_in_inference_mode():
+    with torch.inference_mode():
+        model, x = seeded(nn.GRU, 3, 4), randn(5, 3)
+        assert_same(roulade.compile(model, (x,))(x), model(x))
+
+
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
@@ -221,7 +227,8 @@ def test_caches_and_logs_are_not_state_and_are_left_as_they_were():
         (nn.LSTM(4, 2), randn(5, 3), roulade.ModelError, r"the last of 4; got \[5, 3\]"),
         (lambda x, y: x, randn(3), roulade.InputError, "'y'"),
         (torch.relu, randn(3).bfloat16(), roulade.UnsupportedError, "bfloat16"),
-        (torch.fft.rfft, randn(4), roulade.UnsupportedError, "fft"),
+        (torch.fft.rfft, randn(4), roulade.UnsupportedError, "cannot be complex"),
+        (lambda x: torch.fft.fft(x).sin().real, randn(4), roulade.UnsupportedError, "on complex"),
         (torch.relu, {1, 2}, roulade.UnsupportedError, "is a set"),
         (lambda x: object(), randn(3), roulade.UnsupportedError, "output is a object"),
         ({"weight": 1}, randn(3), roulade.ModelError, "got a dict"),

@@ -266,9 +266,27 @@ def test_transformer_layer():
     check(layer, randn(2, 5, 8), None, padding)
 
 
+def test_spectra():
+    window, turn = torch.hann_window(16), torch.polar(torch.ones(4), randn(4))
+
+    def spectrum(x):
+        return torch.stft(x, 16, 4, window=window, return_complex=True)
+
+    table = {
+        "spectrogram": lambda x: (spectrum(x).abs() ** 2, spectrum(x)[:, 1:-1, 1:-1].angle()),
+        "parts": lambda x: (spectrum(x).mT.real, torch.view_as_real(spectrum(x).conj() / (1 + 2j))),
+        "filter": lambda x: torch.fft.irfft(torch.fft.rfft(x, norm="ortho") * x[0, :21], 39),
+        "2d": lambda x: (torch.fft.fft2(x).imag, torch.fft.irfft2(torch.fft.rfft2(x) - 1)),
+        "rotary": lambda x: torch.view_as_real(torch.view_as_complex(x.view(-1, 4, 2)) * turn),
+    }
+    check_table(table, randn(2, 40))
+
+
 def test_sparse_weights():
-    weight = randn(6, 5).relu().to_sparse()
-    check(lambda x: F.linear(x, weight), randn(3, 5))
+    weight, layer = randn(6, 5).relu().to_sparse(), seeded(nn.Linear, 5, 4)
+    layer.weight = nn.Parameter(layer.weight.detach().relu().to_sparse_csr())
+    check(lambda x: (torch.sparse.mm(weight, x.T).relu_(), layer(x)), randn(3, 5))
+    assert layer.weight.is_sparse_csr
 
 
 def test_every_core_operator_for_inference_has_a_converter():
@@ -280,7 +298,6 @@ def test_every_core_operator_for_inference_has_a_converter():
             core.add(str(operator).removesuffix(".default"))
     assert {name.removeprefix("aten.") for name in core - set(supported_operators())} == {
         *("rand", "randn", "randperm"),
-        *("_fft_c2r", "_fft_r2c"),  # Complex numbers.
         *("atan2.out", "resize_"),  # Writes, which tracing replaces.
         *("sym_is_contiguous", "sym_storage_offset", "sym_stride.int"),  # Memory layout.
     }

@@ -46,6 +46,15 @@ def test_cells():
     check(lambda x, h: (lstm(x, (h, -h)), lstm(x[0]), gru(x, h), rnn(x)), randn(2, 3), randn(2, 4))
 
 
+def test_a_layer_called_as_a_function_keeps_its_length_symbolic():
+    weights = [x.detach() for x in seeded(nn.GRU, 3, 4).parameters()]
+
+    def model(x):
+        return torch.gru(x, x.new_zeros(1, 2, 4), weights, True, 1, 0.0, False, False, False)
+
+    check(model, randn(5, 2, 3), also=[(randn(1, 2, 3),)], dynamic_shapes=({0: Dim("T")},))
+
+
 def test_the_graph_does_not_grow_with_the_length():
     def nodes(length):
         example = Call((torch.zeros(length, 1, 3),), {})
@@ -106,7 +115,7 @@ def test_computing_on_packed_data():
     gru = seeded(nn.GRU, 3, 4)
 
     def model(x, lengths):
-        packed = pack_padded_sequence(x, lengths, enforce_sorted=False)
+        packed = pack_padded_sequence(x, lengths.tolist(), enforce_sorted=False)
         y, h = gru(PackedSequence(packed.data.tanh(), *packed[1:]))
         return y.data, y.batch_sizes, h
 

@@ -4,7 +4,9 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -30,6 +32,23 @@ def restoring(root: nn.Module) -> Iterator[None]:
                 for key in item.keys() - contents.keys():
                     del item[key]
                 item.update(contents)
+
+
+def make_plain(root: nn.Module) -> None:
+    """Replaces sparse weights, and those made in inference mode, by ones that export can trace."""
+    for module in root.modules():
+        tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+        for table in tables:
+            for name, x in table.items():
+                if (
+                    isinstance(x, Tensor)
+                    and not is_lazy(x)
+                    and (x.layout != torch.strided or x.is_inference())
+                ):
+                    plain = torch.from_numpy(x.detach().to_dense().numpy(force=True))
+                    table[name] = (
+                        nn.Parameter(plain, False) if isinstance(x, nn.Parameter) else plain
+                    )
 
 
 def buffers_of(root: nn.Module) -> dict[str, Tensor]:

@@ -14,7 +14,15 @@ from torch.export import Dim, ExportedProgram
 
 from ...errors import InputError, RouladeError
 from ...runtime.signature import Signature, Tree
-from .attributes import assigned, buffers_of, held_tensors, refuse_state, restoring, write_back
+from .attributes import (
+    assigned,
+    buffers_of,
+    held_tensors,
+    make_plain,
+    refuse_state,
+    restoring,
+    write_back,
+)
 from .decompose import decompose
 from .dimensions import Dimensions
 from .dtypes import name_of
@@ -109,14 +117,10 @@ def _export(
         high = None if dim.high is None else dim.extent(dim.high)
         hints[place][axis] = Dim.AUTO(min=max(dim.extent(dim.low), 0), max=high)
     spec = (tuple(hints),) if dimensions else None
-    with (
-        tracing("trace the model"),
-        restoring(flat),
-        whole_layers(),
-        trace.decisions.recording(),
-        Substitutes(),
-    ):
-        trace.program = torch.export.export(flat, examples, dynamic_shapes=spec, strict=False)
+    with tracing("trace the model"), restoring(flat):
+        make_plain(flat)
+        with whole_layers(), trace.decisions.recording(), Substitutes():
+            trace.program = torch.export.export(flat, examples, dynamic_shapes=spec, strict=False)
     return trace
 
 
@@ -172,6 +176,7 @@ def _modules_used(function: Any) -> dict[str, nn.Module]:
     return found
 
 
+@torch.inference_mode(False)
 def _examples(arguments: Arguments, dimensions: Dimensions) -> tuple[Tensor, ...]:
     """Tensors of the examples' types. Export would take a size of 1 for a constant, so it is 2."""
     shapes = [list(x.shape) for x in arguments.tensors]

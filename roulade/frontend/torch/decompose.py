@@ -8,25 +8,24 @@ import torch
 from torch._decomp import get_decompositions
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from ...errors import UnsupportedError
 from .dtypes import is_supported
 from .nodes import describe, operations, place_of
 from .recurrent_layers import DECOMPOSITIONS
-from .registry import CONVERTERS, arguments_of, operator_name
+from .registry import CONVERTERS, arguments_of, converter_of, dtypes_in, operator_name
 from .tracing import tracing
 
 _PLACES_SHOWN = 3
 # PyTorch has rules for these too, but its default table leaves them out.
-_BEYOND_CORE = ("dist", "ldexp", "narrow_copy", "nonzero_static", "_weight_norm_interface")
+_BEYOND_CORE = ("dist", "ldexp", "narrow_copy", "_weight_norm_interface")
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
     """Tracing again also turns writes into new values. It is slow, so it is done only if needed."""
     nodes = list(operations(program.graph_module))
     _refuse_training(nodes)
-    if any(node.target not in CONVERTERS for node in nodes):
+    if any(converter_of(node) is None for node in nodes):
         with tracing("decompose the model's operators"):
             program = program.run_decompositions(_table())
         nodes = list(operations(program.graph_module))
@@ -65,13 +64,14 @@ def _is_training(node: Node) -> bool:
 def _refuse_unsupported(nodes: list[Node]) -> None:
     places = defaultdict(list)
     for node in nodes:
-        name = operator_name(node.target)
-        results = (x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
-        if node.target not in CONVERTERS:
-            places[name].append(place_of(node))
-        elif refused := CONVERTERS[node.target].refused(node):
+        name, converter = operator_name(node.target), converter_of(node)
+        if converter is None:
+            places[name + " on complex numbers" * (node.target in CONVERTERS)].append(
+                place_of(node)
+            )
+        elif refused := converter.refused(node):
             places[f"{name} with the argument {', '.join(refused)}"].append(place_of(node))
-        elif dtype := next((x.dtype for x in results if not is_supported(x.dtype)), None):
+        elif dtype := next((x for x in dtypes_in(node) if not is_supported(x)), None):
             places[f"{name} on {dtype}"].append(place_of(node))
     if places:
         lines = (f"\n  {name}: {_some(found)}" for name, found in places.items())

@@ -1,5 +1,6 @@
 """PyTorch's dtypes, and its rules for mixing them."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,14 @@ from .scalars import Operand, as_tensor, dtype_of
 _NAMES = {getattr(torch, name): name for name in DTYPES}
 
 
+@dataclass(frozen=True)
+class Complex:
+    real: Value
+    imag: Value
+
+
 def is_supported(dtype: torch.dtype) -> bool:
-    return dtype in _NAMES
+    return dtype.to_real() in _NAMES
 
 
 def name_of(dtype: torch.dtype | np.dtype[Any], owner: str = "a tensor") -> str:

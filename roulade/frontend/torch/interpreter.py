@@ -14,9 +14,9 @@ from torch.fx.node import map_arg
 from ... import ops
 from ...errors import ModelError, UnsupportedError
 from ...ir import Shape, Value, originating
-from .dtypes import name_of
+from .dtypes import Complex, name_of
 from .nodes import describe, live_nodes, module_path
-from .registry import CONVERTERS
+from .registry import converter_of
 from .scalars import Number
 
 
@@ -33,17 +33,23 @@ def interpret(module: GraphModule, *inputs: Any) -> list[Any]:
         if node.op == "get_attr":
             held = attrgetter(str(node.target))(module)
             is_body = isinstance(held, GraphModule)
-            values[node] = partial(interpret, held) if is_body else constant_of(held, node.name)
+            values[node] = partial(interpret, held) if is_body else weight_of(held, node.name)
         elif node.op == "call_function":
+            converter = converter_of(node)
+            assert converter, "an operator with no converter was not refused"
             with originating(module_path(node) or node.name):
                 try:
-                    values[node] = _checked(
-                        CONVERTERS[node.target](node, read), node.meta.get("val")
-                    )
+                    values[node] = _checked(converter(node, read), node.meta.get("val"))
                 except (ModelError, UnsupportedError) as error:
                     raise type(error)(f"{describe(node)}: {error}") from None
     results = read(output.args[0])
     return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def weight_of(tensor: torch.Tensor, name: str) -> Value | Complex:
+    if tensor.is_complex():
+        return Complex(constant_of(tensor.real, name), constant_of(tensor.imag, name))
+    return constant_of(tensor, name)
 
 
 def constant_of(tensor: torch.Tensor, name: str) -> Value:

@@ -10,9 +10,9 @@ from ...errors import InputError, ModelError, UnsupportedError
 from ...ir import Expr, Graph, Program, Size, Symbol, Value, building
 from .capture import Captured
 from .dimensions import limit
-from .dtypes import name_of
+from .dtypes import Complex, name_of
 from .guards import as_python, require_guard
-from .interpreter import constant_of, interpret, with_shape
+from .interpreter import constant_of, interpret, weight_of, with_shape
 from .nodes import user_path
 from .scalars import as_tensor
 
@@ -37,13 +37,15 @@ def build_program(captured: Captured, typical: Mapping[str, int]) -> Program:
             if target in state:
                 given[name] = state[target]
             elif spec.kind in _WEIGHTS and nodes[name].users:
-                given[name] = constant_of(tensors[target], user_path(target))
+                given[name] = weight_of(tensors[target], user_path(target))
             elif name not in given:
                 given[name] = getattr(spec.arg, "value", None)
         results = interpret(exported.graph_module, *(given[name] for name in nodes))
         pairs = list(zip(specs.output_specs, results, strict=True))
         returned = [value for spec, value in pairs if spec.kind is OutputKind.USER_OUTPUT]
         after = [value for spec, value in pairs if spec.kind in _STATE]
+        if any(isinstance(value, Complex) for value in returned):
+            raise UnsupportedError("a result cannot be complex: return torch.view_as_real of it")
         graph.inputs = [*inputs.values, *state.values()]
         graph.outputs = [as_tensor(returned[place]) for place in captured.outputs.values()]
         graph.outputs += map(_next_state, after, state.values())
@@ -110,8 +112,9 @@ class _Inputs:
         if dim and not dim.optional:
             raise ModelError(
                 f"axis {key[1]} of {list(self.captured.inputs)[key[0]]!r} is the dynamic size "
-                f"{dim.name}, but the model fixes it to {extent}, as a Python loop over the axis "
-                "or a weight of that size does: leave it out of dynamic_shapes, or loop with scan"
+                f"{dim.name}, but the model fixes it to {extent}, as len(), a Python loop over "
+                "the axis or a weight of that size does: use .shape or scan, or leave the axis "
+                "out of dynamic_shapes"
             )
         return extent
 

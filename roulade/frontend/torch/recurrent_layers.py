@@ -86,12 +86,14 @@ def _reordered(state: list[Tensor], order: Tensor | None) -> list[Tensor]:
     return state if order is None else [part.index_select(1, order) for part in state]
 
 
-def _from_aten(mode: str, x: Tensor, hx: Any, weights: Sequence[Tensor], *options: Any) -> Any:
-    bias, layers, _, _, bidirectional, batch_first = options
+def from_aten(mode: str, x: Tensor, hx: Any, weights: Sequence[Tensor], *options: Any) -> Any:
+    bias, layers, dropout, train, bidirectional, batch_first = options
     x, state = x.transpose(0, 1) if batch_first else x, list(hx) if mode == "lstm" else [hx]
-    y, *state = RECURRENT(mode, x, state, weights, None, bias, layers, 0.0, bidirectional)
+    y, *state = RECURRENT(
+        mode, x, state, weights, None, bias, layers, dropout * train, bidirectional
+    )
     return y.transpose(0, 1) if batch_first else y, *state
 
 
 # For a program that was exported elsewhere, and holds ATen's own operators.
-DECOMPOSITIONS = {getattr(torch.ops.aten, mode).input: partial(_from_aten, mode) for mode in MODES}
+DECOMPOSITIONS = {getattr(torch.ops.aten, mode).input: partial(from_aten, mode) for mode in MODES}

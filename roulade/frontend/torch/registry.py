@@ -7,14 +7,16 @@ first result, which covers the schema's own `dtype`, and `node` is the node itse
 """
 
 import inspect
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
-from .dtypes import name_of
+from .dtypes import Complex, name_of
 from .scalars import Number, Truth, as_size
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -53,7 +55,7 @@ class Converter:
         if "dtype" in self.keywords:
             result = node.meta["val"]
             first = result[0] if isinstance(result, list | tuple) else result
-            keywords["dtype"] = name_of(first.dtype)
+            keywords["dtype"] = name_of(first.dtype.to_real())
         given, positional = arguments_of(node), []
         for name, argument in self._taken(node).items():
             value = read(given[name])
@@ -77,14 +79,44 @@ class Converter:
         }
 
 
+class ByParts(Converter):
+    """Applies a converter to the real part of its first operand, and to the imaginary part."""
+
+    def __call__(self, node: Node, read: Callable[[Any], Any]) -> Any:
+        def part(name: str) -> Any:
+            def read_part(argument: Any) -> Any:
+                return getattr(x, name) if isinstance(x := read(argument), Complex) else x
+
+            return Converter.__call__(self, node, read_part)
+
+        real, imag = part("real"), part("imag")
+        return list(map(Complex, real, imag)) if isinstance(real, list) else Complex(real, imag)
+
+
 CONVERTERS: dict[Any, Converter] = {}
+_ON_COMPLEX: dict[Any, Converter] = {}
 
 
-def converts(*targets: Any, takes_numbers: bool = False) -> Callable[[F], F]:
+def converter_of(node: Node) -> Converter | None:
+    is_complex = node.target is not operator.getitem and any(x.is_complex for x in dtypes_in(node))
+    return (_ON_COMPLEX if is_complex else CONVERTERS).get(node.target)
+
+
+def dtypes_in(node: Node) -> list[torch.dtype]:
+    """Those of the node's results and operands."""
+    values = tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+    return [x.dtype for x in values if isinstance(x, torch.Tensor)]
+
+
+def converts(
+    *targets: Any, takes_numbers: bool = False, on_complex: bool = False
+) -> Callable[[F], F]:
     """Registers a converter. A string names an ATen operator, as "relu" or "add.Tensor".
 
     With `takes_numbers`, an integer that depends on data arrives as a `Number`, not yet measured.
+    With `on_complex`, the converter is for the nodes that take or give complex numbers.
     """
+    table = _ON_COMPLEX if on_complex else CONVERTERS
 
     def register(function: F) -> F:
         parameters = inspect.signature(function).parameters.values()
@@ -94,11 +126,18 @@ def converts(*targets: Any, takes_numbers: bool = False) -> Callable[[F], F]:
             if isinstance(target, str):
                 name, _, overload = target.partition(".")
                 target = getattr(getattr(torch.ops.aten, name), overload or "default")
-            assert target not in CONVERTERS, f"{target} has two converters"
-            CONVERTERS[target] = converter
+            assert target not in table, f"{target} has two converters"
+            table[target] = converter
         return function
 
     return register
+
+
+def converts_by_parts(*functions: Callable[..., Any]) -> None:
+    """Lets registered converters that only move or add up elements serve complex tensors too."""
+    for target, converter in CONVERTERS.items():
+        if converter.function in functions:
+            _ON_COMPLEX[target] = ByParts(**vars(converter))
 
 
 def arguments_of(node: Node) -> dict[str, Any]:
@@ -117,7 +156,7 @@ def operator_name(target: Any) -> str:
 
 def supported_operators() -> list[str]:
     """The operators that have a converter. Many others decompose into these."""
-    targets = (target for target in CONVERTERS if isinstance(target, torch._ops.OperatorBase))
+    targets = (x for x in CONVERTERS | _ON_COMPLEX if isinstance(x, torch._ops.OperatorBase))
     return sorted(name for name in map(operator_name, targets) if not name.startswith("roulade."))
 
 

@@ -1,14 +1,17 @@
 """Functions that export cannot trace, or not with symbolic sizes, written so that it can."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from . import packing
+from .recurrent_layers import MODES, from_aten
 
 
 def _max_pool1d(
@@ -32,9 +35,26 @@ def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
     return input.reshape(-1)[mask.reshape(-1)]
 
 
+def _as_tensor(data: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """`pack_padded_sequence` calls this on `lengths.tolist()`."""
+    if isinstance(data, list | tuple) and any(isinstance(x, torch.SymInt) for x in data):
+        return torch.stack([torch.full((), x) for x in data]).to(*args, **kwargs)
+    return torch.as_tensor(data, *args, **kwargs)
+
+
+def _layer(mode: str, x: Tensor, *rest: Any) -> Any:
+    """`torch.lstm` and its like, called directly. The form for packed data stays as it is."""
+    is_packed = not isinstance(rest[2], bool)
+    return getattr(torch, mode)(x, *rest) if is_packed else from_aten(mode, x, *rest)
+
+
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch._pack_padded_sequence: packing.pack,
     torch._pad_packed_sequence: packing.unpack,
+    torch.as_tensor: _as_tensor,
+    torch._C._sparse._sparse_mm: torch.mm,  # type: ignore[attr-defined]
+    torch._C._sparse._sparse_addmm: torch.addmm,  # type: ignore[attr-defined]
+    **{getattr(torch, mode): partial(_layer, mode) for mode in MODES},
     **dict.fromkeys((torch.max_pool1d, F.max_pool1d), _max_pool1d),
     **dict.fromkeys((torch.masked_select, Tensor.masked_select), _masked_select),
 }
@@ -42,4 +62,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 
 class Substitutes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A function may close over a sparse weight, which has to be a dense constant in the graph.
+        if any(type(x) is Tensor and x.layout != torch.strided for x in args):
+            with _disable_current_modes():
+                args = [x.to_dense() if type(x) is Tensor else x for x in args]
         return _FUNCTIONS.get(func, func)(*args, **(kwargs or {}))

@@ -11,6 +11,7 @@ from . import (
     python,
     recurrent,
     reductions,
+    spectra,
     views,
     windows,
 )

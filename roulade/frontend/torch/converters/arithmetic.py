@@ -49,7 +49,7 @@ def _rounding(name: str) -> None:
     converts(name)(lambda x: ops.apply(name, x) if ops.is_float(x.dtype) else x)
 
 
-def _hypot(a: Value, b: Value) -> Value:
+def hypot(a: Value, b: Value) -> Value:
     """Scales by the larger side, so that the squares do not overflow."""
     a, b = ops.absolute(a), ops.absolute(b)
     large, small = ops.maximum(a, b), ops.minimum(a, b)
@@ -83,7 +83,7 @@ _binary(ops.minimum, "minimum", "min.other", "clamp_max", "clamp_max.Tensor")
 _binary(lambda a, b: ops.where(ops.is_nan(b) | (a > b), a, b), "fmax")
 _binary(lambda a, b: ops.where(ops.is_nan(b) | (a < b), a, b), "fmin")
 _binary(partial(ops.apply, "atan2"), "atan2")
-_binary(_hypot, "hypot")
+_binary(hypot, "hypot")
 _binary(partial(ops.apply, "copysign"), *_both("copysign"))
 for _side, _short in ("left", "__lshift__"), ("right", "__rshift__"):
     _overloads = (f"bitwise_{_side}_shift.{x}" for x in ("Tensor", "Tensor_Scalar"))
