@@ -26,6 +26,10 @@ NESTING_LIMIT = 30
 _SYMPTOMS = (ArithmeticError, LookupError, TypeError, ValueError)
 
 
+class MalformedError(ModelError):
+    """A model is invalid whatever the shapes of its inputs."""
+
+
 @dataclass(frozen=True)
 class Body:
     """A graph that is an attribute, with the names that it can see. Calling it converts it."""
@@ -36,7 +40,7 @@ class Body:
     def __call__(self, *inputs: Item) -> list[Item]:
         names = [entry.name for entry in self.graph.input]
         if len(inputs) != len(names):
-            raise ModelError(f"its body takes {len(names)} inputs, but gets {len(inputs)}")
+            raise MalformedError(f"its body takes {len(names)} inputs, but gets {len(inputs)}")
         scope = self.outer.nested(values=self.outer.values.new_child())
         with knowledge.in_body():
             return scope.convert_graph(self.graph, dict(zip(names, inputs, strict=True)))
@@ -91,10 +95,10 @@ class Scope:
         else:
             results = self._apply(found, node, inputs, attributes)
         if any(node.output[len(results) :]):
-            raise ModelError(f"it names {len(node.output)} outputs, but has {len(results)}")
+            raise MalformedError(f"it names {len(node.output)} outputs, but has {len(results)}")
         for name, item in zip(node.output, results, strict=False):
             if name in self.values.maps[0]:
-                raise ModelError(f"{name!r} is defined twice")
+                raise MalformedError(f"{name!r} is defined twice")
             if name and isinstance(item, Value):
                 item = knowledge.current().arithmetic.folded(item, inputs)
             if name:
@@ -134,9 +138,9 @@ class Scope:
         outputs: Sequence[str] | None = None,
     ) -> list[Item]:
         if any(function is caller for caller in self.callers):
-            raise ModelError(f"the function {function.name} calls itself")
+            raise MalformedError(f"the function {function.name} calls itself")
         if len(inputs) > len(function.input):
-            raise ModelError(f"it takes {len(function.input)} inputs, but gets {len(inputs)}")
+            raise MalformedError(f"it takes {len(function.input)} inputs, but gets {len(inputs)}")
         values = dict(zip_longest(function.input, inputs)) | {"": None}
         defaults = {proto.name: (proto, self) for proto in function.attribute_proto}
         scope = self.nested(
@@ -150,7 +154,7 @@ class Scope:
 
     def _lookup(self, name: str) -> Item:
         if name not in self.values:
-            raise ModelError(f"{name!r} is read before any node or input defines it")
+            raise MalformedError(f"{name!r} is read before any node or input defines it")
         return self.values[name]
 
     def _attributes_of(self, node: NodeProto) -> dict[str, tuple[AttributeProto, Scope]]:
@@ -180,12 +184,12 @@ def _check(
 ) -> None:
     if not schema.min_input <= len(inputs) <= schema.max_input:
         names = [entry.name for entry in schema.inputs]
-        raise ModelError(f"it takes the inputs {names}, but gets {len(inputs)}")
+        raise MalformedError(f"it takes the inputs {names}, but gets {len(inputs)}")
     for name, expected in schema.attributes.items():
         if name not in attributes and expected.required:
-            raise ModelError(f"the attribute {name!r} is missing")
+            raise MalformedError(f"the attribute {name!r} is missing")
         if name in attributes and attributes[name].type != int(expected.type):
-            raise ModelError(f"the attribute {name!r} must be of type {expected.type.name}")
+            raise MalformedError(f"the attribute {name!r} must be of type {expected.type.name}")
 
 
 def _decode(proto: AttributeProto, scope: Scope) -> Any:

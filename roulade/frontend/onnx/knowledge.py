@@ -42,6 +42,8 @@ class Knowledge:
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
     measured: ChainMap[Size, Size] = field(default_factory=ChainMap)
     loops: int = 0  # How many loops the node being converted lies in.
+    whole_windows: bool = False  # Whether a slice of fixed width in a loop is never cut short.
+    measured_windows: int = 0  # How many such slices were measured instead.
 
 
 _current: ContextVar[Knowledge] = ContextVar("knowledge")

@@ -11,7 +11,7 @@ from ....errors import ModelError, RouladeError, UnsupportedError
 from ....ir import Graph, If, Require, Size, Value, building, emit
 from ....ir import sizes as sz
 from ....ir.graph import append
-from ..importer import Body
+from ..importer import Body, MalformedError
 from ..knowledge import array_of, can_decide, current, decide, known_size, measured
 from ..registry import Item, converts
 
@@ -29,6 +29,8 @@ class Branch:
         with building(Graph()) as graph:
             try:
                 results = body()
+            except MalformedError:
+                raise
             except (ModelError, UnsupportedError) as error:
                 return cls(graph, [], error)
         graph.outputs = [item for item in results if isinstance(item, Value)]

@@ -113,11 +113,12 @@ def _slice_axis(x: Value, axis: int, start: Value, end: Value, step: int) -> Val
         early = step < 0 and not (isinstance(first, int) and first >= -1)
         return ops.slice_axis(x, axis, sz.maximum(first, -extent) if early else first, stop, step)
     width = known_size(end - start)
-    if current().loops and width is not None and step > 0:
-        # A window that moves with the loop. A size that varies could not leave the loop, so a
-        # window that overhangs is an index out of range, and is not cut short.
+    is_window = current().loops > 0 and step > 0
+    if width is not None and is_window and (width == 1 or current().whole_windows):
+        # If it overhangs, that is an index out of range.
         places = ops.arange(sz.ceildiv(sz.maximum(width, 0), step)) * step
         return ops.take(x, ops.where(end < 0, start + extent, start) + places, axis, wrap=False)
+    current().measured_windows += is_window and width is not None
     start, end = (ops.where(bound < 0, bound + extent, bound) for bound in (start, end))
     if step < 0:
         last = ops.as_value(extent - 1, "int64")

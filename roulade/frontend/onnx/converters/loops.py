@@ -1,21 +1,50 @@
 """Loop and Scan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, TypeVar
 
 from .... import ops
 from ....errors import ModelError, UnsupportedError
 from ....ir import Size, Value
 from ....ir import sizes as sz
 from ..importer import Body
-from ..knowledge import in_loop, known_size
+from ..knowledge import current, in_loop, known_size
 from ..registry import Anything, Appended, Item, Stacked, converts, tensor
 from ..tensors import array_of
+
+T = TypeVar("T")
 
 # Exporters write "no limit" as the largest int64.
 _ENDLESS = 2**62
 
 
+def _keeping_shapes(converter: Callable[..., T]) -> Callable[..., T]:
+    """A window that moves with a loop is cut short at the end, so its width is measured.
+
+    A measured size cannot leave the loop. If one would, the windows must all be whole.
+    """
+
+    @wraps(converter)
+    def convert(*inputs: Any, **attributes: Any) -> T:
+        knowledge = current()
+        before = knowledge.measured_windows
+        try:
+            return converter(*inputs, **attributes)
+        except UnsupportedError:
+            if knowledge.measured_windows == before:
+                raise
+        knowledge.whole_windows = True
+        try:
+            return converter(*inputs, **attributes)
+        finally:
+            knowledge.whole_windows = False
+
+    return convert
+
+
 @converts("Loop")
+@_keeping_shapes
 def loop(
     limit: Value | None = None, condition: Value | None = None, *initial: Anything, body: Body
 ) -> tuple[Item, ...]:
@@ -55,6 +84,7 @@ def loop(
 
 
 @converts("Scan", since=9)
+@_keeping_shapes
 def scan(
     *inputs: Value,
     body: Body,
