@@ -178,15 +178,43 @@ def test_a_sequence_that_a_loop_appends_to():
     check(parse(text, zero=0, start=normal(2)), {"x": normal(5, 2)}, {"x": normal(1, 2)})
 
 
-def test_a_carried_value_that_grows_is_refused():
-    text = """g (float[2] x) => (float[] y) {
-        y = Loop (three, "", x) <body = b (int64 i, bool on, float[] v) => (bool more, float[] w) {
-            more = Identity(on)
-            w = Concat <axis = 0> (v, x)
+GROWING = """g (float[1, P] prompt, int64 limit, float goal) => (float[] y, float[] sums) {
+    y, sums = Loop (%s, yes, prompt) <body = b (int64 i, bool on, float[] v)
+        => (bool more, float[] w, float[] sum) {
+        sum = ReduceSum(v)
+        w = Concat <axis = 1> (v, %s)
+        more = Less(sum, goal)
+    }>
+}"""
+
+
+@pytest.mark.parametrize("limit", ["limit", "five"])
+def test_a_decoder_that_reads_all_it_has_appended(limit):
+    calls = [
+        {"prompt": abs(normal(1, p)), "limit": np.array(n), "goal": np.array(goal, np.float32)}
+        for p, n, goal in [(3, 20, 100), (1, 2, 100), (2, 9, 0)]
+    ]
+    check(parse(GROWING % (limit, "sum"), yes=True, five=5), *calls)
+
+
+def test_a_carried_value_that_starts_empty():
+    text = """g (float[1, 2] x) => (float[] y) {
+        y = Loop (three, "", none) <body = b (int64 i, bool on, float[] v) => (bool m, float[] w) {
+            m = Identity(on)
+            f = Cast <to = 1> (i)
+            row = Add(x, f)
+            w = Concat <axis = 0> (v, row)
         }>
     }"""
-    with pytest.raises(roulade.UnsupportedError, match=r"\(Loop\).*different shapes"):
-        roulade.compile(parse(text, three=3))
+    check(parse(text, three=3, none=normal(0, 2)), {"x": normal(1, 2)})
+
+
+@pytest.mark.parametrize(
+    ("limit", "appended", "message"), [('""', "sum", "a limit of trips"), ("limit", "v", "same")]
+)
+def test_growth_with_no_bound_is_refused(limit, appended, message):
+    with pytest.raises(roulade.UnsupportedError, match=rf"\(Loop\).*{message}"):
+        roulade.compile(parse(GROWING % (limit, appended), yes=True), shapes={"prompt": (1, 2)})
 
 
 ON_WIDTH = """g (float[N, W] x) => (float[] y) {

@@ -119,5 +119,8 @@ def test_a_sparse_initializer():
 
 
 def test_outputs_that_are_inputs_constants_or_repeated():
-    text = "g (float[2] x) => (float[2] x, float[2] gain, float[2] y, float[2] z) { y = Neg(x) z = Identity(y) }"
+    text = """g (float[2] x) => (float[2] x, float[2] gain, float[2] y, float[2] z) {
+        y = Neg(x)
+        z = Identity(y)
+    }"""
     check(parse(text, gain=normal(2)), {"x": normal(2, seed=1)})

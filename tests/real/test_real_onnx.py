@@ -5,6 +5,7 @@ import sys
 import zipfile
 
 import numpy as np
+import onnx
 import onnxruntime
 import platformdirs
 import pytest
@@ -74,3 +75,29 @@ def test_minilm_at_several_lengths_from_one_library(tmp_path):
         np.testing.assert_allclose(loaded(**feeds), session.run(None, feeds)[0], atol=2e-4)
     with pytest.raises(roulade.InputError):
         loaded(**feeds | {"input_ids": ids + 30522})
+
+
+def test_kokoro_whose_length_depends_on_data():
+    """The model takes the phase of a spectrum, which in an empty bin is rounding noise alone.
+
+    That noise changes the waveform, so the spectrum is compared, and then both go on from ONNX
+    Runtime's phase.
+    """
+    model = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    feeds = {
+        "input_ids": np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 0]]),
+        "style": np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32),
+        "speed": np.float32([1]),
+    }
+    spectrum, phase = (f"/decoder/decoder/generator/{n}_output_0" for n in ("STFT", "Where_1"))
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in (spectrum, phase))
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    (reader,) = [node for node in model.graph.node if phase in node.input]
+    reader.input[list(reader.input).index(phase)] = "phase"
+    declared = onnx.helper.make_tensor_value_info("phase", onnx.TensorProto.FLOAT, (1, 11, "F"))
+    model.graph.input.append(declared)
+    compiled = roulade.compile(model, kwargs=feeds | {"phase": expected[2]})
+    assert compiled.report.executor == "vm"
+    for result, wanted in zip(compiled(**feeds, phase=expected[2])[:2], expected, strict=False):
+        assert result.shape == wanted.shape
+        assert np.linalg.norm(result - wanted) < 0.01 * np.linalg.norm(wanted)

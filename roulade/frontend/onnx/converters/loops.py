@@ -1,19 +1,25 @@
 """Loop and Scan."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any, TypeVar
+from functools import partial, wraps
+from typing import Any, TypeAlias, TypeVar
 
 from .... import ops
 from ....errors import ModelError, UnsupportedError
 from ....ir import Size, Value
 from ....ir import sizes as sz
 from ..importer import Body
-from ..knowledge import current, in_loop, known_size
+from ..knowledge import current, in_loop, known_size, measured
 from ..registry import Anything, Appended, Item, Stacked, converts, tensor
 from ..tensors import array_of
+from .growth import Grown, Growth
 
 T = TypeVar("T")
+# The next condition, the next carried values, and this trip's rows.
+Trip: TypeAlias = tuple[Value, list[Value], list[Value]]
+Step: TypeAlias = Callable[[Value, list[Value]], Trip]
+# The last carried values, and the stacks.
+Results: TypeAlias = tuple[list[Value], list[Value]]
 
 # Exporters write "no limit" as the largest int64.
 _ENDLESS = 2**62
@@ -49,38 +55,85 @@ def loop(
     limit: Value | None = None, condition: Value | None = None, *initial: Anything, body: Body
 ) -> tuple[Item, ...]:
     """A sequence that the body appends to is not carried: its new elements are stacked."""
-    true = ops.constant(True)
-    start = true if condition is None else condition
     first = [tensor(item) for item in initial if not isinstance(item, list)]
 
-    def step(trip: Value, carried: list[Value]) -> tuple[Value, list[Value], list[Value]]:
+    def step(trip: Value, carried: list[Value]) -> Trip:
         values = iter(carried)
         given = [Appended() if isinstance(item, list) else next(values) for item in initial]
+        # The trip and the condition are scalars, unless the body declares them as vectors.
+        ranks = (min(len(x.type.tensor_type.shape.dim), 1) for x in body.graph.input)
+        heads = [ops.reshape(x, [1] * next(ranks)) for x in (trip, ops.constant(True))]
         with in_loop():
-            going = ops.full([1] * start.rank, True, "bool")
-            again, *results = body(trip, going, *given)
+            again, *results = body(*heads, *given)
         if len(results) < len(given):
             raise ModelError(f"its body gives {len(results)} values, but carries {len(given)}")
         pairs = list(zip(given, results, strict=False))
-        after = [_fitted(tensor(new), old) for old, new in pairs if isinstance(old, Value)]
+        after = [tensor(new) for old, new in pairs if isinstance(old, Value)]
         appended = [_appended(new) for old, new in pairs if isinstance(old, list)]
         return tensor(again), after, [*appended, *map(tensor, results[len(given) :])]
 
-    count = None if limit is None else known_size(limit)
-    if count is not None and sz.at_most(_ENDLESS, count):
-        limit = count = None
-    starts, stays_true = known_size(start), _stays_true(body)
-    if starts == 0 or (count is not None and starts is not None and stays_true):
-        trips = starts * sz.maximum(count or 0, 0)
-        last, stacks = ops.scan(lambda c, s: step(s[0], c)[1:], first, [ops.arange(trips)], trips)
-    elif limit is None and starts == 1 and stays_true:
-        raise ModelError("it never ends")
-    else:
-        bound = limit if count is None else sz.maximum(count, 0)
-        last, stacks = ops.while_loop(step, start, first, bound)
-    finals, rows = iter(last), iter(stacks)
+    if limit is not None and sz.at_most(_ENDLESS, known_size(limit) or 0):
+        limit = None
+    start = ops.constant(True) if condition is None else condition
+    repeat = partial(_repeat, limit=limit, start=start, stays_true=_stays_true(body))
+    growths: dict[int, Growth] = {}
+    while True:
+        try:
+            finals, rows = map(iter, _with_room(repeat, step, first, growths, limit))
+            break
+        except Grown as grown:
+            growths |= grown.growths
     results = [_extended(v, next(rows)) if isinstance(v, list) else next(finals) for v in initial]
     return *results, *rows
+
+
+def _repeat(
+    step: Step, first: list[Value], limit: Value | None, start: Value, stays_true: bool
+) -> Results:
+    """A loop with a fixed number of trips if it has one, and otherwise a conditional loop."""
+    count, starts = None if limit is None else known_size(limit), known_size(start)
+    if starts == 0 or (count is not None and starts is not None and stays_true):
+        trips = starts * sz.maximum(count or 0, 0)
+        return ops.scan(lambda c, s: step(s[0], c)[1:], first, [ops.arange(trips)], trips)
+    if limit is None and starts == 1 and stays_true:
+        raise ModelError("it never ends")
+    return ops.while_loop(step, start, first, limit if count is None else sz.maximum(count, 0))
+
+
+def _with_room(
+    repeat: Callable[[Step, list[Value]], Results],
+    step: Step,
+    first: list[Value],
+    growths: dict[int, Growth],
+    limit: Value | None,
+) -> Results:
+    """Repeats a step, with buffers for the values in `growths`. Raises `Grown` if others grow."""
+
+    def checked(trip: Value, carried: list[Value]) -> Trip:
+        again, after, rows = step(trip, carried)
+        pairs = enumerate(map(Growth.between, carried, after))
+        if found := {k: growth for k, growth in pairs if growth and k not in growths}:
+            raise Grown(found)
+        fits = enumerate(zip(after, carried, strict=True))
+        return again, [new if k in growths else _fitted(new, old) for k, (new, old) in fits], rows
+
+    if not growths:
+        return repeat(checked, first)
+    if limit is None:
+        raise UnsupportedError("a carried value may grow only in a loop with a limit of trips")
+    room = measured(ops.maximum(limit, 0))
+
+    def each(method: Callable[..., Value], values: list[Value], *sizes: Size) -> list[Value]:
+        return [method(growths[k], x, *sizes) if k in growths else x for k, x in enumerate(values)]
+
+    def buffered(trip: Value, carried: list[Value]) -> Trip:
+        done = ops.measure(trip)
+        again, after, rows = checked(trip, each(Growth.filled, carried[1:], done))
+        return again, [trip + 1, *each(Growth.stored, after, done + 1, room)], rows
+
+    zero = ops.constant(0, "int64")
+    (ran, *last), stacks = repeat(buffered, [zero, *each(Growth.buffer, first, room)])
+    return each(Growth.filled, last, ops.measure(ran)), stacks
 
 
 @converts("Scan", since=9)
