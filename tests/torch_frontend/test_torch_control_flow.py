@@ -87,7 +87,11 @@ def test_scan(executor):
     compiled = roulade.compile(model, (randn(2, 5, 3),), dynamic_shapes=shapes, executor=executor)
     assert [loop.trips for loop in compiled.report.loops] == ["T"]
     for length in 1, 6:
-        assert_same(compiled(randn(2, length, 3)), model(randn(2, length, 3)))
+        x, h, rows = randn(2, length, 3), torch.zeros(2, 4), []
+        for frame in reversed(x.unbind(1)):
+            h, row = step(h, frame)
+            rows.insert(0, row)
+        assert_same(compiled(x), (h, torch.stack(rows, 1)))
 
 
 def test_map_and_no_grad():

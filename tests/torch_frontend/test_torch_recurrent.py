@@ -21,7 +21,7 @@ from roulade.frontend.torch import TorchSource
         (nn.LSTM, {"bias": False, "num_layers": 2, "dropout": 0.5}, (5, 3), (2, 6)),
         (nn.GRU, {"bidirectional": True, "batch_first": True}, (2, 5, 3), (2, 2, 6)),
         (nn.GRU, {"bias": False, "num_layers": 2, "batch_first": True}, (5, 3), None),
-        (nn.RNN, {"bidirectional": True}, (1, 2, 3), None),
+        (nn.RNN, {"bidirectional": True}, (2, 2, 3), None),
         (nn.RNN, {"nonlinearity": "relu", "dtype": torch.float64}, (4, 1, 3), (1, 1, 6)),
     ],
 )

@@ -96,6 +96,14 @@ def test_bounds_and_typical_values():
     [
         (lambda x: x + 1 if x.shape[0] > 4 else x - 1, 5, 4),
         (lambda x: x - 1 if x.shape[0] == 1 else x + 1, 2, 1),
+        (lambda x: torch._check(x.shape[0] != 3) or x + 1, 1, 3),
+        (
+            lambda x: torch.cond(
+                x[0] > 0, lambda: -x if x.shape[0] == 1 else x * 2, lambda: x.sin()
+            ),
+            2,
+            1,
+        ),
         (lambda x: x[0::2] + x[1::2], 2, 7),
         (lambda x: x.squeeze() * 2, 2, 1),
         (lambda x: x + torch.arange(8.0)[: x.shape[0]], 8, 9),

@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch._export.utils import _get_shape_env_from_gm
 from torch.export import ExportedProgram
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -39,11 +40,13 @@ class Decisions:
     def __init__(self, ones: Sequence[str] = ()) -> None:
         self.ones = ones
         self.conditions: list[Any] = []
+        self.demands: list[Any] = []  # From `torch._check`: those that look like layout guards.
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(replacing(torch.SymBool, "__bool__", self._deciding()))
+            stack.enter_context(replacing(SymNode, "expect_true", self._demanding()))
             for name in _COMPARISONS if self.ones else ():
                 stack.enter_context(replacing(torch.SymInt, name, self._comparing(name)))
             yield
@@ -60,6 +63,18 @@ class Decisions:
             return answer
 
         return decide
+
+    def _demanding(self) -> Callable[..., bool]:
+        original = SymNode.expect_true
+
+        def demand(node: SymNode, file: str, line: int) -> bool:
+            expr = node.expr
+            answer = original(node, file, line)
+            if answer and isinstance(expr, sympy.Ne) and not free_unbacked_symbols(expr):
+                self.demands.append(expr)
+            return answer
+
+        return demand
 
     def _comparing(self, name: str) -> Callable[[Any, Any], Any]:
         original = getattr(torch.SymInt, name)
@@ -83,7 +98,7 @@ class Decisions:
         shape_env, texts = _get_shape_env_from_gm(program.graph_module), []
         if shape_env is None:
             return []
-        for guard in (*_recorded(shape_env), *self.conditions):
+        for guard in (*_recorded(shape_env), *self.demands, *self.conditions):
             # A symbol that was found equal to another is gone from the inputs' shapes.
             if (rule := shape_env.replace(guard)).free_symbols:
                 relaxed = guard in self.conditions and _subject(guard) in excused

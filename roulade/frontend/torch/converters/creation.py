@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from .... import ops
+from ....errors import UnsupportedError
 from ....ir import Expr, Size, Value
 from ....ir.sizes import ceildiv, maximum
 from ..registry import converts
@@ -86,6 +87,9 @@ def arange_to(end: Scalar, *, dtype: str) -> Value:
 
 @converts("arange.start", "arange.start_step")
 def arange(start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: str) -> Value:
+    fractional = any(isinstance(x, float) and not x.is_integer() for x in (start, end, step))
+    if fractional and not ops.is_float(dtype):
+        raise UnsupportedError(f"a range of {dtype} must have whole bounds and steps")
     span = calculate("sub", end, start)
     whole = all(dtype_of(x) == "int64" for x in (start, end, step))
     if whole and isinstance(step, int):
