@@ -25,6 +25,7 @@ class Bench:
     folder: Path
     pool: Pool
     cpu: str  # The workers'.
+    crowded: bool = False  # Whether other programs have been seen on their cores.
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # By activity.
 
     @contextmanager

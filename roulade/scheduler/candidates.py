@@ -9,7 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tvm_ffi
+from tvm import tirx
+
 from ..codegen import Target, link
+from ..codegen.target import THREAD_LIMIT
 from ..schedules import Knobs
 from .operands import Operand
 from .tuning import Budget
@@ -29,6 +33,7 @@ class Candidate:
     looped: bool = False
     footprint: int = 0  # The bytes that the model reads from one run of the kernel to the next.
     library: str = ""
+    slices: int = 1  # The most threads that it keeps busy.
     seconds: float = 0.0  # Spent on building and measuring it.
 
     @property
@@ -79,7 +84,7 @@ def build(
             except Exception as error:  # A template's fault costs the one schedule.
                 results.append(_given(_unbuilt(error)))
                 continue
-            candidate.seconds = time.monotonic() - start
+            candidate.slices, candidate.seconds = _slices(kernel), time.monotonic() - start
             results.append(threads.submit(finish, kernel, candidate).result)
     return [result() for result in results]
 
@@ -91,6 +96,17 @@ def _given(result: Failure | None) -> Callable[[], Failure | None]:
 def _unbuilt(error: Exception) -> Failure:
     last_line = str(error).strip().rpartition("\n")[2]
     return Failure(f"it does not build: {type(error).__name__}: {last_line[:200]}")
+
+
+def _slices(kernel: Any) -> int:
+    extents = [1]
+
+    def visit(loop: Any) -> None:
+        if loop.kind == tirx.ForKind.PARALLEL:
+            extents.append(getattr(loop.extent, "value", THREAD_LIMIT))
+
+    tvm_ffi.structural_walk(kernel.body, (tirx.For, visit))
+    return max(extents)
 
 
 def _entry(candidate: Candidate) -> str:

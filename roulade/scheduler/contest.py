@@ -23,6 +23,7 @@ from .workers import Failure, Worker
 ROUND_TRIALS = 8
 
 _DUELS = 2  # The most in one round.
+_REMATCH = 1.1  # A schedule that an earlier run found this much faster may be tried again.
 _FAILURES_IN_A_ROW = 8
 _ENOUGH_SAMPLES = 9  # To correct the holder's latency by.
 _PROPOSING_SECONDS = 0.05  # A trial's share of the search, which is much the same for all tasks.
@@ -41,6 +42,7 @@ class Contest:
         self._holder: Candidate | None = None  # Not built until it is needed.
         self._search: Search | None = None
         self._failures_in_a_row = 0
+        self._blank = new_record(template, template.default())
         task, records = self.task, store.of(template)
         self.history = History(task.name, task.key, family_of(task), task.weight, task.flops)
         self.history.earlier_rounds = len(records) // ROUND_TRIALS
@@ -68,7 +70,7 @@ class Contest:
     ) -> None:
         """Makes the default the holder, given what `sample_default` has found."""
         if isinstance(samples, Failure):  # Once more: it may have been the worker that failed.
-            (default,) = self._bench.build([self.recipe(self.template.default())])
+            (default,) = self._bench.build([self.recipe(self._blank.default)])
             (samples,) = self._bench.run(self.sample_default, [default])
         if isinstance(samples, Failure):
             self._set_aside(f"its default schedule failed: {samples}")
@@ -87,7 +89,8 @@ class Contest:
         if self._search is None:
             self._search = Search(self.template, costs, self._seed)
             for record in self._store.of(self.template):
-                if record.speedup:  # A failure may have been the machine's, so it can come again.
+                # A failure, or a gain that was not confirmed, may have been the machine's doing.
+                if record.speedup and record.speedup < _REMATCH * history.speedups[-1]:
                     self._search.observe(record.knobs, record.speedup)
         with bench.doing("training"):
             self._search.train()
@@ -109,7 +112,7 @@ class Contest:
 
     def _resume(self) -> None:
         """Takes up the best stored schedule, unless it proves wrong or slower than the default."""
-        (default,) = self._bench.build([self.recipe(self.template.default())])
+        (default,) = self._bench.build([self.recipe(self._blank.default)])
         self.start(default, *self._bench.run(self.sample_default, [default]))
         while self._holder and (best := best_of(self._store.of(self.template))):
             if best.knobs == self._holder.knobs:
@@ -174,6 +177,11 @@ class Contest:
         if result is None:
             return None
         record = self._record(candidate.knobs, result)
+        if isinstance(result, Comparison) and result.unfair and not self._bench.crowded:
+            self._bench.crowded = True
+            log.warning(
+                "other programs are using the cores: not taking schedules with fewer threads"
+            )
         if isinstance(result, Failure) or not result.won:
             return record
         assert record.speedup
@@ -192,7 +200,7 @@ class Contest:
 
     def _record(self, knobs: Knobs, result: Comparison | Failure) -> Record:
         """Of a schedule that was compared with the holder."""
-        record = partial(new_record, self.template, knobs)
+        record = partial(replace, self._blank, knobs=knobs)
         if isinstance(result, Failure):
             return record(error=str(result))
         assert self.history.latency
@@ -201,8 +209,12 @@ class Contest:
 
     def _holder_record(self) -> Record:
         assert self._holder
-        results = {"latency": self.history.latency, "speedup": self.history.speedups[-1]}
-        return new_record(self.template, self._holder.knobs, confirmed=True, **results)
+        knobs, latency, speedup = (
+            self._holder.knobs,
+            self.history.latency,
+            self.history.speedups[-1],
+        )
+        return replace(self._blank, knobs=knobs, latency=latency, speedup=speedup, confirmed=True)
 
     def _set_aside(self, reason: str) -> None:
         self.history.closed = reason

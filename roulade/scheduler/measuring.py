@@ -4,7 +4,7 @@ A machine's speed drifts by more than most gains. So a candidate is only ever co
 holder, the best schedule so far, in samples that take turns with the holder's.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from ..partition import Task
@@ -19,6 +19,7 @@ _SCREEN_PAIRS, _DUEL_PAIRS = 3, 9
 _LONG_RUN = 0.05  # Seconds. Runs this long average out noise by themselves.
 _HOPELESS = 3  # Times the holder's latency.
 _FIRST_RUN_SECONDS = 0.005  # What page faults and waking threads may add to a first run.
+_OWN_CORES = 0.8  # The least share of their time, on a machine that counts as idle.
 _LOAD_SECONDS = 20.0
 _HANG_SECONDS, _HANG_FACTOR = 1.0, 10
 
@@ -29,6 +30,7 @@ class Comparison:
 
     holder: list[float]
     challenger: list[float]
+    unfair: bool = False  # Other programs had cores that only the holder would have used.
 
     @property
     def ratios(self) -> list[float]:
@@ -42,7 +44,9 @@ class Comparison:
     def won(self) -> bool:
         """Whether the challenger is faster by the margin, and in all pairs but one in nine."""
         lost = sum(ratio <= 1 for ratio in self.ratios)
-        return self.speedup >= MARGIN and lost <= len(self.ratios) // _DUEL_PAIRS
+        return (
+            self.speedup >= MARGIN and lost <= len(self.ratios) // _DUEL_PAIRS and not self.unfair
+        )
 
     @property
     def lost(self) -> bool:
@@ -84,7 +88,14 @@ def duel(worker: Worker, holder: Candidate, challenger: Candidate, latency: floa
     """Times the two again, for longer, and with their places in memory exchanged."""
     _load(worker, holder, 1)
     _load(worker, challenger, 0)
-    return _pairs(worker, 1, 0, 5 if latency > _LONG_RUN else _DUEL_PAIRS, latency)
+    result = _pairs(worker, 1, 0, 5 if latency > _LONG_RUN else _DUEL_PAIRS, latency)
+    fewer = result.won and challenger.slices < holder.slices
+    return replace(result, unfair=fewer and _crowded(worker, holder.slices))
+
+
+def _crowded(worker: Worker, threads: int) -> bool:
+    """Whether other programs take cores. Fewer threads then win, but only while that lasts."""
+    return median(worker.ask([f"cores {threads}"] * 3, _LOAD_SECONDS)) < _OWN_CORES
 
 
 def _pairs(worker: Worker, holder: int, challenger: int, count: int, latency: float) -> Comparison:

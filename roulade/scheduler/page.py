@@ -11,16 +11,16 @@ from .tuning import Tuning
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #2f6fbd; --faint: #8884 }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin: 2rem 0 .5rem; font-size: 1.15rem }
 section { overflow-x: auto }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .5rem; text-align: right; border-bottom: 1px solid var(--faint) }
-td { white-space: nowrap }
-tr > :first-child, tr > :last-child { text-align: left; white-space: normal }
-tr > :first-child { overflow-wrap: anywhere; min-width: 9rem }
-.bars tr > :first-child { width: 38% }
-.bars tr > :last-child { width: 42% }
+th, td { white-space: nowrap }
+table + table { margin-top: 1.5rem }
+tr > :first-child, tr > :last-child { text-align: left }
+.bars tr > :first-child { width: 45% }
+.bars tr > :last-child { width: 30%; min-width: 6rem }
 .bar { height: .8rem; background: linear-gradient(90deg, var(--ink) var(--to), var(--faint) 0) }
 svg { width: 100%; font-size: 13px; fill: currentColor }
 svg line { stroke: var(--faint) }

@@ -1,19 +1,24 @@
 """Operands, the check of outputs, comparisons, and the cache that a kernel finds."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from graphs import normal
 from tuning_cases import TARGET, dense, inject, only_task
 
 from roulade import Tuning, ops
+from roulade.codegen import make_target
 from roulade.ir import Value
 from roulade.scheduler.bench import open_bench
+from roulade.scheduler.candidates import Candidate
 from roulade.scheduler.contest import Contest
 from roulade.scheduler.limits import Limits, footprint
-from roulade.scheduler.measuring import Comparison, sample
+from roulade.scheduler.measuring import Comparison, duel, sample
 from roulade.scheduler.operands import Operands, made_up, mismatch
 from roulade.scheduler.records import Store
 from roulade.scheduler.tuning import Budget
+from roulade.schedules import template_for
 
 
 @pytest.fixture
@@ -62,6 +67,28 @@ def test_a_win_must_be_clear_and_steady(challenger, won):
 def test_noise_alone_seldom_wins_a_duel():
     samples = np.random.default_rng(0).lognormal(0, 0.3, (1000, 2, 9))
     assert sum(Comparison(*map(list, pair)).won for pair in samples) < 40
+
+
+@pytest.mark.parametrize(
+    ("cores", "slices", "won"), [(1, 1, True), (0.5, 1, False), (0.5, 2, True)]
+)
+def test_fewer_threads_win_only_on_an_idle_machine(cores, slices, won):
+    answers = {"time 0": 1.0, "time 1": 2.0, "cores ": cores}
+    worker = SimpleNamespace(
+        provide=lambda names: None,
+        ask=lambda commands, timeout: [answers.get(command[:6], 0) for command in commands],
+    )
+    holder, challenger = (Candidate({}, [], [], 2, slices=n) for n in (2, slices))
+    assert duel(worker, holder, challenger, 2.0).won == won
+
+
+def test_a_candidate_knows_its_threads_and_a_worker_its_cores(bench):
+    template = template_for(dense(256, 256, 256).task, make_target("cpu", 2))
+    contest = Contest(template, bench, Store(None, TARGET, "cpu"), 0, 0)
+    serial = dense(256, 256, 256).default()
+    built = bench.build([contest.recipe(template.default()), contest.recipe(serial)])
+    assert [candidate.slices for candidate in built] == [2, 1]
+    assert 0 < bench.pool.workers[0].ask(["cores 2"], 10)[0] < 1.2
 
 
 def test_only_kernels_outside_loops_meet_the_rest_of_the_model():

@@ -98,7 +98,7 @@ def test_a_space_that_is_used_up_ends_the_run_on_any_thread():
     with ThreadPoolExecutor(1) as thread:
         choice = thread.submit(choose, template, trials=1000, early_stop=False).result()
     assert 0 < choice.trials < 50
-    assert choose(template, trials=1000).trials == 0
+    assert choice.trials == len({json.dumps(record["knobs"]) for record in stored()}) - 1
 
 
 def test_seconds_are_kept():

@@ -90,7 +90,7 @@ def test_a_killed_worker_is_replaced(monkeypatch):
     def kill_first(*arguments):
         (worker,) = workers_of(os.getpid())
         os.kill(worker, signal.SIGKILL)
-        until(lambda: not alive(worker))
+        os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
         killed.append(worker)
         return screen(*arguments)
 
@@ -127,7 +127,7 @@ from roulade.scheduler import measuring
 choose(dense(), trials=2)
 measuring._HANG_SECONDS, known = 3600, [record["knobs"] for record in stored()]
 inject(setattr, lambda knobs: '' if knobs in known else 'system("touch {hanging}");' + HANG)
-choose(dense(), trials=1)
+choose(dense(), trials=3)
 """
     with script(tmp_path, code) as process:
         try:
@@ -141,8 +141,8 @@ choose(dense(), trials=1)
         return {json.dumps(record["knobs"]) for record in stored()}
 
     assert len(schedules()) == 3
-    assert choose(dense(), trials=2).trials == 2
-    assert len(schedules()) == 5
+    assert choose(dense(), trials=3).trials == 3
+    assert len(schedules()) > 3
 
 
 @pytest.mark.parametrize("name", ["total_latency.tsv", "tuning.html"])

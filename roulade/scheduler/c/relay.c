@@ -16,7 +16,8 @@ typedef struct {
   int64_t value;
 } any;
 enum { INTEGER = 1 };
-enum { ANSWERED = 1000, LATE }; /* Any other result is the worker's exit code, or minus its signal. */
+/* Any other result is the worker's exit code, or minus its signal. */
+enum { ANSWERED = 1000, LATE };
 
 static pid_t worker;
 static int commands, answers;

@@ -7,6 +7,7 @@
  *                       KIND is i for an input, c for a constant and o for an output
  *   run SLOT TRIP FILE  runs once on outputs full of junk, and writes them; answers the seconds
  *   time SLOT SECONDS   runs for so long; answers the seconds of one run
+ *   cores THREADS       answers the share of the time for which so many threads get a core each
  *   cpu FILE            writes a copy of /proc/cpuinfo
  *   end                 ends the line of answers
  */
@@ -22,6 +23,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "runtime.h"
@@ -129,7 +131,9 @@ static void load(slot *s) {
   /* A model's constants are mapped from its library, in small pages. */
   madvise(s->constants, s->copies * s->stride, MADV_NOHUGEPAGE);
   for (int k = 0; k < s->count; k++) fill(s, &s->operands[k]);
-  for (size_t k = 1; k < s->copies; k++) memcpy(s->constants + k * s->stride, s->constants, s->stride);
+  for (size_t k = 1; k < s->copies; k++) {
+    memcpy(s->constants + k * s->stride, s->constants, s->stride);
+  }
   limit_memory((4 + (size_t)s->threads) << 27);
 }
 
@@ -184,10 +188,20 @@ static double run(slot *s) {
   }
   double seconds = measure(s, 0);
   for (operand *x = s->operands; x < s->operands + s->count; x++) {
-    if (x->kind == 'o') need(fwrite(address(s, x), 1, x->bytes, file) == x->bytes, "cannot write outputs");
+    if (x->kind != 'o') continue;
+    need(fwrite(address(s, x), 1, x->bytes, file) == x->bytes, "cannot write outputs");
   }
   need(!fclose(file), "cannot write outputs");
   return seconds;
+}
+
+static double share_of_cores(int threads) {
+  if (threads > omp_get_num_procs()) threads = omp_get_num_procs();
+  double start = omp_get_wtime();
+  clock_t used = clock();
+#pragma omp parallel num_threads(threads)
+  while (omp_get_wtime() - start < 2 * LONG_RUN) continue;
+  return (double)(clock() - used) / CLOCKS_PER_SEC / (omp_get_wtime() - start) / threads;
 }
 
 static void describe_cpu(void) {
@@ -208,7 +222,7 @@ static void *watch(void *parent) {
 int main(void) {
   static slot slots[2];
   pthread_t watcher;
-  need(!pthread_create(&watcher, NULL, watch, (void *)(intptr_t)getppid()), "cannot start a thread");
+  need(!pthread_create(&watcher, NULL, watch, (void *)(intptr_t)getppid()), "no thread");
   setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
 #ifdef M_MMAP_MAX
   mallopt(M_MMAP_MAX, 0); /* Operands reuse their pages, which cost more to get than to fill. */
@@ -223,6 +237,8 @@ int main(void) {
     }
     if (!strcmp(command, "cpu")) {
       describe_cpu();
+    } else if (!strcmp(command, "cores")) {
+      answer = share_of_cores(integer());
     } else {
       slot *s = &slots[integer() & 1];
       if (!strcmp(command, "load")) load(s);
