@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import backend
 from .codegen import Target
-from .controlflow import hoist, merge_products, roll, sink_products, split_products
+from .controlflow import append_in_place, hoist, merge_products, roll, sink_products, split_products
 from .ir import Graph, Loop, Program
 from .ir.printer import show
 from .ir.verify import verify
@@ -31,6 +31,7 @@ PASSES: list[Callable[[Graph], None]] = [
     remove_dead,
     merge_repeated,
     merge_products,
+    append_in_place,
     choose_layouts,
     merge_repeated,
     remove_dead,

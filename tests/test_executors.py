@@ -119,6 +119,42 @@ def test_a_stack_grows_for_a_million_trips():
         np.testing.assert_array_equal(model(trips), np.arange(trips) * 3)
 
 
+def test_a_carried_tensor_grows_in_place_for_a_million_trips():
+    def step(trip, carried):
+        (tokens,) = carried
+        following = ops.fmod(ops.slice_axis(tokens, 1, -1) * 5 + 3, 1009)
+        return TRUE, [ops.concat([tokens, following], 1)], []
+
+    start = np.array([[4, 7]])
+    model = compiled(lambda x, n: ops.while_loop(step, TRUE, [x], n)[0][0], start, INTEGER)
+    expected = [4, 7]
+    for _ in range(1_000_000):
+        expected.append((expected[-1] * 5 + 3) % 1009)
+    for trips in 3, 0, 1_000_000:
+        np.testing.assert_array_equal(model(start, trips), [expected[: trips + 2]])
+
+
+def test_carried_tensors_may_change_shape_in_any_way():
+    def step(carried, slices):
+        keys, a, b = carried
+        keys = ops.concat([keys, ops.unsqueeze(slices[0], 1)], 1)
+        seen = ops.sum_of(ops.softmax(keys, 1) * keys, 1) + ops.arange(1, a.shape[0], "float32")
+        return [keys, ops.slice_axis(b, 0, 1), a], [seen]
+
+    def function(xs, a, b):
+        last, stacks = ops.scan(step, [ops.full((2, 0), 0, "float32"), a, b], [xs], T)
+        return last + stacks
+
+    model = compiled(function, (T, 2), (9,), (4,))
+    for trips in 1, 4, 40:
+        xs, first, second = normal(trips, 2), normal(9), normal(4)
+        a, b, seen = first, second, []
+        for t in range(1, trips + 1):
+            seen.append((np.exp(xs[:t]) * xs[:t]).sum(0) / np.exp(xs[:t]).sum(0) + len(a))
+            a, b = b[1:], a
+        close(model(xs, first, second), (xs.T, a, b, np.stack(seen)))
+
+
 def test_the_graph_executor_names_what_it_cannot_run():
     with pytest.raises(roulade.UnsupportedError, match="loop gives a size that depends on data"):
         compiled(counting, INTEGER, executor="graph")

@@ -123,6 +123,40 @@ def test_gelu_keeps_its_negative_tail():
     np.testing.assert_allclose(compiled(ops.gelu, x)(x), expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
+def test_integers_wrap(dtype):
+    limits = np.iinfo(dtype)
+    x = np.array([0, 1, 5, 7, limits.max, limits.max - 1, limits.min, limits.min + 1], dtype)
+
+    def function(x, maximum=ops.maximum):
+        return maximum(6 - maximum(x, 0), 0), x + 1 > x, x * x > 0, x - 1 < x, -x, x * 3 + x
+
+    np.testing.assert_array_equal(compiled(function, x)(x), function(x, np.maximum))
+
+
+def test_extents_of_zero():
+    weight = normal(2, 20)
+
+    def function(x):
+        rows = ops.slice_axis(ops.tanh(x), 0, -4, None, -3)
+        gram = ops.matmul(ops.swap_axes(rows), rows)
+        lost = ops.apply("lgamma", ops.slice_axis(x, 1, 0, 0))
+        return (
+            rows,
+            ops.softmax(ops.matmul(rows, ops.constant(weight)), 0),
+            ops.sum_of(rows),
+            gram,
+            lost,
+        )
+
+    model = compiled(function, (T, 2))
+    for length in 1, 3, 4, 11:
+        x = normal(length, 2)
+        rows = np.tanh(x)[-4::-3]
+        shares = torch.tensor(rows @ weight).softmax(0).numpy()
+        close(model(x), (rows, shares, rows.sum(), rows.T @ rows, x[:, :0]))
+
+
 def test_a_nan_survives_a_product_with_zero():
     x = np.array([np.nan, np.inf, 1], "float32")
     close(compiled(lambda x: (x * 0, x - x), x)(x), [[np.nan, np.nan, 0]] * 2)

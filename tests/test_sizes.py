@@ -49,5 +49,5 @@ def test_a_reshape_and_its_inverse_cancel():
     for shape in itertools.permutations((n.size, 4, n.size + 2)):
         index = any_index(shape)
         assert unflatten(flatten(index, shape), shape) == index
-        (position,) = any_index([shape[0] * shape[1] * shape[2]])
+        (position,) = any_index((shape[0] * shape[1] * shape[2],))
         assert flatten(unflatten(position, shape), shape) == position

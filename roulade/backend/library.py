@@ -51,7 +51,7 @@ def build(
     outputs = program.graph.outputs[: len(program.output_names)]
     description = {
         "format": FORMAT,
-        "threads": target.threads,
+        "threads": max((knobs["threads"] for _, knobs in schedules.values()), default=1),
         "sizes": [{"name": s.name, "low": s.low, "high": s.high} for s in program.sizes],
         "inputs": [
             {

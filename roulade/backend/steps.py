@@ -5,13 +5,14 @@ Both executors run these steps. All their variables are in the frame `f`: see c/
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import count
+from itertools import compress, count
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..ir import Graph, If, Loop, Measure, Node, Program, Require, Size, Symbol, Value
-from ..ir.sizes import evaluate, fold
+from ..ir.control import Append
+from ..ir.sizes import at_most, evaluate, fold, symbols
 from ..partition import Alias, Kernel, Task
 from ..partition.lowering import GUESSED_FROM_DATA
 from ..schedules import Knobs, Template
@@ -30,6 +31,17 @@ class Branch(NamedTuple):
 
 
 Step: TypeAlias = str | Repeat | Branch
+# An address to write to; a slot, which must grow to fit; or None, to leave a value where it is.
+Destination: TypeAlias = str | int | None
+
+
+class _Turn(NamedTuple):
+    """What a loop's carried values need."""
+
+    head: list[Step]  # Before each trip.
+    tail: list[Step]  # After it.
+    slots: list[int]
+
 
 _C: dict[str, Callable[[str, str], str]] = {
     "+": "({} + {})".format,
@@ -43,6 +55,12 @@ _C: dict[str, Callable[[str, str], str]] = {
 
 def kernel_name(task: Task) -> str:
     return f"kernel_{task.key}"
+
+
+def _is_late(x: Value) -> bool:
+    """Whether the memory of a node's result is settled only while the node runs."""
+    assert x.op
+    return isinstance(x.op, Append) or not symbols(*x.shape).isdisjoint(x.op.defines())
 
 
 class Steps:
@@ -64,6 +82,7 @@ class Steps:
         self.resets: list[str] = []
         self.steps: list[Step] = []
         self._address: dict[Value, str] = {}
+        self._resized: dict[Value, int] = {}  # The slots of carried values whose shapes vary.
         self._trip = "0"
         self._program(program)
 
@@ -96,8 +115,8 @@ class Steps:
                 self.steps.append(f"{result} = {kept if state else self._at(x)};")
         self.steps += (self._copy(self._at(x), new, x) for x, new in zip(state, after, strict=True))
 
-    def _graph(self, graph: Graph, destinations: Sequence[str | None]) -> None:
-        """Leaves each output at its destination. One that has none keeps its slot."""
+    def _graph(self, graph: Graph, destinations: Sequence[Destination]) -> None:
+        """Leaves each output at its destination."""
         roots: dict[Value, Value] = {}  # For each value defined here, the one whose memory it has.
         last_read: dict[Value, Node | None] = {}
         for node in graph.nodes:
@@ -111,14 +130,10 @@ class Steps:
             root = roots.get(x)
             if root is not None:
                 last_read[root] = None
-            if (
-                destination
-                and root is not None
-                and root not in self._address
-                and root.count == x.count
-            ):
-                self._address[root] = destination
-            elif destination:
+            unplaced = root is not None and root not in self._address and root.count == x.count
+            if isinstance(destination, str) and unplaced and not _is_late(roots[x]):
+                self._address[roots[x]] = destination
+            elif destination is not None:
                 copies.append((destination, x))
         held: dict[Value, int] = {}
         for node in graph.nodes:
@@ -126,7 +141,8 @@ class Steps:
             for x in node.reads() + node.outputs:
                 if x in roots and last_read.get(roots[x], node) is node and roots[x] in held:
                     self.slots.release(held.pop(roots[x]))
-        self.steps += (self._copy(destination, self._at(x), x) for destination, x in copies)
+        for destination, x in copies:
+            self._deliver(destination, x)
         if None not in destinations or self._trip != "0":
             for slot in held.values():
                 self.slots.release(slot)
@@ -137,14 +153,19 @@ class Steps:
             offset = self.size(op.offset * np.dtype(node.output.dtype).itemsize)
             self._address[node.output] = f"({self._at(node.inputs[0])} + {offset})"
             return
-        growing = node.outputs[op.carried :] if isinstance(op, Loop) and op.conditional else []
+        if isinstance(op, Append):
+            x, extra = node.inputs
+            self._address[node.output] = self._at(x)
+            self.steps.append(f"GROW({self._resized[x]}, {self.size(node.output.nbytes)});")
+            self._deliver(f"{self._at(x)} + {self.size(x.nbytes)}", extra)
+            return
         for x in node.outputs:
             if x not in self._address:
-                held[x], self._address[x] = self._allocate(0 if x in growing else x.nbytes)
+                held[x], self._address[x] = self._allocate(0 if _is_late(x) else x.nbytes)
         if isinstance(op, Kernel):
             self._call(node, op)
         elif isinstance(op, Loop):
-            self._loop(node, op, [held[x] for x in growing], used)
+            self._loop(node, op, held, used)
         elif isinstance(op, If):
             results = [self._at(x) for x in node.outputs]
             yes, no = (self._nested(body, results) for body in node.bodies)
@@ -169,9 +190,11 @@ class Steps:
         arguments = ", ".join([*tensors, *map(self.size, op.arguments), self._trip])
         site = self._site(node)
         check = f" CHECK({site});" if op.task.fallible else ""
-        self.steps.append(f"CALL({site}, {kernel_name(op.task)}({arguments}));{check}")
+        count = sum(x.count for x in node.outputs)
+        guard = "" if at_most(1, count) else f"if ({self.size(count)} > 0) "
+        self.steps.append(f"{guard}CALL({site}, {kernel_name(op.task)}({arguments}));{check}")
 
-    def _loop(self, node: Node, loop: Loop, growing: list[int], used: list[bool]) -> None:
+    def _loop(self, node: Node, loop: Loop, slots: dict[Value, int], used: list[bool]) -> None:
         (body,), carried = node.bodies, loop.carried
         trip, self.loops = f"f->trip[{self.loops}]", self.loops + 1
         tests = [] if loop.trips is None else [f"{trip} < {self.size(loop.trips)}"]
@@ -182,47 +205,83 @@ class Steps:
 
         for whole, part in zip(node.inputs[carried:], body.inputs[carried:], strict=True):
             self._address[part] = row(whole, part)
-        rows = body.outputs[carried:]
-        stacked = [
-            row(whole, part) for whole, part in zip(node.outputs[carried:], rows, strict=True)
+        stacks = list(zip(node.outputs[carried:], body.outputs[carried:], strict=True))
+        turn = _Turn([], [], [])
+        if loop.conditional:
+            turn.head.extend(
+                f"GROW({slots[x]}, ({trip} + 1) * {self.size(part.nbytes)});" for x, part in stacks
+            )
+        # A growing stack may move, so nothing may point into it from one trip to the next.
+        rows = {} if loop.conditional else {part: row(whole, part) for whole, part in stacks}
+        values = list(zip(node.inputs[:carried], body.inputs, body.outputs, strict=False))
+        destinations = [
+            self._carry_resized(*value, turn)
+            if loop.resizes(value[1])
+            else self._carry(*value, rows, turn)
+            for value in values
         ]
-        head = [
-            f"GROW({slot}, ({trip} + 1) * {self.size(part.nbytes)});"
-            for slot, part in zip(growing, rows, strict=False)
-        ]
-        # A carried value is a pointer: to its first value, to the row that was just stacked, or
-        # to one of two buffers, which take turns.
-        tail, buffers, destinations = [f"{trip}++;"], [], list[str | None]()
-        for first, x, after in zip(node.inputs[:carried], body.inputs, body.outputs, strict=False):
-            now = self._address[x] = self._pointer()
-            self.steps.append(f"{now} = {self._at(first)};")
-            if after is x or after is first:
-                destinations.append(None)
-            elif after in rows and not loop.conditional:
-                destinations.append(None)
-                tail.insert(0, f"{now} = {stacked[rows.index(after)]};")
-            else:
-                (i, a), (j, b) = self._allocate(x.nbytes), self._allocate(x.nbytes)
-                buffers += [i, j]
-                destinations.append(self._pointer())
-                head.append(f"{destinations[-1]} = {now} == {a} ? {b} : {a};")
-                tail.insert(0, f"{now} = {destinations[-1]};")
         if loop.conditional:
             tests.append(f"*{self._at(body.inputs[0])}")
 
         outer, self._trip = self._trip, trip
-        steps = self._nested(body, [*destinations, *stacked])
+        steps = self._nested(body, [*destinations, *(row(*stack) for stack in stacks)])
         self._trip = outer
-        self.steps += [f"{trip} = 0;", Repeat(" && ".join(tests), [*head, *steps, *tail])]
+        tail = [*turn.tail, *self._resize(loop, body.inputs, body.outputs), f"{trip}++;"]
+        self.steps += self._resize(loop, body.inputs, node.inputs)
+        self.steps += [f"{trip} = 0;", Repeat(" && ".join(tests), [*turn.head, *steps, *tail])]
         if loop.ran is not None:
             self.steps.append(f"{self.size(loop.ran)} = {trip};")
-        for result, x, needed in zip(node.outputs[:carried], body.inputs, used, strict=False):
-            if needed:
-                self.steps.append(self._copy(self._at(result), self._at(x), x))
-        for slot in buffers:
+        for result, x in compress(zip(node.outputs[:carried], body.inputs, strict=False), used):
+            self._deliver(slots[result] if loop.resizes(x) else self._at(result), x)
+        for slot in turn.slots:
             self.slots.release(slot)
 
-    def _nested(self, body: Graph, destinations: Sequence[str | None]) -> list[Step]:
+    def _carry(
+        self, first: Value, x: Value, after: Value, rows: dict[Value, str], turn: _Turn
+    ) -> Destination:
+        """`x` points to its first value, to the row just stacked, or to two buffers in turn."""
+        now = self._address[x] = self._pointer()
+        self.steps.append(f"{now} = {self._at(first)};")
+        if after in rows:
+            turn.tail.append(f"{now} = {rows[after]};")
+        if after in rows or after is x or after is first:
+            return None
+        (i, a), (j, b), following = (
+            self._allocate(x.nbytes),
+            self._allocate(x.nbytes),
+            self._pointer(),
+        )
+        turn.slots.extend((i, j))
+        turn.head.append(f"{following} = {now} == {a} ? {b} : {a};")
+        turn.tail.append(f"{now} = {following};")
+        return following
+
+    def _carry_resized(self, first: Value, x: Value, after: Value, turn: _Turn) -> Destination:
+        """`x` has a slot, which is appended to, or else changes places with another."""
+        self._resized[x], self._address[x] = self._allocate(0)
+        turn.slots.append(self._resized[x])
+        self._deliver(self._resized[x], first)
+        if after.node and isinstance(after.op, Append) and after.node.inputs[0] is x:
+            return None
+        turn.slots.append(self._allocate(0)[0])
+        turn.tail.append(f"swap(f, {self._resized[x]}, {turn.slots[-1]});")
+        return turn.slots[-1]
+
+    def _resize(self, loop: Loop, carried: list[Value], values: list[Value]) -> list[Step]:
+        """Gives the varying extents of `carried` those of `values`, all at once."""
+        pairs = zip(carried[: loop.carried], values, strict=False)
+        extents = {n: m for x, y in pairs for n, m in zip(x.shape, y.shape, strict=True)}
+        new = ", ".join(self.size(extents[n]) for n in loop.varying)
+        sets = "".join(f"{self.size(n)} = n[{k}]; " for k, n in enumerate(loop.varying))
+        return [f"{{ int64_t n[] = {{{new}}}; {sets}}}"] if loop.varying else []
+
+    def _deliver(self, destination: str | int, x: Value) -> None:
+        if isinstance(destination, int):
+            self.steps.append(f"GROW({destination}, {self.size(x.nbytes)});")
+            destination = f"f->slot[{destination}].data"
+        self.steps.append(self._copy(destination, self._at(x), x))
+
+    def _nested(self, body: Graph, destinations: Sequence[Destination]) -> list[Step]:
         outer, self.steps = self.steps, []
         self._graph(body, destinations)
         inner, self.steps = self.steps, outer

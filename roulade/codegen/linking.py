@@ -36,7 +36,7 @@ def link(
         module.write_to_file(str(folder / "kernels.o"))
         objects.append("kernels.o")
     includes = [f"-I{path}" for path in (SOURCES, *headers)]
-    linker = "-Wl,--version-script=visible,-Bsymbolic,--no-undefined,-z,noexecstack"
+    linker = "-Wl,--version-script=visible,-Bsymbolic,--no-undefined,--strip-debug,-z,noexecstack"
     _compile(
         folder, "-O1", "-shared", *includes, linker, "entry.c", *objects, "-lm", "-olibrary.so"
     )

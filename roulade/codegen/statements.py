@@ -144,10 +144,10 @@ class Statements:
         return variable.get()
 
     def integer(self, size: Size) -> Term:
-        def leaf(x: int | Symbol) -> tuple[Term, bool]:
+        def leaf(x: int | Symbol) -> _Bounded:
             if isinstance(x, int):
-                return literal(self.scope, x, "int64"), x >= 0
-            return self.symbols[x], x.interval[0] >= 0
+                return literal(self.scope, x, "int64"), min(x, 1)
+            return self.symbols[x], min(x.interval[0], 1)
 
         return sz.fold(size, leaf, _INTEGER)[0]
 
@@ -158,6 +158,11 @@ class Statements:
     def store(self, memory: Memory, position: Size, term: Term) -> None:
         index, lanes = self._address(position)
         self.add(tirx.BufferStore(memory.buffer, _encoded(term, lanes), [index]))
+
+    def prefetch(self, memory: Memory, position: Size) -> None:
+        """Asks for a line to be brought into the second-level cache. It need not exist."""
+        address = tirx.address_of(tirx.BufferLoad(memory.buffer, [self.integer(position).expr]))
+        self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
 
     def decoded(self, loaded: Any, dtype: str, lanes: int, nodes: int = 1) -> Term:
         if dtype == "bool":
@@ -199,28 +204,34 @@ def _encoded(term: Term, lanes: int) -> Any:
     return replace(term, nodes=0).to(stored_as(term.dtype)).spread(lanes)
 
 
-# Integers, each with whether it is surely not negative, which makes division cheaper.
-_Signed = tuple[Term, bool]
+# An integer with what is known of its sign: it is at least 1, at least 0, or (if < 0) anything.
+_Bounded = tuple[Term, float]
 
 
-def _plain(node: Any) -> Callable[[_Signed, _Signed], _Signed]:
-    return lambda a, b: (a[0].apply(node, b[0]), a[1] and b[1])
+def _plain(node: Any, bound: Callable[[float, float], float] = min) -> Callable[..., _Bounded]:
+    return lambda a, b: (a[0].apply(node, b[0]), bound(a[1], b[1]))
 
 
-def _remainder(a: _Signed, b: _Signed) -> _Signed:
-    rest = a[0].apply(tirx.Mod, b[0])
-    return rest if a[1] else (rest < 0).pick(rest + b[0], rest), True
+def _divisor(b: _Bounded) -> Term:
+    """An extent of 0 leaves nothing to compute, but the bounds of loops are worked out anyway."""
+    return b[0] if b[1] >= 1 else b[0].apply(tirx.Max, 1)
 
 
-def _quotient(a: _Signed, b: _Signed) -> _Signed:
-    return (a[0] if a[1] else a[0] - _remainder(a, b)[0]) / b[0], a[1]
+def _remainder(a: _Bounded, b: _Bounded) -> _Bounded:
+    rest = a[0].apply(tirx.Mod, _divisor(b))
+    return rest if a[1] >= 0 else (rest < 0).pick(rest.apply(tirx.Add, b[0]), rest), 0
 
 
-_INTEGER: Mapping[str, Callable[[_Signed, _Signed], _Signed]] = {
-    "+": _plain(tirx.Add),
+def _quotient(a: _Bounded, b: _Bounded) -> _Bounded:
+    whole = a[0] if a[1] >= 0 else a[0].apply(tirx.Sub, _remainder(a, b)[0])
+    return whole / _divisor(b), min(a[1], 0)
+
+
+_INTEGER: Mapping[str, Callable[..., _Bounded]] = {
+    "+": _plain(tirx.Add, lambda a, b: max(a, b) if min(a, b) >= 0 else -1),
     "*": _plain(tirx.Mul),
     "min": _plain(tirx.Min),
-    "max": lambda a, b: (a[0].apply(tirx.Max, b[0]), a[1] or b[1]),
+    "max": _plain(tirx.Max, max),
     "//": _quotient,
     "%": _remainder,
 }

@@ -6,7 +6,7 @@ all trips at once, and then sliced: a cell's product with its input becomes one 
 
 from .. import ops
 from ..ir import Graph, Loop, Node, Value
-from ..ir.control import is_fence, loop_parts
+from ..ir.control import is_fence, loop_parts, size_symbols
 from ..ir.graph import append, originating
 from ..ir.rewrite import rewrite
 from ..ir.sizes import at_most
@@ -25,16 +25,24 @@ def _hoist_from(node: Node) -> list[Value] | None:
     (body,) = node.bodies
     carried, slices = loop_parts(node)
     unchanged = zip(carried, body.outputs, node.inputs, strict=False)
-    rewrite(body, lambda _: None, {x: first for x, after, first in unchanged if x is after})
+    rewrite(
+        body,
+        lambda _: None,
+        {x: first for x, after, first in unchanged if x is after and x.type == first.type},
+    )
 
     surely_runs = not loop.conditional and at_most(1, loop.trips or 0)
-    inside = set(carried)  # Values that only the body can compute.
+    inside = {*carried, *loop.defines()}  # What only the body can compute.
     stacks = dict(zip(slices, node.inputs[loop.carried :], strict=True))
     nodes, body.nodes = body.nodes, []
     fenced = False
     for inner in nodes:
         reads = inner.reads()
-        movable = not fenced and inside.isdisjoint(reads) and (surely_runs or _harmless(inner))
+        movable = (
+            not fenced
+            and inside.isdisjoint([*reads, *size_symbols(inner)])
+            and (surely_runs or _harmless(inner))
+        )
         if movable and not any(x in stacks for x in reads):
             append(inner)
             continue

@@ -40,7 +40,13 @@ def sink_products(graph: Graph) -> None:
 
 def _sink(node: Node) -> list[Value] | None:
     loop = node.op
-    if not isinstance(loop, Loop) or loop.trips is None or loop.conditional or not loop.carried:
+    if (
+        not isinstance(loop, Loop)
+        or loop.trips is None
+        or loop.conditional
+        or loop.varying
+        or not loop.carried
+    ):
         return None
     (body,) = node.bodies
     state = set(body.outputs[: loop.carried])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from .graph import Node, Op, Type, Value
 from .indexing import is_axis
-from .sizes import Size, Symbol, symbols
+from .sizes import Shape, Size, Symbol, symbols
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Loop(Op):
         return *carried, *stacks
 
     A conditional loop runs forwards and may have no limit. If it has stacks, their length is `ran`.
+    An extent of a carried value may change from trip to trip. It is then one of the symbols in
+    `varying`, which keep their last values after the loop.
     """
 
     trips: Size | None
@@ -27,17 +29,33 @@ class Loop(Op):
     reverse: bool = False
     conditional: bool = False
     ran: Size | None = None
+    varying: Shape = ()
 
     def infer(self, node: Node) -> list[Type]:
         length = self.ran if self.conditional else self.trips
-        types = [value.type for value in node.inputs[: self.carried]]
+        types = [value.type for value in node.bodies[0].inputs[: self.carried]]
         for row in node.bodies[0].outputs[self.carried :]:
             assert length is not None
             types.append(Type((length, *row.shape), row.dtype))
         return types
 
     def defines(self) -> list[Symbol]:
-        return list(symbols(self.ran or 0))
+        return list(symbols(self.ran or 0, *self.varying))
+
+    def resizes(self, carried: Value) -> bool:
+        return any(extent in self.varying for extent in carried.shape)
+
+
+@dataclass(frozen=True)
+class Append(Op):
+    """The next value of a carried tensor, which is that tensor and then another, in its memory."""
+
+    axis: int
+
+    def infer(self, node: Node) -> list[Type]:
+        x, extra = node.inputs
+        shape = (n + extra.shape[k] * (k == self.axis) for k, n in enumerate(x.shape))
+        return [Type(tuple(shape), x.dtype)]
 
 
 @dataclass(frozen=True)

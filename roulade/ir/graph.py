@@ -22,7 +22,7 @@ DTYPES = (
     *("float16", "float32", "float64"),
 )
 
-# What Python's operators do on values. `roulade.ops` fills it in.
+# What Python's operators do on values, and how to make a filled one. `roulade.ops` fills it in.
 OPERATORS: dict[str, Callable[..., Value]] = {}
 
 

@@ -3,25 +3,28 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from .sizes import Shape, Size, Symbol, divide, product, recombine, stride, substitute
+from .sizes import Shape, Size, Symbol, divide, product, recombine, remembered, stride, substitute
 
 Index: TypeAlias = tuple[Size, ...]
 
 
-def axis_symbols(shape: Sequence[Size]) -> list[Symbol]:
-    return [Symbol(f"#{axis}", 0, extent - 1) for axis, extent in enumerate(shape)]
+@remembered
+def axis_symbols(shape: Shape) -> tuple[Symbol, ...]:
+    return tuple(Symbol(f"#{axis}", 0, extent - 1) for axis, extent in enumerate(shape))
 
 
 def is_axis(symbol: Symbol) -> bool:
     return symbol.name.startswith("#") and symbol.low == 0
 
 
-def any_index(shape: Sequence[Size]) -> Index:
+@remembered
+def any_index(shape: Shape) -> Index:
     """The index of an arbitrary element. Index maps are written in terms of it."""
     return tuple(0 if symbol.high == 0 else symbol.size for symbol in axis_symbols(shape))
 
 
-def map_index(index_map: Sequence[Size], shape: Shape, index: Index) -> Index:
+@remembered
+def map_index(index_map: Index, shape: Shape, index: Index) -> Index:
     """Applies a map written for `any_index(shape)` to `index`."""
     values = dict(zip(axis_symbols(shape), index, strict=True))
     return tuple(recombine(substitute(entry, values)) for entry in index_map)

@@ -10,11 +10,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any, TypeAlias
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Interval: TypeAlias = tuple[float, float]
+
+# A graph asks the same few questions about the same few shapes again and again.
+remembered = lru_cache(maxsize=1 << 14)
 
 
 class Canonical:
@@ -48,7 +51,7 @@ class Symbol(Atom):
     def __repr__(self) -> str:
         return self.name
 
-    @property
+    @cached_property
     def size(self) -> Expr:
         return Expr({(self,): 1})
 
@@ -86,9 +89,12 @@ class Expr(Canonical):
         self.terms = {m: terms[m] for m in sorted(terms, key=lambda m: (-len(m), texts[m]))}
         self.key = "+".join(f"{factor}*{texts[m]}" for m, factor in self.terms.items())
         self.atoms = frozenset(atom for monomial in terms for atom in monomial)
-        self.symbols = frozenset().union(*(atom.symbols for atom in self.atoms))
-        ranges = [reduce(_times, [(c, c), *(a.interval for a in m)]) for m, c in terms.items()]
-        self.interval = sum(low for low, _ in ranges), sum(high for _, high in ranges)
+        self.symbols = frozenset().union(*[atom.symbols for atom in self.atoms])
+
+    @cached_property
+    def interval(self) -> Interval:  # type: ignore[override]
+        ranges = [reduce(_times, [(c, c), *(a.interval for a in m)]) for m, c in self.terms.items()]
+        return sum(low for low, _ in ranges), sum(high for _, high in ranges)
 
     def __repr__(self) -> str:
         parts = (
@@ -100,18 +106,12 @@ class Expr(Canonical):
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
             return NotImplemented
-        return _polynomial([*self.terms.items(), *terms(other).items()]) if other else self
+        return _sum(self, other) if other else self
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
             return NotImplemented
-        if other == 1:
-            return self
-        return _polynomial(
-            (tuple(sorted(m + n, key=lambda atom: atom.key)), c * d)
-            for m, c in self.terms.items()
-            for n, d in terms(other).items()
-        )
+        return self if other == 1 else _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -216,9 +216,12 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
 
 
 def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
+    if isinstance(size, int):
+        return size
     return int(fold(size, lambda x: x if isinstance(x, int) else values[x], ALGEBRA))
 
 
+@remembered
 def stride(size: Size, symbol: Symbol) -> Size | None:
     """How much `size` grows when `symbol` grows by one, or None if that varies."""
     step: Size = 0
@@ -231,6 +234,7 @@ def stride(size: Size, symbol: Symbol) -> Size | None:
     return step
 
 
+@remembered
 def recombine(size: Size) -> Size:
     """Cancels `a // b * b + a % b`, which a reshape followed by its inverse leaves behind."""
     if isinstance(size, int) or not any(_is(atom, "%") for atom in size.atoms):
@@ -243,7 +247,7 @@ def recombine(size: Size) -> Size:
     return min(size, expanded, key=lambda s: key(s).count("//(") + key(s).count("%("))
 
 
-@lru_cache(maxsize=1 << 16)
+@remembered
 def divide(a: Size, b: Size) -> tuple[Size, Size]:
     """`divmod`, with all that the ranges allow taken out of the division."""
     if isinstance(a, int) and isinstance(b, int):
@@ -252,7 +256,7 @@ def divide(a: Size, b: Size) -> tuple[Size, Size]:
         quotient, remainder = divide(-a, -b)
         return quotient, -remainder
     whole, rest = _long_division(a, b)
-    if at_most(0, rest) and at_most(rest, b - 1):
+    if rest == 0 or (at_most(0, rest) and at_most(rest, b - 1)):
         return whole, rest
     if at_most(b, rest) and at_most(rest, 2 * b - 1):
         return whole + 1, rest - b
@@ -288,7 +292,7 @@ def _long_division(a: Size, b: Size) -> tuple[Size, Size]:
     return whole, a
 
 
-@lru_cache(maxsize=1 << 16)
+@remembered
 def _nonnegative(size: Size) -> bool:
     low, high = interval(size)
     if low >= 0 or high < 0 or isinstance(size, int):
@@ -318,6 +322,20 @@ def _nonnegative(size: Size) -> bool:
         )
     needed = all if rising == (atom.operator == "min") else any
     return needed(map(holds, (atom.a, atom.b)))
+
+
+@remembered
+def _sum(a: Size, b: Size) -> Size:
+    return _polynomial([*terms(a).items(), *terms(b).items()])
+
+
+@remembered
+def _product(a: Size, b: Size) -> Size:
+    return _polynomial(
+        (tuple(sorted(m + n, key=lambda atom: atom.key)), c * d)
+        for m, c in terms(a).items()
+        for n, d in terms(b).items()
+    )
 
 
 def _polynomial(parts: Iterable[tuple[Monomial, int]]) -> Size:

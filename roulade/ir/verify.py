@@ -29,10 +29,13 @@ def verify(graph: Graph, visible: set[Value] | None = None) -> None:
 
 def _verify_loop(node: Node, loop: Loop) -> None:
     (body,) = node.bodies
-    carried = _types(node.inputs[: loop.carried])
     slices = [Type(x.shape[1:], x.dtype) for x in node.inputs[loop.carried :]]
-    assert _types(body.inputs) == carried + slices, "a loop's inputs do not fit its body"
-    assert _types(body.outputs[: loop.carried]) == carried, "a carried value changes type"
+    assert _types(body.inputs[loop.carried :]) == slices, "a loop's slices do not fit its body"
+    for x, *others in zip(body.inputs[: loop.carried], node.inputs, body.outputs, strict=False):
+        for other in others:
+            pairs = zip(x.shape, other.shape, strict=True)
+            same = all(own == given or own in loop.varying for own, given in pairs)
+            assert same and x.dtype == other.dtype, "a carried value changes type"
 
 
 def _types(values: list[Value]) -> list[Type]:

@@ -20,7 +20,7 @@ from ..ir.indexing import broadcast_index
 from . import scalar
 from .primitive import Kind, Primitive, constant
 from .terms import Scope, Term, is_float
-from .views import base_of, broadcast_shapes, broadcast_to, reshape, view
+from .views import base_of, broadcast_shapes, broadcast_to, full, reshape, view
 
 
 class Function(NamedTuple):
@@ -274,4 +274,4 @@ absolute, sqrt, floor = partial(apply, "abs"), partial(apply, "sqrt"), partial(a
 exp, log, erf = partial(apply, "exp"), partial(apply, "log"), partial(apply, "erf")
 tanh, sigmoid = partial(apply, "tanh"), partial(apply, "sigmoid")
 
-OPERATORS.update({name: partial(apply, name) for name in FUNCTIONS})
+OPERATORS.update({name: partial(apply, name) for name in FUNCTIONS}, full=full)

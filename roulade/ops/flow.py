@@ -5,7 +5,7 @@ from itertools import count
 from typing import TypeAlias
 
 from ..errors import ModelError, UnsupportedError
-from ..ir import Graph, If, Loop, Measure, Size, Symbol, Type, Value, building, emit
+from ..ir import Graph, If, Loop, Measure, Shape, Size, Symbol, Type, Value, building, emit
 from ..ir.sizes import symbols
 from .checks import require_equal
 from .elementwise import as_value, cast
@@ -15,7 +15,6 @@ from .views import known, reshape, select, unsqueeze
 # From the carried values and this trip's slices, to the next carried values and this trip's rows.
 Step: TypeAlias = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
 
-_CARRYING = "one trip of a loop and the next carry"
 _serial = count()
 
 
@@ -31,9 +30,9 @@ def scan(
         require_equal(x.shape[0], trips, f"a loop of {trips} trips cannot scan {x.type}")
     if trips == 1:
         after, rows = step(list(carried), [select(x, 0, 0) for x in sliced])
-        return _fitted(after, carried, _CARRYING), [unsqueeze(row, 0) for row in rows]
-    body = _body(step, carried, [Type(x.shape[1:], x.dtype) for x in sliced])
-    results = emit(Loop(trips, len(carried), reverse), [*carried, *sliced], [body])
+        return list(after), [unsqueeze(row, 0) for row in rows]
+    body, varying = _body(step, carried, [Type(x.shape[1:], x.dtype) for x in sliced])
+    results = emit(Loop(trips, len(carried), reverse, varying=varying), [*carried, *sliced], [body])
     return results[: len(carried)], results[len(carried) :]
 
 
@@ -61,10 +60,12 @@ def while_loop(
 
     zero = constant(0, "int64")
     first = [goes_on(start, zero), zero, *carried]
-    body = _body(counted, first, [])
+    body, varying = _body(counted, first, [])
     ran = _fresh() if len(body.outputs) > len(first) else None
     trips = None if isinstance(limit, Value) else limit
-    results = emit(Loop(trips, len(first), conditional=True, ran=ran), first, [body])
+    results = emit(
+        Loop(trips, len(first), conditional=True, ran=ran, varying=varying), first, [body]
+    )
     return results[2 : len(first)], results[len(first) :]
 
 
@@ -79,8 +80,12 @@ def cond(
     with building(first):
         first.outputs = list(yes())
     with building(second):
-        second.outputs = _fitted(no(), first.outputs, "the branches of a condition give")
-    _check_contained(first)
+        second.outputs = list(no())
+    _check_alike(second.outputs, first.outputs, "the branches of a condition give")
+    if any(x.shape != y.shape for x, y in zip(first.outputs, second.outputs, strict=True)):
+        shapes = f"{first.outputs} and {second.outputs}"
+        raise UnsupportedError(f"the branches of a condition give different shapes: {shapes}")
+    _check_contained(first, first.outputs)
     return emit(If(), [condition], [first, second])
 
 
@@ -101,25 +106,34 @@ def _scalar(condition: Value) -> Value:
     return reshape(cast(condition, "bool"), ())
 
 
-def _body(step: Step, carried: Sequence[Value], slices: Sequence[Type]) -> Graph:
-    body = Graph([Value(*type_) for type_ in (*(x.type for x in carried), *slices)])
-    with building(body):
-        after, rows = step(body.inputs[: len(carried)], body.inputs[len(carried) :])
-        body.outputs = [*_fitted(after, carried, _CARRYING), *rows]
-    _check_contained(body)
-    return body
+def _body(step: Step, carried: Sequence[Value], slices: Sequence[Type]) -> tuple[Graph, Shape]:
+    """A loop's body, and the extents that change from trip to trip, each of which takes a retry."""
+    types, varying = [x.type for x in carried], list[Size]()
+    while True:
+        body = Graph([Value(*type_) for type_ in (*types, *slices)])
+        with building(body):
+            after, rows = step(body.inputs[: len(types)], body.inputs[len(types) :])
+        _check_alike(after, carried, "one trip of a loop and the next carry")
+        found = len(varying)
+        for k, new in enumerate(after):
+            pairs = zip(types[k].shape, new.shape, strict=True)
+            shape = tuple(n if n == m or n in varying else _fresh() for n, m in pairs)
+            varying += (n for n in shape if n not in types[k].shape)
+            types[k] = Type(shape, new.dtype)
+        if len(varying) == found:
+            body.outputs = [*after, *rows]
+            _check_contained(body, rows, varying)
+            return body, tuple(varying)
 
 
-def _fitted(values: Sequence[Value], like: Sequence[Value], what: str) -> list[Value]:
+def _check_alike(values: Sequence[Value], like: Sequence[Value], what: str) -> None:
     if [x.dtype for x in values] != [x.dtype for x in like]:
         raise ModelError(f"{what} different types: {list(like)} and {list(values)}")
-    for x, y in zip(values, like, strict=True):
-        if x.shape != y.shape:
-            raise UnsupportedError(f"{what} tensors of different shapes: {y.type} and {x.type}")
-    return list(values)
+    if [x.rank for x in values] != [x.rank for x in like]:
+        raise UnsupportedError(f"{what} different ranks: {list(like)} and {list(values)}")
 
 
-def _check_contained(body: Graph) -> None:
-    inner = {symbol for node in body.nodes for symbol in node.op.defines()}
-    if any(not inner.isdisjoint(symbols(*x.shape)) for x in body.outputs):
+def _check_contained(body: Graph, results: Sequence[Value], varying: Sequence[Size] = ()) -> None:
+    inner = {*symbols(*varying), *(symbol for node in body.nodes for symbol in node.op.defines())}
+    if any(not inner.isdisjoint(symbols(*x.shape)) for x in results):
         raise UnsupportedError("a size that depends on data cannot leave its loop or branch")

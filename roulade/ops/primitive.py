@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import UnsupportedError
 from ..ir import DTYPES, Index, Node, Op, Shape, Size, Value
 from ..ir.control import size_symbols
+from ..ir.graph import OPERATORS
 from .terms import Scope, Term
 
 # A constant result may be this large even if its operands are smaller.
@@ -53,6 +54,8 @@ class Primitive(Op):
         return False
 
     def simplify(self, node: Node) -> Sequence[Value] | None:
+        if 0 in node.output.shape and self.kind is not Kind.FREE:
+            return [OPERATORS["full"](node.output.shape, 0, node.output.dtype)]
         arrays = [value.data for value in node.inputs if value.data is not None]
         if len(arrays) < len(node.inputs) or size_symbols(node):
             return None

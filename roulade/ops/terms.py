@@ -128,11 +128,15 @@ class Term:
         return self.apply(tirx.EQ, other, dtype="bool")
 
     def _wrapping(self, node: Any, other: Operand) -> Term:
-        """TVM promises LLVM that signed integers do not overflow. In a model they may."""
-        if not is_signed(self.dtype):
+        """TVM promises LLVM that wide integers do not overflow, and in a model they may.
+
+        They cannot at twice the width, which LLVM takes back once it sees the result cut.
+        """
+        if is_float(self.dtype) or bits(self.dtype) < 32:
             return self.apply(node, other)
-        unsigned = f"u{self.dtype}"
-        return self.to(unsigned).apply(node, self.like(other).to(unsigned)).to(self.dtype)
+        width = bits(self.dtype)
+        a, b = (x.to(f"int{width}").to(f"int{2 * width}") for x in (self, self.like(other)))
+        return a.apply(node, b).to(self.dtype)
 
     def __add__(self, other: Operand) -> Term:
         return self._wrapping(tirx.Add, other)

@@ -51,7 +51,7 @@ class View(Primitive):
         return [Type(self.shape, node.inputs[0].dtype)]
 
     def at(self, index: Index) -> Index:
-        return map_index(self.source, self.shape, index)
+        return map_index(self.source, self.shape, tuple(index))
 
     def element(self, node: Node, index: Index, scope: Scope) -> Term:
         return scope.read(node.inputs[0], self.at(index))
@@ -218,13 +218,18 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
     return tuple(
-        min((n for n in column if n != 1), key=lambda n: not isinstance(n, int), default=1)
-        for column in columns
+        min((n for n in column if n != 1), key=_complexity, default=1) for column in columns
     )
+
+
+def _complexity(extent: Size) -> int:
+    return 0 if isinstance(extent, int) else len(sz.key(extent))
 
 
 def broadcast_to(x: Value, shape: Iterable[Size]) -> Value:
     shape = tuple(shape)
+    if shape == x.shape:
+        return x
     message = f"the shape {list(x.shape)} cannot be broadcast to {list(shape)}"
     require(x.rank, len(shape), message)
     extra = len(shape) - x.rank

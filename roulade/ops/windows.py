@@ -15,7 +15,7 @@ from .elementwise import cast
 from .joins import pad
 from .products import contract
 from .reductions import identity, max_of, sum_of, widened
-from .views import flip, full, move_axis, reshape, slice_axis, swap_axes, transpose, unsqueeze, view
+from .views import flip, full, move_axis, narrow, reshape, swap_axes, transpose, unsqueeze, view
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def conv_transpose(
         gaps = [(0, 0)] * (axis + 1) + [(0, stride - 1)]
         spread = pad(unsqueeze(x, axis + 1), gaps)
         x = reshape(spread, (*x.shape[:axis], extent * stride, *x.shape[axis + 1 :]))
-        x = slice_axis(x, axis, 0, (extent - 1) * stride + 1)
+        x = narrow(x, axis, 0, (extent - 1) * stride + 1)
         reach = (window.size[k] - 1) * window.dilation[k]
         widths.append((reach - window.padding[k][0], reach - window.padding[k][1]))
     inputs, each, *size = weight.shape

@@ -57,8 +57,11 @@ class Task:
 
     @property
     def flops(self) -> int:
-        work = (n.op.flops(n) for n in self.graph.nodes if isinstance(n.op, Primitive))
-        return self.typical(sum(work))
+        return self.typical(self._work)
+
+    @cached_property
+    def _work(self) -> Size:
+        return sum(n.op.flops(n) for n in self.graph.nodes if isinstance(n.op, Primitive))
 
     @property
     def nbytes(self) -> int:

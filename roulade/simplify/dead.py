@@ -29,7 +29,7 @@ def _has_effect(node: Node) -> bool:
 
 
 def _trim_loop(node: Node, loop: Loop, live: set[Value | Symbol]) -> None:
-    if live.isdisjoint(loop.defines()):
+    if live.isdisjoint(symbols(loop.ran or 0)):
         node.op = replace(loop, ran=None)
     _trim_results(node, [k < loop.carried or x in live for k, x in enumerate(node.outputs)], live)
     (body,) = node.bodies

@@ -53,6 +53,12 @@ static int grow(frame *f, slot *s, int64_t bytes) {
   return 1;
 }
 
+static inline void swap(frame *f, int a, int b) {
+  slot held = f->slot[a];
+  f->slot[a] = f->slot[b];
+  f->slot[b] = held;
+}
+
 #define BLOCK static __attribute__((noinline)) int
 #define NEED(k, n) f->slot[k].bytes = most(f->slot[k].bytes, n)
 #define GROW(k, n) if ((n) >= f->slot[k].bytes && !grow(f, &f->slot[k], (n) + 1)) return 0

@@ -1,0 +1,29 @@
+"""Imports go one way."""
+
+import ast
+from importlib.util import resolve_name
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+ORDER = ["errors", "runtime", "ir", "ops", "codegen", "frontend", "simplify", "controlflow"]
+ORDER += ["partition", "schedules", "scheduler", "backend", "pipeline", "compiler", "__init__"]
+
+
+def imports(path):
+    package = ".".join(path.relative_to(ROOT).parent.parts)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}".split(".") for alias in node.names)
+
+
+def test_a_folder_imports_only_from_those_before_it():
+    for path in ROOT.glob("roulade/**/*.py"):
+        own = path.relative_to(ROOT / "roulade").with_suffix("").parts
+        for first, *rest in imports(path):
+            if first == "roulade":
+                assert ORDER.index(rest[0]) <= ORDER.index(own[0]), f"{path} imports {rest}"
+            elif first in ("torch", "onnx"):
+                assert own[:2] == ("frontend", first), f"{path} imports {first}"
