@@ -11,7 +11,7 @@ from ....ir import sizes as sz
 from ..importer import Body
 from ..knowledge import current, in_loop, known_size, measured
 from ..registry import Anything, Appended, Item, Stacked, converts, tensor
-from ..tensors import array_of
+from ..tensors import CODES, array_of
 from .growth import Grown, Growth
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ def loop(
 
     if limit is not None and sz.at_most(_ENDLESS, known_size(limit) or 0):
         limit = None
-    start = ops.constant(True) if condition is None else condition
+    start = ops.constant(True) if condition is None else ops.cast(condition, "bool")
     repeat = partial(_repeat, limit=limit, start=start, stays_true=_stays_true(body))
     growths: dict[int, Growth] = {}
     while True:
@@ -191,7 +191,8 @@ def _stays_true(body: Body) -> bool:
             continue
         if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
             return bool(array_of(node.attribute[0].t).all())
-        if node.op_type not in ("Identity", "Cast") or node.domain or not node.input:
+        to_bool = node.op_type == "Cast" and [a.i for a in node.attribute] == [CODES["bool"]]
+        if not (to_bool or node.op_type == "Identity") or node.domain or not node.input:
             return False
         name = node.input[0]
     if name in (entry.name for entry in graph.input):
