@@ -31,7 +31,7 @@ package: $(VENV)/installed
 # Without its dependencies, OpenVINO leaves its telemetry package out.
 bench: $(VENV)/installed
 	$(BIN)/pip install -q --no-deps openvino
-	$(BIN)/python benchmarks/recurrent.py
+	$(BIN)/python benchmarks/speed.py
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/operators.py > docs/operators.md

@@ -18,7 +18,7 @@ TURN_SECONDS = 0.4
 
 
 def side_by_side(folder, engines, rounds):
-    """For each engine, its median seconds in each round and its largest error.
+    """For each engine, its median seconds in each round and its largest error over 1 + |y|.
 
     An engine is the arguments of `open_engine`. `folder` holds input.npy and expected.npy.
     """
@@ -76,7 +76,8 @@ def first_output(result):
 
 def serve(folder, *engine):
     run = open_engine(np.load(Path(folder, "input.npy")), *engine)
-    print(np.abs(first_output(run()) - np.load(Path(folder, "expected.npy"))).max(), flush=True)
+    expected = np.load(Path(folder, "expected.npy"))
+    print((np.abs(first_output(run()) - expected) / (1 + np.abs(expected))).max(), flush=True)
     for _ in sys.stdin:
         run()
         times, end = [], time.perf_counter() + TURN_SECONDS

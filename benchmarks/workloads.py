@@ -1,4 +1,4 @@
-"""The recurrent models that speed is measured on. Their time does not depend on their weights."""
+"""The models that speed is measured on. Their time does not depend on their weights."""
 
 import torch
 from torch import nn
@@ -37,8 +37,40 @@ class NormalisedLstm(nn.Module):
         return torch.stack(history)
 
 
+class Published(nn.Module):
+    """An architecture from `transformers`, which gives its last hidden state."""
+
+    def __init__(self, kind, **config):
+        import transformers
+
+        super().__init__()
+        self.net = transformers.AutoModel.from_config(
+            transformers.AutoConfig.for_model(kind, **config)
+        )
+
+    def forward(self, x):
+        return self.net(x).last_hidden_state
+
+
+def resnet():
+    """Its norms have seen an input, or random weights would give activations of any size."""
+    model = Published("resnet")
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1
+            nn.init.constant_(module.weight, 0.2)
+    with torch.no_grad():
+        model(torch.randn(2, 3, 224, 224))
+    return model
+
+
+def minilm():
+    sizes = {"hidden_size": 384, "intermediate_size": 1536}
+    return Published("bert", num_hidden_layers=6, num_attention_heads=12, **sizes)
+
+
 # Name: how to make the model, and its input's time, batch and features.
-WORKLOADS = {
+RECURRENT = {
     "rnnt-encoder": (SpeechEncoder, (316, 1, 240)),
     "lstm-1024": (lambda: nn.LSTM(240, 1024, 2), (316, 1, 240)),
     "lstm-512": (lambda: nn.LSTM(256, 512), (128, 2, 256)),
@@ -48,10 +80,12 @@ WORKLOADS = {
     "lstm-batch-32": (lambda: nn.LSTM(256, 256, 2), (64, 32, 256)),
     "layernorm-lstm": (lambda: NormalisedLstm(128, 256), (100, 1, 128)),
 }
+WORKLOADS = RECURRENT | {"resnet-50": (resnet, (1, 3, 224, 224)), "minilm": (minilm, (1, 128))}
 
 
 def workload(name):
     """A model and its input, the same in every process."""
     make, shape = WORKLOADS[name]
     torch.manual_seed(0)
-    return make().eval().requires_grad_(False), torch.randn(shape)
+    model = make().eval().requires_grad_(False)
+    return model, torch.randint(30000, shape) if make is minilm else torch.randn(shape)

@@ -6,9 +6,9 @@ all lanes, or a gather. No alignment is assumed beyond that of the dtype.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from tvm import tirx
 
@@ -24,7 +24,8 @@ class Divergent(Exception):
         self.cut = cut
 
 
-class Memory(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Memory:
     buffer: Any
     dtype: str
 
@@ -55,6 +56,7 @@ class Statements:
         self.ramps: dict[Symbol, Size] = {}  # What counts up across the lanes, and from where.
         self.width = 1
         self.gathers = 0  # Loads and stores so far whose lanes are not neighbours.
+        self.touched: list[tuple[Memory, Size]] = []  # Where all the others began.
         self._serial = count()
 
     def add(self, statement: Any) -> None:
@@ -152,11 +154,11 @@ class Statements:
         return sz.fold(size, leaf, _INTEGER)[0]
 
     def load(self, memory: Memory, position: Size) -> Term:
-        index, lanes = self._address(position)
+        index, lanes = self._address(memory, position)
         return self.decoded(tirx.BufferLoad(memory.buffer, [index]), memory.dtype, lanes, nodes=4)
 
     def store(self, memory: Memory, position: Size, term: Term) -> None:
-        index, lanes = self._address(position)
+        index, lanes = self._address(memory, position)
         self.add(tirx.BufferStore(memory.buffer, _encoded(term, lanes), [index]))
 
     def prefetch(self, memory: Memory, position: Size) -> None:
@@ -177,10 +179,11 @@ class Statements:
         found = [step for step in steps if step is not None]
         return sum(found) if len(found) == len(steps) else None
 
-    def _address(self, position: Size) -> tuple[Any, int]:
+    def _address(self, memory: Memory, position: Size) -> tuple[Any, int]:
         step = self.step(position)
         if step in (0, 1):
             first = sz.substitute(position, self.ramps)
+            self.touched.append((memory, first))
             return (
                 (self._ramp(first, self.width), self.width)
                 if step

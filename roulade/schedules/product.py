@@ -5,30 +5,30 @@ holds all four gates of some cells of an LSTM, and a constant weight is packed p
 unit of work is a panel times a `block` of rows: it is summed `rows` at a time in registers, `depth`
 terms at a time, into a tile on the stack, and the maps then read the tile.
 
+A panel may be stored as several `streams`, since a core reads faster from a few places than from
+one. The next panel, and the maps' operands, may be fetched while the sum runs.
+
 Columns that do not fill a vector are not padded: the last vector moves back to end at the end.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 import numpy as np
 
 from ..codegen import Builder, Target
-from ..codegen.statements import Divergent, Memory, Variable
-from ..ir import Index, Size, Symbol
+from ..ir import Size, Symbol
 from ..ir.indexing import any_index, unflatten
-from ..ir.sizes import ceildiv, minimum, product, stride
+from ..ir.sizes import product, stride
 from ..ops.products import Contract
-from ..ops.terms import Term, literal
 from ..ops.views import position
 from ..partition import Task
-from .loops import shared
 from .template import Knobs, Template
+from .tiles import Tiles
 
 _TILE_BYTES = 1 << 17  # The most stack that a tile takes.
+_CACHE_BYTES = 1 << 19  # What a core may expect to find again in its own cache.
 
 
 class Product(Template):
@@ -60,24 +60,20 @@ class Product(Template):
                 break
         return product(shape)
 
-    def space(self) -> dict[str, list[int]]:
-        m, run = self.task.typical(self.m), self.task.typical(self.run)
-        vectors = -(-self.task.typical(self.columns) // self.lanes)
-        most = max(1, min(vectors, self.target.registers // 2 // self.task.parts))
-        return super().space() | {
+    def choices(self) -> dict[str, list[int]]:
+        m, k, run, columns = map(self.task.typical, (self.m, self.k, self.run, self.columns))
+        most = min(-(-columns // self.lanes), self.target.registers // 2 // self.task.parts)
+        packed = self.task.packed is not None
+        return super().choices() | {
             "rows": list(range(1, max(1, min(m, self.target.registers - 4)) + 1)),
-            "vectors": list(range(1, most + 1)),
+            "vectors": list(range(1, max(1, most) + 1)),
             "block": [n for n in (1, 2, 4, 8, 16, 32, 64) if n == 1 or n < 2 * m],  # In `rows`.
-            "depth": [
-                0,
-                *(
-                    n
-                    for n in (32, 64, 128, 256, 512, 1024)
-                    if n < self.task.typical(self.k) and n < 2 * run
-                ),
-            ],
+            "depth": [0, *(n for n in (64, 128, 256, 512, 1024) if n < min(k, 2 * run) and m > 1)],
             "unroll": [n for n in (1, 2, 4) if self.run % n == 0],
-            "rows_first": [0, 1] if m > 1 else [0],
+            "rows_first": [0, 1] if m > 1 else [0],  # Whether a block meets all panels in a row.
+            "streams": [1, 2, 3, 4, 8] if packed else [1],
+            "fetch_weights": [0, 1] if packed else [0],
+            "fetch_maps": [0, 1],
         }
 
     def valid(self, knobs: Knobs) -> bool:
@@ -86,21 +82,42 @@ class Product(Template):
         rows, vectors = knobs["rows"], knobs["vectors"] * self.task.parts
         # A single row of many parts may spill, as there is nothing smaller.
         fits = rows * vectors + min(rows, vectors) + 1 <= self.target.registers
-        small = knobs["block"] * rows * vectors * self.target.vector_bytes <= _TILE_BYTES
-        useful = (knobs["block"] // 2) * rows < max(1, self.task.typical(self.m))
-        return (fits or rows == knobs["vectors"] == 1) and small and useful
-
-    def default(self) -> Knobs:
-        space, typical = self.space(), self.task.typical
-        base = super().default() | {"block": 1, "depth": 0, "unroll": 1, "rows_first": 0}
-        tiles = [base | {"rows": r, "vectors": v} for r in space["rows"] for v in space["vectors"]]
-        knobs = min(filter(self.valid, tiles), key=lambda tile: self.features(tile)["cycles"])
-        # The smaller operand is the one to read again and again.
-        knobs["rows_first"] = int(typical(self.m) > typical(self.columns) * self.task.parts)
-        blocks = [knobs | {"block": n} for n in space["block"] if n <= 4]
-        return min(
-            filter(self.valid, blocks), key=lambda k: (self.features(k)["cycles"], -k["block"])
+        height = rows * (knobs["block"] if knobs["depth"] else 1)
+        return (
+            (fits or rows == knobs["vectors"] == 1)
+            and height * vectors * self.target.vector_bytes <= _TILE_BYTES
+            and knobs["block"] // 2 * rows < max(1, self.task.typical(self.m))
+            and vectors % knobs["streams"] == 0
         )
+
+    def guess(self) -> Knobs:
+        space, (m, k, n) = self.space(), map(self.task.typical, (self.m, self.k, self.columns))
+        knobs = {name: values[0] for name, values in space.items()} | super().guess()
+
+        def best(options: Iterable[Knobs]) -> Knobs:
+            """The first of those that take the fewest cycles, give or take."""
+            valid = [knobs | option for option in options if self.valid(knobs | option)]
+            cycles = [self.features(option)["cycles"] for option in valid]
+            return next(o for o, c in zip(valid, cycles, strict=True) if c <= 1.01 * min(cycles))
+
+        knobs = best(
+            {"rows": r, "vectors": v} for v in space["vectors"][::-1] for r in space["rows"]
+        )
+        # The smaller operand is the one to read again and again.
+        knobs["rows_first"] = int(m > n * self.task.parts)
+        fitting = _CACHE_BYTES // 4 // max(1, k * knobs["rows"] * self.itemsize)
+        knobs = best({"block": b} for b in space["block"][::-1] if b <= max(1, min(fitting, 16)))
+        knobs["fetch_maps"] = 1
+        weight_bytes = self.task.typical(self.node.inputs[1].nbytes)
+        if self.task.packed is None or (
+            self.task.looped and weight_bytes <= _CACHE_BYTES * knobs["threads"]
+        ):
+            return knobs
+        if m < 2 * knobs["rows"]:  # Each weight is used once or so: all depends on reading them.
+            return best({"streams": streams} for streams in (4, 3, 2, 1))
+        return knobs | {
+            "fetch_weights": int(not knobs["rows_first"] or weight_bytes > _CACHE_BYTES)
+        }
 
     def features(self, knobs: Knobs) -> dict[str, float]:
         batch, m, k, columns = map(self.task.typical, (self.batch, self.m, self.k, self.columns))
@@ -128,10 +145,16 @@ class Product(Template):
         }
 
     def layout(self, knobs: Knobs) -> tuple[int, ...]:
-        return self.task.parts, knobs["vectors"], self.lanes, len(self.batch_shape)
+        return (
+            self.task.parts,
+            knobs["vectors"],
+            knobs["streams"],
+            self.lanes,
+            len(self.batch_shape),
+        )
 
     def pack(self, knobs: Knobs, weight: np.ndarray) -> Iterator[np.ndarray]:
-        """[batch, panel, term, part, vector, lane]."""
+        """[batch, panel, stream, term, the stream's share of the panel's columns]."""
         batch, k, columns = map(self.task.typical, (self.batch, self.k, self.columns))
         span = knobs["vectors"] * self.lanes
         for matrix in weight.reshape(batch, k, -1):
@@ -140,187 +163,10 @@ class Product(Template):
                     np.arange(first, first + span, self.lanes), columns - self.lanes
                 )
                 starts = np.add.outer(np.arange(self.task.parts) * columns, starts)
-                yield matrix[:, np.add.outer(starts, np.arange(self.lanes)).ravel()]
+                panel = np.add.outer(starts, np.arange(self.lanes)).reshape(knobs["streams"], -1)
+                yield from (matrix[:, stream] for stream in panel)
 
     def write(self, code: Builder, knobs: Knobs) -> None:
         narrow = knobs | {"vectors": 1, "rows": 1, "unroll": 1}
-        wide, scalar = _Loops(self, code, knobs, self.lanes), _Loops(self, code, narrow, 1)
+        wide, scalar = Tiles(self, code, knobs, self.lanes), Tiles(self, code, narrow, 1)
         code.if_at_most(self.lanes, self.columns, wide.write, scalar.write)
-
-
-@dataclass
-class _Loops:
-    shape: Product
-    code: Builder
-    knobs: Knobs
-    lanes: int
-
-    @property
-    def tile_width(self) -> int:
-        return self.shape.task.parts * self.knobs["vectors"] * self.lanes
-
-    @property
-    def panels(self) -> Size:
-        return ceildiv(self.shape.columns, self.knobs["vectors"] * self.lanes)
-
-    def write(self) -> None:
-        shape, code, knobs = self.shape, self.code, self.knobs
-        block = knobs["rows"] * knobs["block"]
-        blocks = ceildiv(shape.m, block)
-        grid = (
-            shape.batch,
-            *((blocks, self.panels) if knobs["rows_first"] else (self.panels, blocks)),
-        )
-        with shared(code, product(grid), knobs["threads"], alternate=True) as unit:
-            place = [
-                code.name(i, 0, n - 1) for i, n in zip(unflatten(unit, grid), grid, strict=True)
-            ]
-            batch, index, panel = place if knobs["rows_first"] else (place[0], place[2], place[1])
-            first = index * block
-            count = minimum(block, shape.m - first)
-            count = count if isinstance(count, int) else code.name(count, 1, block)
-            tile = code.stack(shape.dtype, block * self.tile_width)
-            self._sum(_Unit(batch, panel, first, count, tile))
-            self._finish(_Unit(batch, panel, first, count, tile))
-
-    def _start(self, panel: Size, vector: Size) -> Size:
-        """The first column of a vector, within its part."""
-        first = (panel * self.knobs["vectors"] + vector) * self.lanes
-        return minimum(first, self.shape.columns - self.lanes)
-
-    def _sum(self, unit: "_Unit") -> None:
-        code, depth, run = self.code, self.knobs["depth"], self.shape.run
-        outers = self.shape.k // run
-        if not depth:
-            self._by_rows(unit, (0, outers), (0, run))
-            return
-        with code.loop(unit.count * self.tile_width // self.lanes) as i, self._lanes() as (_, lane):
-            code.store(unit.tile, i * self.lanes + lane, literal(code, 0, self.shape.dtype))
-        with code.loop(outers) as outer, code.loop(ceildiv(run, depth)) as i:
-            self._by_rows(unit, (outer, 1), (i * depth, minimum(depth, run - i * depth)))
-
-    def _by_rows(self, unit: "_Unit", outers: tuple[Size, Size], terms: tuple[Size, Size]) -> None:
-        code, rows, m = self.code, self.knobs["rows"], self.shape.m
-        add = partial(self._accumulate, unit, outers, terms)
-        with code.loop(unit.count // rows) as i:
-            add(i * rows, rows)
-        left = unit.count % rows
-        if isinstance(m, int):
-            if m % rows:
-                code.if_at_most(1, left, partial(add, unit.count - m % rows, m % rows))
-            return
-        for size in (1 << bit for bit in range((rows - 1).bit_length())):
-            code.if_at_most(
-                size, left % (2 * size), partial(add, unit.count - left % (2 * size), size)
-            )
-
-    def _accumulate(
-        self,
-        unit: "_Unit",
-        outers: tuple[Size, Size],
-        terms: tuple[Size, Size],
-        first: Size,
-        rows: int,
-    ) -> None:
-        """Adds a range of terms to `rows` rows of the tile, in registers."""
-        shape, code, unroll = self.shape, self.code, self.knobs["unroll"]
-        vectors = self.tile_width // self.lanes
-        totals = [
-            [Variable(code, shape.dtype, self.lanes) for _ in range(vectors)] for _ in range(rows)
-        ]
-
-        def places() -> Iterator[tuple[Variable, Size]]:
-            with self._lanes() as (_, lane):
-                for r, v in np.ndindex(rows, vectors):
-                    yield totals[r][v], (first + r) * self.tile_width + v * self.lanes + lane
-
-        for total, place in places():
-            total.set(
-                code.load(unit.tile, place)
-                if self.knobs["depth"]
-                else literal(code, 0, shape.dtype)
-            )
-        batch = unflatten(unit.batch, shape.batch_shape)
-        named = (code.name(unit.first + first + r, 0, shape.m - 1) for r in range(rows))
-        indices = [self._named(unflatten(row, shape.row_shape), shape.row_shape) for row in named]
-        with code.loop(outers[1]) as i:
-            outer = code.name(outers[0] + i, 0, shape.k // shape.run - 1)
-            with code.loop(terms[1] // unroll) as j:
-                for step in range(unroll):
-                    term = outer * shape.run + code.name(
-                        terms[0] + j * unroll + step, 0, shape.run - 1
-                    )
-                    weights = [
-                        code.keep(self._weights(unit, term, v).to(shape.dtype))
-                        for v in range(vectors)
-                    ]
-                    for index, row in zip(indices, totals, strict=True):
-                        where = (*batch, *index, *unflatten(term, shape.depth_shape))
-                        factor = code.keep(code.read(shape.node.inputs[0], where))
-                        for weight, total in zip(weights, row, strict=True):
-                            total.set(weight.fma(factor, total.get()))
-        for total, place in places():
-            code.store(unit.tile, place, total.get())
-
-    def _named(self, index: Index, extents: Index) -> Index:
-        """Names a row's index ahead of the loop over terms, unless its parts would recombine."""
-        a = self.shape.node.inputs[0]
-        if a.node is None:
-            return index
-        return tuple(self.code.name(i, 0, n - 1) for i, n in zip(index, extents, strict=True))
-
-    def _weights(self, unit: "_Unit", term: Size, v: int) -> Term:
-        shape, code, b = self.shape, self.code, self.shape.node.inputs[1]
-        if shape.task.packed is not None:
-            row = (unit.batch * self.panels + unit.panel) * shape.k + term
-            with self._lanes() as (_, lane):
-                return code.load(code.memory[b], row * self.tile_width + v * self.lanes + lane)
-        part, vector = divmod(v, self.knobs["vectors"])
-        start = self._start(unit.panel, vector)
-        with code.lanes(start, self.lanes, 0, shape.columns - 1) as (column, _):
-            index = unflatten(unit.batch, shape.batch_shape) + unflatten(term, shape.depth_shape)
-            return code.read(b, (*index, part * shape.columns + column))
-
-    def _finish(self, unit: "_Unit") -> None:
-        """Computes the outputs from the tile."""
-        shape, code, vectors = self.shape, self.code, self.knobs["vectors"]
-        rows = shape.batch * shape.m
-
-        def write(start: Size, width: int, place: Size) -> None:
-            with (
-                code.block() as statements,
-                code.lanes(start, width, 0, shape.columns - 1) as (column, lane),
-            ):
-
-                def from_tile(position: Size) -> Term:
-                    part = (position - column) // shape.columns - row * shape.task.parts
-                    return code.load(unit.tile, place + part * vectors * self.lanes + lane)
-
-                code.computed[shape.node.output] = from_tile
-                for x in shape.task.graph.outputs:
-                    parts = x.count // rows // shape.columns
-                    assert isinstance(parts, int)
-                    for part in range(parts):
-                        code.write(x, (row * parts + part) * shape.columns + column)
-            code.blocks[-1] += statements
-
-        with code.loop(unit.count) as r, code.loop(vectors) as v:
-            row = code.name(unit.batch * shape.m + unit.first + r, 0, rows - 1)
-            start, place = self._start(unit.panel, v), r * self.tile_width + v * self.lanes
-            try:
-                write(start, self.lanes, place)
-            except Divergent:
-                with code.loop(self.lanes) as lane:
-                    write(start + lane, 1, place + lane)
-
-    def _lanes(self) -> Any:
-        return self.code.lanes(0, self.lanes, 0, self.lanes - 1)
-
-
-@dataclass
-class _Unit:
-    batch: Size
-    panel: Size
-    first: Size  # The block's first row.
-    count: Size  # Its rows.
-    tile: Memory

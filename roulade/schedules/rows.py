@@ -32,11 +32,11 @@ class Rows(Template):
         """A value with one element for each row."""
         return self.reductions[0].output if self.reductions else self.task.graph.outputs[-1]
 
-    def space(self) -> dict[str, list[int]]:
-        return super().space() | {"vectors": [1, 2, 4]}
+    def choices(self) -> dict[str, list[int]]:
+        return super().choices() | {"vectors": [1, 2, 4]}
 
-    def default(self) -> Knobs:
-        return super().default() | {"vectors": 2 if self.reductions else 1}
+    def guess(self) -> Knobs:
+        return super().guess() | {"vectors": 2 if self.reductions else 1}
 
     def write(self, code: Builder, knobs: Knobs) -> None:
         width = self.target.lanes(self.rows.dtype) * knobs["vectors"]

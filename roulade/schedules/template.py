@@ -1,6 +1,7 @@
 """What every template of loops offers."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,10 +24,24 @@ class Template:
 
     def space(self) -> dict[str, list[int]]:
         """The values that each knob may take. Not every combination is `valid`."""
+        return self._space
+
+    def default(self) -> Knobs:
+        return dict(self._default)
+
+    @cached_property
+    def _space(self) -> dict[str, list[int]]:
+        return self.choices()
+
+    @cached_property
+    def _default(self) -> Knobs:
+        return self.guess()
+
+    def choices(self) -> dict[str, list[int]]:
         threads = self.target.threads
         return {"threads": sorted({1, threads, *(threads >> k for k in (1, 2) if threads >> k)})}
 
-    def default(self) -> Knobs:
+    def guess(self) -> Knobs:
         compute = self.task.flops / (_FLOPS_PER_LANE * self.target.lanes("float32"))
         seconds = max(compute, self.task.nbytes / _BYTES_PER_SECOND)
         useful = max(1, int(2 * seconds / _WORTH_THREADS))

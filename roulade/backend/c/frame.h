@@ -2,9 +2,11 @@
  * The generated file defines the counts in capitals before it includes this one. */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "runtime.h"
 
+enum { HUGE_PAGE = 2 << 20 };
 enum { FAULT_SIZES = 3, FAULT_MEMORY = 4 }; /* As in runtime/faults.py. */
 
 typedef struct {
@@ -44,9 +46,12 @@ static int fail(frame *f, int64_t code, int64_t site, int64_t value) {
 
 /* Keeps the contents, and at least doubles, so that a growing stack costs linear time. */
 static int grow(frame *f, slot *s, int64_t bytes) {
-  bytes = aligned(most(bytes, 2 * s->bytes));
-  char *data = aligned_alloc(64, bytes);
+  bytes = most(bytes, 2 * s->bytes);
+  int64_t unit = bytes < HUGE_PAGE ? 64 : HUGE_PAGE;
+  bytes = (bytes + unit - 1) / unit * unit;
+  char *data = aligned_alloc(unit, bytes);
   if (!data) return fail(f, FAULT_MEMORY, -1, bytes);
+  if (unit == HUGE_PAGE) madvise(data, bytes, MADV_HUGEPAGE);
   if (s->data) memcpy(data, s->data, s->bytes);
   free(s->data);
   *s = (slot){data, bytes};
