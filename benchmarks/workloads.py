@@ -53,14 +53,11 @@ class Published(nn.Module):
 
 
 def resnet():
-    """Its norms have seen an input, or random weights would give activations of any size."""
+    """Its norms scale down, or random weights would give activations that grow without bound."""
     model = Published("resnet")
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
-            module.momentum = 1
-            nn.init.constant_(module.weight, 0.2)
-    with torch.no_grad():
-        model(torch.randn(2, 3, 224, 224))
+            nn.init.constant_(module.weight, 0.8)
     return model
 
 

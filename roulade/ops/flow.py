@@ -98,6 +98,10 @@ def measure(x: Value) -> Size:
     return size
 
 
+def depends_on_data(*sizes: Size) -> bool:
+    return any(symbol.name.startswith("?") for symbol in symbols(*sizes))
+
+
 def _fresh() -> Size:
     return Symbol(f"?{next(_serial)}", 0).size
 

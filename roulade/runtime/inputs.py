@@ -15,6 +15,8 @@ def is_torch(value: Any) -> bool:
 
 def as_array(value: Any, spec: dict[str, Any]) -> np.ndarray:
     """A dense, aligned array of the right dtype. It is a copy only if it has to be."""
+    if type(value) is np.ndarray and value.dtype == spec["dtype"] and value.flags.carray:
+        return value
     if is_torch(value):
         dtype = str(value.dtype).removeprefix("torch.")
         if dtype == spec["dtype"]:

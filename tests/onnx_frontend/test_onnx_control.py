@@ -209,12 +209,10 @@ def test_a_carried_value_that_starts_empty():
     check(parse(text, three=3, none=normal(0, 2)), {"x": normal(1, 2)})
 
 
-@pytest.mark.parametrize(
-    ("limit", "appended", "message"), [('""', "sum", "a limit of trips"), ("limit", "v", "same")]
-)
-def test_growth_with_no_bound_is_refused(limit, appended, message):
-    with pytest.raises(roulade.UnsupportedError, match=rf"\(Loop\).*{message}"):
-        roulade.compile(parse(GROWING % (limit, appended), yes=True), shapes={"prompt": (1, 2)})
+@pytest.mark.parametrize(("limit", "appended"), [('""', "sum"), ("limit", "v")])
+def test_growth_with_no_limit_or_by_doubling(limit, appended):
+    feeds = {"prompt": abs(normal(1, 2)), "limit": np.array(7), "goal": np.array(90, np.float32)}
+    check(parse(GROWING % (limit, appended), yes=True), feeds)
 
 
 ON_WIDTH = """g (float[N, W] x) => (float[] y) {

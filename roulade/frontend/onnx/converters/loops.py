@@ -1,18 +1,18 @@
 """Loop and Scan."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, TypeAlias, TypeVar
 
 from .... import ops
 from ....errors import ModelError, UnsupportedError
 from ....ir import Size, Value
 from ....ir import sizes as sz
+from ....ops.flow import depends_on_data
 from ..importer import Body
-from ..knowledge import current, in_loop, known_size, measured
+from ..knowledge import current, in_loop, known_size
 from ..registry import Anything, Appended, Item, Stacked, converts, tensor
 from ..tensors import CODES, array_of
-from .growth import Grown, Growth
 
 T = TypeVar("T")
 # The next condition, the next carried values, and this trip's rows.
@@ -68,21 +68,14 @@ def loop(
         if len(results) < len(given):
             raise ModelError(f"its body gives {len(results)} values, but carries {len(given)}")
         pairs = list(zip(given, results, strict=False))
-        after = [tensor(new) for old, new in pairs if isinstance(old, Value)]
+        after = [_fitted(tensor(new), old) for old, new in pairs if isinstance(old, Value)]
         appended = [_appended(new) for old, new in pairs if isinstance(old, list)]
         return tensor(again), after, [*appended, *map(tensor, results[len(given) :])]
 
     if limit is not None and sz.at_most(_ENDLESS, known_size(limit) or 0):
         limit = None
     start = ops.constant(True) if condition is None else ops.cast(condition, "bool")
-    repeat = partial(_repeat, limit=limit, start=start, stays_true=_stays_true(body))
-    growths: dict[int, Growth] = {}
-    while True:
-        try:
-            finals, rows = map(iter, _with_room(repeat, step, first, growths, limit))
-            break
-        except Grown as grown:
-            growths |= grown.growths
+    finals, rows = map(iter, _repeat(step, first, limit, start, _stays_true(body)))
     results = [_extended(v, next(rows)) if isinstance(v, list) else next(finals) for v in initial]
     return *results, *rows
 
@@ -98,42 +91,6 @@ def _repeat(
     if limit is None and starts == 1 and stays_true:
         raise ModelError("it never ends")
     return ops.while_loop(step, start, first, limit if count is None else sz.maximum(count, 0))
-
-
-def _with_room(
-    repeat: Callable[[Step, list[Value]], Results],
-    step: Step,
-    first: list[Value],
-    growths: dict[int, Growth],
-    limit: Value | None,
-) -> Results:
-    """Repeats a step, with buffers for the values in `growths`. Raises `Grown` if others grow."""
-
-    def checked(trip: Value, carried: list[Value]) -> Trip:
-        again, after, rows = step(trip, carried)
-        pairs = enumerate(map(Growth.between, carried, after))
-        if found := {k: growth for k, growth in pairs if growth and k not in growths}:
-            raise Grown(found)
-        fits = enumerate(zip(after, carried, strict=True))
-        return again, [new if k in growths else _fitted(new, old) for k, (new, old) in fits], rows
-
-    if not growths:
-        return repeat(checked, first)
-    if limit is None:
-        raise UnsupportedError("a carried value may grow only in a loop with a limit of trips")
-    room = measured(ops.maximum(limit, 0))
-
-    def each(method: Callable[..., Value], values: list[Value], *sizes: Size) -> list[Value]:
-        return [method(growths[k], x, *sizes) if k in growths else x for k, x in enumerate(values)]
-
-    def buffered(trip: Value, carried: list[Value]) -> Trip:
-        done = ops.measure(trip)
-        again, after, rows = checked(trip, each(Growth.filled, carried[1:], done))
-        return again, [trip + 1, *each(Growth.stored, after, done + 1, room)], rows
-
-    zero = ops.constant(0, "int64")
-    (ran, *last), stacks = repeat(buffered, [zero, *each(Growth.buffer, first, room)])
-    return each(Growth.filled, last, ops.measure(ran)), stacks
 
 
 @converts("Scan", since=9)
@@ -205,13 +162,16 @@ def _stays_true(body: Body) -> bool:
 
 
 def _fitted(new: Value, old: Value) -> Value:
-    """A carried value in the shape that it had, if that can be the same one under other names."""
-    pairs = list(zip(new.shape, old.shape, strict=False))
-    if new.rank != old.rank or any(sz.at_most(a + 1, b) or sz.at_most(b + 1, a) for a, b in pairs):
+    """A carried value whose extents keep their old names, where they may be the same ones."""
+    if new.rank != old.rank:
         return new  # The loop refuses it.
-    for a, b in pairs:
-        ops.require_equal(a, b, f"a carried {old.type} must keep its shape, but becomes {new.type}")
-    return ops.view(new, old.shape, lambda *index: index)
+    message = f"a carried {old.type} must keep its shape, but becomes {new.type}"
+    shape = list(new.shape)
+    for axis, (a, b) in enumerate(zip(new.shape, old.shape, strict=True)):
+        if not (sz.at_most(a + 1, b) or sz.at_most(b + 1, a) or depends_on_data(a, b)):
+            ops.require_equal(a, b, message)
+            shape[axis] = b
+    return ops.view(new, shape, lambda *index: index)
 
 
 def _appended(item: Item) -> Value:
