@@ -40,14 +40,13 @@ def side_by_side(folder, engines, rounds):
 
 def open_engine(x, kind, model):
     """A function that runs the model on `x`. `model` is a file, or for torch a workload's name."""
-    if kind in ("eager", "inductor"):
+    if kind == "eager":
         import torch
         from workloads import workload
 
         torch.set_num_threads(THREADS)
         torch.set_grad_enabled(False)
         module, tensor = workload(model)[0], torch.from_numpy(x)
-        module = torch.compile(module) if kind == "inductor" else module
         return lambda: module(tensor)
     if kind == "onnxruntime":
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -6,11 +6,12 @@ from typing import TypeAlias
 
 from ..errors import ModelError, UnsupportedError
 from ..ir import Graph, If, Loop, Measure, Shape, Size, Symbol, Type, Value, building, emit
-from ..ir.sizes import symbols
+from ..ir.sizes import maximum, symbols
 from .checks import require_equal
-from .elementwise import as_value, cast
+from .elementwise import as_value, cast, where
+from .joins import pad
 from .primitive import constant
-from .views import known, reshape, select, unsqueeze
+from .views import known, reshape, select, unsqueeze, view
 
 # From the carried values and this trip's slices, to the next carried values and this trip's rows.
 Step: TypeAlias = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
@@ -81,12 +82,39 @@ def cond(
         first.outputs = list(yes())
     with building(second):
         second.outputs = list(no())
-    _check_alike(second.outputs, first.outputs, "the branches of a condition give")
-    if any(x.shape != y.shape for x, y in zip(first.outputs, second.outputs, strict=True)):
-        shapes = f"{first.outputs} and {second.outputs}"
-        raise UnsupportedError(f"the branches of a condition give different shapes: {shapes}")
-    _check_contained(first, first.outputs)
-    return emit(If(), [condition], [first, second])
+    return choose(condition, first, second, measure)
+
+
+def check_branches(yes: Graph, no: Graph) -> None:
+    """Raises if one node cannot give the results of both."""
+    _check_alike(no.outputs, yes.outputs, "the branches of a condition give")
+    for branch in yes, no:
+        _check_contained(branch, branch.outputs)
+
+
+def choose(
+    condition: Value, yes: Graph, no: Graph, as_size: Callable[[Value], Size]
+) -> list[Value]:
+    """An `If` of two graphs. A result whose extent differs is padded, and then cut back."""
+    check_branches(yes, no)
+    pairs = [
+        list(zip(a.shape, b.shape, strict=True))
+        for a, b in zip(yes.outputs, no.outputs, strict=True)
+    ]
+
+    def padded(x: Value, extents: list[tuple[Size, Size]]) -> Value:
+        return pad(x, [(0, maximum(*both) - n) for both, n in zip(extents, x.shape, strict=True)])
+
+    def taken(a: Size, b: Size) -> Size:
+        return a if a == b else as_size(where(condition, as_value(a, "int64"), b))
+
+    for branch in yes, no:
+        with building(branch):
+            branch.outputs = list(map(padded, branch.outputs, pairs))
+    results = zip(emit(If(), [condition], [yes, no]), pairs, strict=True)
+    return [
+        view(x, [taken(*both) for both in extents], lambda *index: index) for x, extents in results
+    ]
 
 
 def measure(x: Value) -> Size:

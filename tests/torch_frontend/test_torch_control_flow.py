@@ -180,3 +180,10 @@ def test_state_of_a_module_that_a_function_uses():
     for _ in range(2):
         assert_same(compiled(x), eager(x)[0])
     assert type(model.c) is torch.Tensor and model.frames == 0
+
+
+def test_branches_of_different_extents():
+    def model(x):
+        return torch.cond(x.sum() > 0, lambda x: x[:2] * 2, lambda x: x + 1, (x,)).exp()
+
+    assert check(model, torch.ones(5), also=[(-torch.ones(5),)]).report.executor == "vm"

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from .... import ops
 from ....errors import ModelError, RouladeError, UnsupportedError
-from ....ir import Graph, If, Require, Size, Value, building, emit
-from ....ir import sizes as sz
+from ....ir import Graph, If, Require, Value, building, emit
 from ....ir.graph import append
+from ....ops.flow import check_branches, choose
 from ..importer import Body, MalformedError
 from ..knowledge import array_of, can_decide, current, decide, known_size, measured
 from ..registry import Item, converts
@@ -55,7 +55,7 @@ def if_(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Item
     yes, no = Branch.attempt(then_branch), Branch.attempt(else_branch)
     obstacle = yes.error or no.error or _mismatch(yes, no)
     if obstacle is None:
-        return _choose(condition, yes.graph, no.graph)
+        return tuple(choose(condition, yes.graph, no.graph, measured))
     if truth is not None and can_decide(truth):
         return (yes if decide(truth, question) else no).inline()
     if isinstance(obstacle, ModelError) and bool(yes.error) != bool(no.error):
@@ -80,35 +80,8 @@ def _mismatch(yes: Branch, no: Branch) -> RouladeError | None:
     """Why one node cannot give the results of both branches."""
     if any(len(branch.graph.outputs) < len(branch.results) for branch in (yes, no)):
         return UnsupportedError("a branch that is chosen at run time must give tensors")
-    a, b = yes.graph.outputs, no.graph.outputs
-    if [x.dtype for x in a] != [x.dtype for x in b]:
-        return ModelError(f"its branches give different types: {a} and {b}")
-    if [x.rank for x in a] != [x.rank for x in b]:
-        return UnsupportedError(f"its branches give different ranks: {a} and {b}")
-    inner = {s for node in yes.graph.nodes + no.graph.nodes for s in node.op.defines()}
-    if any(not inner.isdisjoint(sz.symbols(*x.shape)) for x in a + b):
-        return UnsupportedError("a size that depends on data cannot leave its branch")
+    try:
+        check_branches(yes.graph, no.graph)
+    except RouladeError as error:
+        return error
     return None
-
-
-def _choose(condition: Value, yes: Graph, no: Graph) -> tuple[Value, ...]:
-    """Results that differ in extent are padded to the larger one, and then cut back."""
-    pairs = [(a.shape, b.shape) for a, b in zip(yes.outputs, no.outputs, strict=True)]
-    rooms = [list(map(sz.maximum, a, b)) for a, b in pairs]
-    for graph in yes, no:
-        with building(graph):
-            graph.outputs = [
-                ops.pad(x, [(0, n - own) for n, own in zip(room, x.shape, strict=True)])
-                for x, room in zip(graph.outputs, rooms, strict=True)
-            ]
-    results = []
-    for x, shapes in zip(emit(If(), [condition], [yes, no]), pairs, strict=True):
-        extents = [_extent(condition, a, b) for a, b in zip(*shapes, strict=True)]
-        results.append(ops.view(x, extents, lambda *index: index))
-    return tuple(results)
-
-
-def _extent(condition: Value, yes: Size, no: Size) -> Size:
-    if yes == no:
-        return yes
-    return measured(ops.where(condition, ops.as_value(yes, "int64"), ops.as_value(no, "int64")))
