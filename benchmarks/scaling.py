@@ -61,7 +61,7 @@ def symbolic():
             engines = {label: ("roulade", Path(folder, f"{label}.so")) for label in free}
             for label, shapes in free.items():
                 roulade.compile(model, (x,), dynamic_shapes=shapes).export(engines[label][1])
-            times, errors = side_by_side(folder, engines, 7)
+            times, errors = side_by_side(folder, engines, 15)
         assert max(errors.values()) <= 1e-4
         fixed, any_length, any_batch = map(statistics.median, times.values())
         print(

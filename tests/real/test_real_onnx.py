@@ -101,3 +101,16 @@ def test_kokoro_whose_length_depends_on_data():
     for result, wanted in zip(compiled(**feeds, phase=expected[2])[:2], expected, strict=False):
         assert result.shape == wanted.shape
         assert np.linalg.norm(result - wanted) < 0.01 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(("weights", "tolerance"), [("float16", 2e-3), ("int8", 5e-2)])
+def test_smaller_weights_on_silero_vad(silero, weights, tolerance):
+    options = {
+        "shapes": {"input": (1, 576), "state": (2, 1, 128)},
+        "constants": {"sr": np.array(16000)},
+    }
+    runs = (roulade.compile(silero, weights=kind, **options).run for kind in (None, weights))
+    exact, small = (stream(lambda feeds, run=run: run(feeds).values(), 16000)[0] for run in runs)
+    error = np.abs(small - exact).max()
+    print(f"Silero VAD in {weights}: probabilities differ by up to {error:.1e}")
+    assert 0 < error < tolerance
