@@ -7,6 +7,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 ORDER = ["errors", "runtime", "ir", "ops", "codegen", "frontend", "simplify", "controlflow"]
 ORDER += ["partition", "schedules", "scheduler", "backend", "pipeline", "compiler", "__init__"]
+ORDER += ["dynamo", "cli", "__main__"]
+# Besides each library's own frontend.
+USERS = {"torch": [("dynamo",), ("cli", "originals")], "onnx": []}
 
 
 def imports(path):
@@ -26,4 +29,5 @@ def test_a_folder_imports_only_from_those_before_it():
             if first == "roulade":
                 assert ORDER.index(rest[0]) <= ORDER.index(own[0]), f"{path} imports {rest}"
             elif first in ("torch", "onnx"):
-                assert own[:2] == ("frontend", first), f"{path} imports {first}"
+                allowed = [("frontend", first), *USERS[first]]
+                assert own[:1] in allowed or own[:2] in allowed, f"{path} imports {first}"
