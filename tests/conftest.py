@@ -1,11 +1,32 @@
 import os
 
 import pytest
+import torch
+
+import roulade
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--mcpu", help="take this machine for an older CPU, such as haswell")
+
+
+def pytest_configure(config):
+    torch.manual_seed(0)
+    if name := config.getoption("mcpu"):
+        roulade.import_tvm()
+        from tvm.target import codegen
+
+        codegen.llvm_get_system_cpu = lambda: name
 
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
     """No test reads the user's records, or another test's."""
     monkeypatch.setenv("ROULADE_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def same_random_weights():
+    torch.manual_seed(0)

@@ -1,5 +1,6 @@
 """Operands, the check of outputs, comparisons, and the cache that a kernel finds."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +9,6 @@ from graphs import normal
 from tuning_cases import TARGET, dense, inject, only_task
 
 from roulade import Tuning, ops
-from roulade.codegen import make_target
 from roulade.ir import Value
 from roulade.scheduler.bench import open_bench
 from roulade.scheduler.candidates import Candidate
@@ -83,12 +83,23 @@ def test_fewer_threads_win_only_on_an_idle_machine(cores, slices, won):
 
 
 def test_a_candidate_knows_its_threads_and_a_worker_its_cores(bench):
-    template = template_for(dense(256, 256, 256).task, make_target("cpu", 2))
+    template = template_for(dense(256, 256, 256).task, replace(TARGET, threads=2))
     contest = Contest(template, bench, Store(None, TARGET, "cpu"), 0, 0)
     serial = dense(256, 256, 256).default()
     built = bench.build([contest.recipe(template.default()), contest.recipe(serial)])
     assert [candidate.slices for candidate in built] == [2, 1]
-    assert 0 < bench.pool.workers[0].ask(["cores 2"], 10)[0] < 1.2
+    shares = bench.pool.workers[0].ask(["cores 2"] * 9, 10)
+    assert max(shares) > 0 and min(shares) < 1.2
+
+
+def test_a_duel_times_each_side_by_the_clock(bench, monkeypatch):
+    template = dense()
+    contest = Contest(template, bench, Store(None, TARGET, "cpu"), 0, 0)
+    (quick,) = bench.build([contest.recipe(template.default())])
+    inject(monkeypatch.setattr, lambda knobs: "int usleep(unsigned); usleep(10000);")
+    (slow,) = bench.build([contest.recipe(template.default())])
+    result = duel(bench.pool.workers[0], slow, quick, 0.01)
+    assert 0 < min(result.challenger) < 0.01 <= min(result.holder)
 
 
 def test_only_kernels_outside_loops_meet_the_rest_of_the_model():

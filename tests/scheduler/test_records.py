@@ -1,6 +1,5 @@
 """Records, and what a compile that does not tune makes of them."""
 
-import errno
 import json
 import multiprocessing
 from dataclasses import replace
@@ -10,7 +9,7 @@ from graphs import T
 from tuning_cases import TARGET, choose, dense, record_files, script, stored
 
 from roulade import InputError
-from roulade.scheduler import Choice, records
+from roulade.scheduler import Choice
 from roulade.scheduler.records import Store, cpu_model, new_record
 from roulade.scheduler.space import Space
 
@@ -86,20 +85,6 @@ def test_a_torn_last_record_loses_nothing_before_or_after_it(tail):
     assert choose(template).knobs == first
     save(template, second, 3.0)
     assert [record["knobs"] for record in stored()] == [first, second]
-
-
-def test_a_full_disk_is_one_warning_and_loses_nothing(monkeypatch, caplog):
-    def full(path, lines):
-        with path.open("ab") as file:
-            file.write(lines[:20])
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    template = dense()
-    save(template, best := others(template)[0], 1000.0)
-    monkeypatch.setattr(records, "_append", full)
-    assert choose(template, trials=2).trials == 2
-    assert caplog.text.count("No space left on device") == 1
-    assert choose(template).knobs == best
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

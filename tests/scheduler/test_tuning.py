@@ -4,14 +4,13 @@ import io
 import json
 import logging
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from graphs import T
-from tuning_cases import SLOW, choose, dense, inject, only_task, slow_default, stored
+from tuning_cases import choose, dense, only_task, slow_default, stored, timed
 
 import roulade
 from roulade import InputError, Tuning
@@ -19,6 +18,7 @@ from roulade.scheduler.page import page
 from roulade.scheduler.policy import History
 from roulade.scheduler.progress import Progress
 from roulade.scheduler.tuning import Budget
+from roulade.scheduler.workers import Worker
 
 NASTY = "<script>[bold]\x1b[2J"
 
@@ -45,7 +45,8 @@ def test_the_default_budget_applies_only_where_there_is_no_other():
     assert Budget(Tuning(trials=np.int64(5))).seconds == float("inf")
 
 
-def test_a_recurrent_model_is_tuned_logged_and_remembered(tmp_path):
+def test_a_recurrent_model_is_tuned_logged_and_remembered(tmp_path, monkeypatch):
+    timed(monkeypatch.setattr, lambda knobs: 1e-3)  # So the step has 200 times the share.
     model, x = torch.nn.LSTM(16, 32).eval().requires_grad_(False), torch.randn(200, 1, 16)
     compiled = roulade.compile(model, (x,), tune=Tuning(trials=5, log_dir=tmp_path))
     torch.testing.assert_close(compiled(x), model(x), atol=1e-4, rtol=1e-4)
@@ -80,10 +81,8 @@ def test_a_faster_schedule_wins_and_is_dropped_once_it_is_slower(monkeypatch, ca
     assert tuned.knobs != template.default()
     assert choose(template).knobs == tuned.knobs
 
-    inject(monkeypatch.setattr, lambda knobs: SLOW * (knobs != template.default()))
-    for _ in range(3):  # A duel on a busy machine can be a draw.
-        if choose(template, trials=1).knobs == template.default():
-            break
+    timed(monkeypatch.setattr, lambda knobs: 1e-3 if knobs == template.default() else 2e-3)
+    assert choose(template, trials=1).knobs == template.default()
     assert choose(template).knobs == template.default()
     assert "slower than the default" in caplog.text
 
@@ -101,11 +100,21 @@ def test_a_space_that_is_used_up_ends_the_run_on_any_thread():
     assert choice.trials == len({json.dumps(record["knobs"]) for record in stored()}) - 1
 
 
-def test_seconds_are_kept():
-    template, start = dense(), time.monotonic()
-    choice = choose(template, seconds=6, early_stop=False)
-    assert 5.4 < time.monotonic() - start < 9
-    assert choice.latency
+def test_seconds_are_kept(clock, monkeypatch):
+    def lasting(function, seconds):
+        def slowly(*arguments):
+            clock.now += seconds
+            return function(*arguments)
+
+        return slowly
+
+    template = dense()
+    timed(monkeypatch.setattr, lambda knobs: 1e-3)
+    monkeypatch.setattr(type(template), "build", lasting(type(template).build, 2.0))
+    monkeypatch.setattr(Worker, "ask", lasting(Worker.ask, 0.5))
+    choice = choose(template, seconds=60, early_stop=False)
+    assert clock.now == pytest.approx(60, rel=0.1)
+    assert choice.latency and choice.trials
 
 
 def test_no_time_gives_the_default():

@@ -76,12 +76,14 @@ def test_a_task_whose_default_fails_does_not_stop_the_others(monkeypatch, caplog
     assert "its default schedule failed" in caplog.text
 
 
-def test_a_hang_does_not_outlast_the_budget(monkeypatch):
-    template = dense()
+def test_a_hang_does_not_outlast_the_budget(monkeypatch, clock, tmp_path):
+    template, hanging = dense(), tmp_path / "hanging"
+    clock.monotonic = lambda: 5.0 * hanging.exists()
     monkeypatch.setattr("roulade.scheduler.measuring._HANG_SECONDS", 3600)
-    inject(monkeypatch.setattr, lambda knobs: HANG * (knobs != template.default()))
-    assert choose(template, seconds=4).knobs == template.default()
-    assert not workers_of(os.getpid())
+    code = f'system("touch {hanging}");{HANG}'
+    inject(monkeypatch.setattr, lambda knobs: code * (knobs != template.default()))
+    assert choose(template, seconds=4, trials=1).knobs == template.default()
+    assert hanging.exists() and not workers_of(os.getpid())
 
 
 def test_a_killed_worker_is_replaced(monkeypatch):
@@ -124,8 +126,9 @@ def test_after_kill_9_no_worker_is_left_and_the_next_run_goes_on(tmp_path):
     hanging = tmp_path / "hanging"
     code = f"""
 from roulade.scheduler import measuring
+measuring._HANG_SECONDS = 3600
 choose(dense(), trials=2)
-measuring._HANG_SECONDS, known = 3600, [record["knobs"] for record in stored()]
+known = [record["knobs"] for record in stored()]
 inject(setattr, lambda knobs: '' if knobs in known else 'system("touch {hanging}");' + HANG)
 choose(dense(), trials=3)
 """
@@ -135,7 +138,7 @@ choose(dense(), trials=3)
             (worker,) = workers_of(process.pid)
         finally:
             process.kill()
-    until(lambda: not alive(worker), 10)
+    until(lambda: not alive(worker))
 
     def schedules():
         return {json.dumps(record["knobs"]) for record in stored()}

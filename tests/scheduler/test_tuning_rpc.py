@@ -5,14 +5,16 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack, suppress
+from itertools import count
 
 import pytest
-from tuning_cases import CRASH, HANG, choose, dense, inject, slow_default, stored, until
+from tuning_cases import CRASH, HANG, PATIENCE, choose, dense, inject, slow_default, stored, until
 from tvm import rpc
 
 from roulade import RouladeError
-from roulade.scheduler import contest
+from roulade.scheduler import contest, remote
 
 HOST = "127.0.0.1"
 # What `python -m tvm.exec.rpc_tracker` and `rpc_server` run, without their second process.
@@ -33,7 +35,7 @@ def kill(process):
 
 @pytest.fixture
 def farm(tmp_path):
-    """A tracker's port, and its two servers."""
+    """A tracker's port, its two servers, and a function that counts the free ones."""
     with ExitStack() as stack:
 
         def start(code, *arguments):
@@ -55,39 +57,43 @@ def farm(tmp_path):
         port = int(start(TRACKER).stdout.readline())
         servers = [start(SERVER, str(port)) for _ in range(2)]
         tracker = rpc.connect_tracker(HOST, port)
-        until(lambda: tracker.summary()["queue_info"].get("farm", {}).get("free") == 2)
-        yield port, servers
+        yield port, servers, lambda: tracker.summary()["queue_info"].get("farm", {}).get("free")
 
 
 def test_servers_share_the_trials_and_survive_faults_and_each_other(farm, monkeypatch, caplog):
-    port, servers = farm
-    address, template = f"{HOST}:{port}/farm", dense()
-    used, victims, screen = [], [], contest.screen
+    (port, servers, free), screen = farm, contest.screen
 
-    def watched(worker, *arguments):
-        used.append(worker.name)
-        if victims and len(used) > 1:
-            kill(victims.pop())
-        return screen(worker, *arguments)
+    def tune(template, trials, alive, spared=0, victims=()):
+        """After `spared` trials all servers must be at work at once, and then the victims die."""
+        turns, together = count(-spared), threading.Barrier(alive, lambda: [*map(kill, victims)])
 
-    monkeypatch.setattr(contest, "screen", watched)
-    faults = [CRASH, HANG]
+        def watched(*arguments):
+            if 0 <= next(turns) < alive:
+                together.wait(PATIENCE)
+            return screen(*arguments)
+
+        until(lambda: free() == alive)
+        with monkeypatch.context() as patch:
+            patch.setattr(contest, "screen", watched)
+            patch.setattr(remote, "_CONNECT_SECONDS", PATIENCE)
+            return choose(template, trials=trials, rpc=f"{HOST}:{port}/farm")
+
+    template, faults = dense(), [CRASH, HANG]
     inject(
         monkeypatch.setattr, lambda k: faults.pop() if faults and k != template.default() else ""
     )
-    assert choose(template, trials=4, rpc=address).trials == 4
-    assert len(set(used)) == 2 and "lost" not in caplog.text
+    assert tune(template, 4, alive=2).trials == 4
+    assert "lost" not in caplog.text
     assert sum(record["error"] is not None for record in stored()) == 2
 
-    template, used[:], victims[:] = dense(20), [], servers[:1]
+    template = dense(20)
     slow_default(monkeypatch.setattr, template)
-    choice = choose(template, trials=6, rpc=address)
+    choice = tune(template, 6, alive=2, victims=servers[:1])
     assert choice.trials == 6 and choice.knobs != template.default()
     assert caplog.text.count("lost RPC server") == 1
     assert sum(record["error"] is not None for record in stored()) == 2
 
-    used[:], victims[:] = [], servers[1:]
-    assert choose(template, trials=6, rpc=address).source == "tuned"
+    assert tune(template, 6, alive=1, spared=1, victims=servers[1:]).source == "tuned"
     assert caplog.text.count("lost RPC server") == 2
     with pytest.raises(RouladeError, match="no free server of key 'other'"):
         choose(template, trials=1, rpc=f"{HOST}:{port}/other")

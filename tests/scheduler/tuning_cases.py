@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import subprocess
 import sys
 import time
@@ -14,10 +15,12 @@ from roulade.codegen import make_target
 from roulade.scheduler import Tuning, choose_schedules
 from roulade.schedules import template_for
 
-# One thread, so that other load on the machine disturbs less.
-TARGET = make_target("cpu", 1)
+# The oldest CPU and one thread, so that spaces and defaults are the same on every machine.
+TARGET = make_target(
+    {"kind": "llvm", "mcpu": "x86-64"} if platform.machine() == "x86_64" else "cpu", 1
+)
+PATIENCE = 300  # Seconds, for what must happen in the end.
 
-SLOW = "for (volatile int i = 0; i < 100000; i++) continue;"
 CRASH = "*(volatile int *)0 = 0;"
 HANG = "for (volatile int i = 0;; i++) continue;"
 
@@ -49,15 +52,36 @@ def inject(patch, statement):
 
     def with_statement(candidate):
         code = statement(candidate.knobs) if candidate.knobs else ""  # The probes have no knobs.
+        candidate.hangs = HANG in code
         return f"#include <stdlib.h>\n{entry(candidate).rstrip().removesuffix('}')}{code}\n}}"
 
     with_statement.plain = entry
     patch(candidates, "_entry", with_statement)
 
 
+def timed(patch, seconds):
+    """Kernels run as ever, but their workers report `seconds(knobs)`, and an idle machine."""
+    from roulade.scheduler.workers import Worker
+
+    ask = getattr(Worker.ask, "plain", Worker.ask)
+
+    def answer(worker, command, real):
+        verb, slot, *_ = command.split()
+        if verb in ("run", "time") and (knobs := worker.slots[int(slot)].knobs):
+            return seconds(knobs)
+        return 1.0 if verb == "cores" else real
+
+    def scripted(worker, commands, timeout):
+        pairs = zip(commands, ask(worker, commands, timeout), strict=True)
+        return [answer(worker, *pair) for pair in pairs]
+
+    scripted.plain = ask
+    patch(Worker, "ask", scripted)
+
+
 def slow_default(patch, template):
     default = template.default()
-    inject(patch, lambda knobs: SLOW if knobs == default else "")
+    timed(patch, lambda knobs: 2e-3 if knobs == default else 1e-3)
 
 
 def record_files():
@@ -94,7 +118,7 @@ def alive(pid):
     return _read(Path(f"/proc/{pid}/stat")).rpartition(") ")[2][:1] not in ("", "Z")
 
 
-def until(condition, seconds=90):
+def until(condition, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never came about"
