@@ -13,6 +13,7 @@ from .codegen.linking import compiler
 from .errors import InputError, RouladeError
 from .frontend import open_model
 from .frontend.source import Call, Source
+from .runtime.cache import Builds
 from .runtime.model import Model
 from .runtime.report import Profile, Report
 from .scheduler import Tuning, choose_schedules
@@ -41,7 +42,8 @@ def compile(
         raise InputError(f'executor must be "auto", "graph" or "vm", got {executor!r}')
     if weights not in (None, *STORAGES):
         raise InputError(f"weights must be None or one of {STORAGES}, got {weights!r}")
-    compiler()  # Fails now, not after tuning.
+    compiler(machine)  # Fails now, not after tuning.
+    builds = Builds(cache_dir)
     options = {"dynamic_shapes": dynamic_shapes, "shapes": shapes, "constants": constants}
     source = open_model(model, _example(args, kwargs), _sizes(sizes), **options)
 
@@ -50,7 +52,7 @@ def compile(
         tasks = pipeline.lower(program, weights)
         runs_on = choose_executor(program, executor)
         choices = choose_schedules(tasks, machine, tuning, cache_dir)
-        return pipeline.build(program, choices, machine, runs_on)
+        return pipeline.build(program, choices, machine, runs_on, builds)
 
     return Variants(source, build) if source.varies else build(None)
 
@@ -65,7 +67,7 @@ def tune(
 ) -> None:
     """Tunes pairs of a model and its example inputs on one budget, and stores the records."""
     machine, budget, tasks = make_target(target, threads), _tuning(tuning), dict[str, Any]()
-    compiler()
+    compiler(machine)
     for model, args in models:
         source = open_model(model, _example(args, None), {})
         if source.missing:

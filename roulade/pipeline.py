@@ -13,6 +13,7 @@ from .ir import Graph, Loop, Program
 from .ir.printer import show
 from .ir.verify import verify
 from .partition import Kernel, Task, partition
+from .runtime.cache import Builds
 from .runtime.library import Library
 from .runtime.model import Model
 from .runtime.report import KernelReport, LoopReport, Report, TaskReport
@@ -52,7 +53,11 @@ def lower(program: Program, weights: str | None = None) -> list[Task]:
 
 
 def build(
-    program: Program, choices: Mapping[Task, Choice], target: Target, executor: tuple[str, str]
+    program: Program,
+    choices: Mapping[Task, Choice],
+    target: Target,
+    executor: tuple[str, str],
+    builds: Builds,
 ) -> Model:
     """`executor` is what `backend.choose_executor` gave."""
     schedules = {task: (template_for(task, target), c.knobs) for task, c in choices.items()}
@@ -60,8 +65,10 @@ def build(
         _dump(task.key, partial(_listing, template, knobs))
     report = _report(program, choices, executor).to_json()
     with tempfile.TemporaryDirectory(prefix="roulade-") as folder:
-        path = backend.build(Path(folder), program, schedules, target, executor[0], report)
-        return Model(Library(path), program.signature.classes)
+        path = backend.build(Path(folder), program, schedules, target, executor[0], report, builds)
+        library = Library(path)
+    library.description["report"] = report
+    return Model(library, program.signature.classes)
 
 
 def _report(program: Program, choices: Mapping[Task, Choice], executor: tuple[str, str]) -> Report:

@@ -7,6 +7,7 @@ from roulade.backend import choose_executor
 from roulade.codegen import make_target
 from roulade.ir import Graph, Program, Symbol, Value, building
 from roulade.ir.sizes import symbols
+from roulade.runtime.cache import Builds
 from roulade.runtime.signature import Signature
 from roulade.scheduler import Choice
 from roulade.schedules import template_for
@@ -36,7 +37,8 @@ def compiled(function, *inputs, executor="auto", target="cpu", knobs=None, typic
     program, machine = program_of(function, *inputs, typical=typical), make_target(target, 2)
     templates = [template_for(task, machine) for task in pipeline.lower(program)]
     choices = {t.task: Choice(knobs(t) if knobs else t.default()) for t in templates}
-    return pipeline.build(program, choices, machine, choose_executor(program, executor))
+    runs_on = choose_executor(program, executor)
+    return pipeline.build(program, choices, machine, runs_on, Builds(None))
 
 
 def any_knobs(rng):

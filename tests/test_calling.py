@@ -133,7 +133,7 @@ def test_exporting_over_a_loaded_library_harms_neither(tmp_path):
     del first
     gc.collect()
     assert roulade.load(path)(x)[0] == 2
-    assert list(tmp_path.iterdir()) == [path]
+    assert sorted(tmp_path.iterdir()) == [tmp_path / "model.h", path]
 
 
 def test_a_damaged_library_is_refused(model, tmp_path):
@@ -144,7 +144,7 @@ def test_a_damaged_library_is_refused(model, tmp_path):
         (b"", "empty"),
         (whole[: len(whole) // 2], "cut off"),
         (b"version https://git-lfs.github.com/spec/v1\n" * 3, "not a shared library"),
-        (whole.replace(b"roulade_description", b"another_description"), "not exported by Roulade"),
+        (whole.replace(b".roulade\0", b".another\0"), "not exported by Roulade"),
         (whole.replace(b'{"format": 1,', b'{"format": 9,'), "newer Roulade"),
     ]:
         path.write_bytes(content)

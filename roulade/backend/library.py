@@ -9,19 +9,16 @@ from ..errors import UnsupportedError
 from ..ir import Expr, Node, Program, Require, Size, Symbol, Value
 from ..ir.sizes import stride, substitute, symbols
 from ..partition import Kernel, Task
+from ..runtime.cache import Builds
 from ..runtime.library import FORMAT
 from ..schedules import Knobs, Template
 from .executors import Blocks, bytecode, native
+from .fingerprint import fingerprint
 from .memory import Constants
+from .standalone import standalone
 from .steps import Step, Steps, kernel_name
 
-# The instruction sets that a library checks for when it is loaded. LLVM and C compilers agree on
-# these names.
-_CHECKED_FEATURES = {
-    *("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "fma", "bmi", "bmi2"),
-    *("avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd", "avx512vbmi", "avx512vbmi2"),
-    *("avx512vnni", "avx512ifma", "avx512bitalg", "avx512vpopcntdq", "gfni"),
-}
+_MEASURED_BYTES = 64  # The most by which another compile's measurements of a task are longer.
 
 
 def choose_executor(program: Program, asked: str) -> tuple[str, str]:
@@ -44,13 +41,18 @@ def build(
     target: Target,
     executor: str,
     report: dict[str, Any],
+    builds: Builds,
 ) -> Path:
+    """A library that is found in `builds` has the measurements of an earlier report."""
     with (folder / "constants.bin").open("wb") as file:
         steps = Steps(program, schedules, Constants(file), planned=executor == "graph")
     blocks, inputs = Blocks(), program.graph.inputs[: len(program.input_names)]
     outputs = program.graph.outputs[: len(program.output_names)]
-    description = {
+    description: dict[str, Any] = {
         "format": FORMAT,
+        "architecture": target.architecture,
+        "features": list(target.feature_tests),
+        "standalone": steps.planned,
         "threads": max((knobs["threads"] for _, knobs in schedules.values()), default=1),
         "sizes": [{"name": s.name, "low": s.low, "high": s.high} for s in program.sizes],
         "inputs": [
@@ -62,7 +64,12 @@ def build(
             for name, x in zip(program.input_names, inputs, strict=True)
         ],
         "outputs": [
-            {"name": name, "dtype": x.dtype, "rank": x.rank}
+            {
+                "name": name,
+                "dtype": x.dtype,
+                "rank": x.rank,
+                "shape": [n if isinstance(n, int) else {"text": str(n)} for n in x.shape],
+            }
             for name, x in zip(program.output_names, outputs, strict=True)
         ],
         "state": [{"dtype": x.dtype.name, "shape": x.shape} for x in program.state],
@@ -71,12 +78,20 @@ def build(
         "bytecode": None if steps.planned else bytecode(steps.steps, blocks),
         "report": report,
     }
-    (folder / "description.json").write_text(json.dumps(description))
+    source = _source(program, steps, blocks, outputs, target)
+    if description["standalone"]:
+        source += standalone(description, steps, inputs + outputs)
+    key = fingerprint(source, folder / "constants.bin", description, schedules.values(), target)
+    if builds.fetch(key, folder / "cached.so"):
+        return folder / "cached.so"
+    room = " " * _MEASURED_BYTES * len(schedules)
+    (folder / "description.json").write_text(json.dumps(description) + room)
     kernels = [
         template.build(knobs, kernel_name(task)) for task, (template, knobs) in schedules.items()
     ]
-    source = _source(program, steps, blocks, outputs, target)
-    return link(folder, kernels, source, target, [Path(__file__).parent / "c"])
+    library = link(folder, kernels, source, target, [Path(__file__).parent / "c"])
+    builds.keep(key, library)
+    return library
 
 
 def _extent(extent: Size, sizes: list[Symbol]) -> int | dict[str, Any]:
@@ -124,8 +139,7 @@ def _source(
         "STATE_BYTES": steps.state_bytes,
     }
     checks = "".join(
-        f'if (!__builtin_cpu_supports("{name}")) return "{name}";\n'
-        for name in sorted(target.features & _CHECKED_FEATURES)
+        f'if (!({test})) return "{name}";\n' for name, test in target.feature_tests.items()
     )
     parts = [
         *(f"#define {name} {number}" for name, number in counts.items()),

@@ -1,6 +1,7 @@
 """Compiles kernels with TVM's LLVM, and links them with C code into a shared library."""
 
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -26,7 +27,8 @@ def link(
     The source may include `runtime.h`, and what is in the folders `headers`. Only its symbols
     that begin with `roulade_` are visible, and two libraries never share them.
     """
-    (folder / "runtime.o").write_bytes(_runtime())
+    command = tuple(compiler(target))
+    (folder / "runtime.o").write_bytes(_runtime(command))
     (folder / "entry.c").write_text(source)
     (folder / "visible").write_text("{ global: roulade_*; local: *; };")
     objects = ["runtime.o"]
@@ -37,14 +39,16 @@ def link(
         objects.append("kernels.o")
     includes = [f"-I{path}" for path in (SOURCES, *headers)]
     linker = "-Wl,--version-script=visible,-Bsymbolic,--no-undefined,--strip-debug,-z,noexecstack"
-    _compile(
-        folder, "-O1", "-shared", *includes, linker, "entry.c", *objects, "-lm", "-olibrary.so"
-    )
+    hashing = "-Wl,--hash-style=sysv"  # The table that runtime/elf.py rewrites.
+    files = "entry.c", *objects, "-lm", "-ldl", "-olibrary.so"
+    _compile(command, folder, "-O1", "-shared", *includes, linker, hashing, *files)
     return folder / "library.so"
 
 
-def compiler() -> list[str]:
+def compiler(target: Target | None = None) -> list[str]:
     """The C compiler's command: $CC, or the first of the usual ones that is installed."""
+    if target is not None and target.architecture != platform.machine():
+        return _cross_compiler(target.architecture)
     named = shlex.split(os.environ.get("CC", ""))
     for command in [named] if named else [["cc"], ["gcc"], ["clang"]]:
         if shutil.which(command[0]):
@@ -56,15 +60,26 @@ def compiler() -> list[str]:
     )
 
 
+def _cross_compiler(architecture: str) -> list[str]:
+    variable, usual = f"CC_{architecture}", f"{architecture}-linux-gnu-gcc"
+    command = shlex.split(os.environ.get(variable, "")) or [usual]
+    if not shutil.which(command[0]):
+        raise RouladeError(
+            f"no C compiler for {architecture} was found (tried {command[0]!r}): install one, such "
+            f"as Debian's gcc-{architecture.replace('_', '-')}-linux-gnu, or set {variable}."
+        )
+    return command
+
+
 @cache
-def _runtime() -> bytes:
+def _runtime(command: tuple[str, ...]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="roulade-") as folder:
-        _compile(Path(folder), "-O2", "-c", str(SOURCES / "runtime.c"))
+        _compile(command, Path(folder), "-O2", "-c", str(SOURCES / "runtime.c"))
         return (Path(folder) / "runtime.o").read_bytes()
 
 
-def _compile(folder: Path, *arguments: str) -> None:
-    command = [*compiler(), "-std=gnu11", "-fPIC", "-fopenmp", *arguments]
+def _compile(command: Sequence[str], folder: Path, *arguments: str) -> None:
+    command = [*command, "-std=gnu11", "-fPIC", "-fopenmp", *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise RouladeError(f"the C compiler {command[0]!r} failed:\n{done.stderr[-2000:]}")

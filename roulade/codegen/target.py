@@ -11,8 +11,17 @@ import tvm
 from tvm.target import codegen
 
 from ..errors import InputError, UnsupportedError
+from .features import TESTS, host_features
 
 THREAD_LIMIT = 256  # As in c/runtime.h.
+
+_PORTABLE = {
+    "aarch64": {"kind": "llvm", "mtriple": "aarch64-linux-gnu"},
+    **{
+        level: {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": level}
+        for level in ("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4")
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -25,13 +34,34 @@ class Target:
         return tvm.target.Target(self.spec)
 
     @cached_property
+    def triple(self) -> str:
+        return str(self.tvm.attrs.get("mtriple") or codegen.llvm_get_system_triple())
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
+
+    @cached_property
     def features(self) -> frozenset[str]:
         """The instruction sets that the code may use, by LLVM's names."""
         return frozenset(map(str, codegen.llvm_get_cpu_features(self.tvm)))
 
+    @property
+    def feature_tests(self) -> dict[str, str]:
+        """A C condition for each of those that some CPU of the architecture lacks."""
+        return {name: c for name, c in TESTS[self.architecture].items() if name in self.features}
+
+    @property
+    def lacking(self) -> list[str]:
+        """What this machine would need to run the code."""
+        if self.architecture != platform.machine():
+            return [self.architecture]
+        return [name for name in self.feature_tests if name not in host_features()]
+
     @cached_property
     def vector_bytes(self) -> int:
-        return max(16, int(codegen.llvm_get_vector_width(self.tvm)) // 8)
+        """TVM's own answer is 64 for every x86 CPU."""
+        return 64 if "avx512f" in self.features else 32 if "avx" in self.features else 16
 
     @property
     def registers(self) -> int:
@@ -47,13 +77,47 @@ def make_target(target: Any = "cpu", threads: int | None = None) -> Target:
         threads = min(len(os.sched_getaffinity(0)), THREAD_LIMIT)
     if not isinstance(threads, int) or not 1 <= threads <= THREAD_LIMIT:
         raise InputError(f"threads must be an integer from 1 to {THREAD_LIMIT}, got {threads!r}")
-    if isinstance(target, str) and target == "cpu":
-        target = {"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()}
+    spec = target
+    if isinstance(target, str):
+        spec = _host() if target == "cpu" else _PORTABLE.get(target, target)
     try:
-        parsed = tvm.target.Target(target)
+        parsed = tvm.target.Target(spec)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f'target must be "cpu" or a TVM target, got {target!r}') from error
-    triple = str(parsed.attrs.get("mtriple", platform.machine()))
-    if parsed.kind.name != "llvm" or not triple.startswith(platform.machine()):
-        raise UnsupportedError(f"the target {target!r} is not supported: only this kind of CPU is")
-    return Target(str(parsed), threads)
+        raise InputError(
+            f"target must be one of {['cpu', *_PORTABLE]}, or a TVM target such as "
+            f"{{'kind': 'llvm', 'mcpu': 'znver3'}}, got {target!r}"
+        ) from error
+    if parsed.kind.name != "llvm":
+        raise UnsupportedError(f"the target {target!r} is not supported: only CPUs are")
+    machine = Target(str(parsed), threads)
+    _check_cpu(machine)
+    return machine
+
+
+def _host() -> dict[str, Any]:
+    spec = {"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()}
+    named = Target(str(tvm.target.Target(spec)), 1)
+    masked = named.lacking if named.architecture in TESTS else []
+    return spec | {"mattr": [f"-{name}" for name in masked]} if masked else spec
+
+
+def _check_cpu(target: Target) -> None:
+    """LLVM would only log a name that it does not know, and generate the slowest code."""
+    if target.architecture not in TESTS or not target.triple.endswith(("-linux-gnu", "-linux")):
+        raise UnsupportedError(
+            f"the target {target.triple!r} is not supported: only "
+            f"{' and '.join(f'{name}-linux-gnu' for name in TESTS)} are"
+        )
+    plain = tvm.target.Target({"kind": "llvm", "mtriple": target.triple})
+    cpu = str(target.tvm.attrs.get("mcpu", "generic"))
+    if cpu not in (known := sorted(map(str, codegen.llvm_get_cpu_archlist(plain)))):
+        raise InputError(
+            f"the target's mcpu, {cpu!r}, is no {target.architecture} CPU: "
+            f"expected one of {', '.join(known)}"
+        )
+    for change in map(str, target.tvm.attrs.get("mattr", ())):
+        if change[:1] != "-" and (change[:1] != "+" or change[1:] not in target.features):
+            raise InputError(
+                f"the target's mattr has {change!r}: expected + or -, and then LLVM's name for "
+                f"a feature of {target.architecture}"
+            )

@@ -8,3 +8,4 @@ class Fault(IntEnum):
     DIVISION = 2
     SIZES = 3
     MEMORY = 4
+    ARGUMENT = 5  # Only from C: a pointer is null, or two outputs overlap.

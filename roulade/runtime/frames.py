@@ -55,7 +55,7 @@ class Frames:
     def reset(self) -> None:
         with self._turn:
             for frame in self._idle if self.description["state"] else ():
-                self._native["reset"](frame)
+                self._native["reset_frame"](frame)
 
     def run(self, inputs: Sequence[np.ndarray], profile: int | None = None) -> list[np.ndarray]:
         """`profile` is the address of two zeros, as doubles, for each site."""
@@ -80,7 +80,7 @@ class Frames:
         try:
             return self._idle.pop()
         except IndexError:
-            if frame := self._native["create"]():
+            if frame := self._native["create_frame"]():
                 return frame
         raise RouladeError("there is not enough memory for the model's state")
 
@@ -96,10 +96,10 @@ class Frames:
         threads = 1 if _Process.lost_threads else self.threads
         _Process.used_threads = True
         if self._vm is None:
-            failed = self._native["run"](frame, arguments, threads, profile, None)
+            failed = self._native["run_frame"](frame, arguments, threads, profile, None)
         else:
             failed = self._vm.drive(
-                lambda by: self._native["run"](frame, arguments, threads, profile, by)
+                lambda by: self._native["run_frame"](frame, arguments, threads, profile, by)
             )
         if failed:
             raise self._error(frame, sizes)
@@ -151,4 +151,4 @@ def _numbers(values: Sequence[int]) -> Any:
 
 def _destroy(library: Library, frames: list[int]) -> None:
     for frame in frames:
-        library.functions["destroy"](frame)
+        library.functions["destroy_frame"](frame)

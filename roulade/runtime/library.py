@@ -3,28 +3,33 @@
 import ctypes
 import json
 import os
+import platform
 import secrets
 import shutil
-import struct
 import tempfile
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from ctypes import c_char_p, c_int, c_void_p
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..errors import ModelError, RouladeError
+from .elf import Elf
+from .header import SUFFIXES, c_name, header, header_path
 
 FORMAT = 1  # Of the description, and of the functions in backend/c/interface.h.
+DESCRIPTION = ".roulade"  # Its section.
 
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result's type, and then the arguments'.
     "missing_feature": (c_char_p,),
-    "create": (c_void_p,),
-    "reset": (None, c_void_p),
+    "create_frame": (c_void_p,),
+    "reset_frame": (None, c_void_p),
     "take_state": (None, c_void_p, c_void_p),
-    "destroy": (None, c_void_p),
+    "destroy_frame": (None, c_void_p),
     "results": (None, c_void_p, c_void_p, c_void_p),
-    "run": (c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p),
+    "run_frame": (c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p),
     "block": (c_int,),
 }
 
@@ -33,81 +38,90 @@ class Library:
     """It stays whole, and can be copied, after its file is replaced or deleted."""
 
     def __init__(self, path: Path) -> None:
-        try:
-            self._file = path.open("rb")
-        except OSError as error:
-            raise ModelError(f"cannot open the library {str(path)!r}: {error.strerror}") from error
         self._copying = threading.Lock()
-        weakref.finalize(self, self._file.close)
+        self.functions: dict[str, Any] = {}
+        self.obstacle: str | None = None  # Why this machine cannot run it.
         try:
-            self._open(path)
-        except ModelError as error:
-            raise ModelError(f"cannot load the library {str(path)!r}: {error}") from None
+            if path.exists() and not path.is_file():  # Opening a pipe would wait.
+                raise ModelError("it is not a file")
+            self._file = path.open("rb")
+            weakref.finalize(self, self._file.close)
+            self.description = _describe(Elf(self._file))
+            self._open()
+        except (OSError, ModelError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise ModelError(f"cannot load the library {str(path)!r}: {cause}") from None
 
-    def _open(self, path: Path) -> None:
-        _check_whole(self._file)
-        native = open_native(path)
-        weakref.finalize(self, close_native, native).atexit = False
-        if not hasattr(native, "roulade_description"):
-            raise ModelError("it was not exported by Roulade")
-        native.roulade_description.restype = c_char_p
-        self.description: dict[str, Any] = json.loads(native.roulade_description())
-        if self.description["format"] > FORMAT:
-            raise ModelError(f"its format, {self.description['format']}, needs a newer Roulade")
-        self.functions = {name: getattr(native, f"roulade_{name}") for name in _FUNCTIONS}
-        for name, function in self.functions.items():
-            function.restype, *arguments = _FUNCTIONS[name]
-            function.argtypes = arguments
+    def _open(self) -> None:
+        if (wanted := self.description["architecture"]) != platform.machine():
+            self.obstacle = f"it is for {wanted}, and this CPU is {platform.machine()}"
+            return
+        native = _open_native(self._file)
+        weakref.finalize(self, ctypes.CDLL(None).dlclose, c_void_p(native._handle)).atexit = False
+        for name, (result, *arguments) in _FUNCTIONS.items():
+            if not hasattr(native, f"roulade_{name}"):
+                raise ModelError(f"it is damaged: it has no function roulade_{name}")
+            function = self.functions[name] = getattr(native, f"roulade_{name}")
+            function.restype, function.argtypes = result, arguments
         if missing := self.functions["missing_feature"]():
-            raise ModelError(f"it uses {missing.decode()} instructions, which this CPU lacks")
+            self.obstacle = f"it uses {missing.decode()} instructions, which this CPU lacks"
 
     def save(self, path: Path) -> None:
-        """Writes the library in one step: `path` is either as it was, or whole."""
-        temporary = path.parent / f".roulade-{secrets.token_hex(8)}"
+        """Writes the library, and its C header if it has one. Each is as it was, or whole."""
         try:
-            with self._copying, temporary.open("xb") as copy:
-                self._file.seek(0)
-                shutil.copyfileobj(self._file, copy)
+            with ExitStack() as files:
+                if self.description["standalone"]:
+                    text = header(path, self.description).encode()
+                    files.enter_context(_replacing(header_path(path))).write(text)
+                copy = files.enter_context(_replacing(path))
+                with self._copying:
+                    self._file.seek(0)
+                    shutil.copyfileobj(self._file, copy)
                 copy.flush()
-                os.fsync(copy.fileno())
-            temporary.replace(path)
-        except OSError as error:
-            raise RouladeError(f"cannot write {str(path)!r}: {error.strerror}") from error
-        finally:
-            if temporary.is_file():
-                temporary.unlink()
+                elf = Elf(copy)
+                # A library from the build cache holds the report of an earlier compile.
+                room = len(elf.section(DESCRIPTION) or b"")
+                elf.overwrite(DESCRIPTION, json.dumps(self.description).encode().ljust(room))
+                if self.description["standalone"]:
+                    elf.rename(SUFFIXES, c_name(path))
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "it is no file's path"
+            raise RouladeError(f"cannot write {str(path)!r}: {cause}") from error
 
 
-def open_native(path: Path) -> ctypes.CDLL:
-    """Opens the file that is at `path` now. By its own name, one opened earlier would be reused."""
+def _describe(elf: Elf) -> dict[str, Any]:
+    """No code of a file runs before this has found it to be ours."""
+    if (text := elf.section(DESCRIPTION)) is None:
+        raise ModelError("it was not exported by Roulade")
+    try:
+        description = json.loads(text)
+        if description["format"] > FORMAT:
+            raise ModelError(f"its format, {description['format']}, needs a newer Roulade")
+    except (ValueError, KeyError, TypeError) as error:
+        raise ModelError("its description is damaged") from error
+    return description
+
+
+def _open_native(file: BinaryIO) -> ctypes.CDLL:
+    """Under a name that it has seen before, the loader would give the library that it saw then."""
     with tempfile.TemporaryDirectory(prefix="roulade-") as folder:
         alias = Path(folder, f"{secrets.token_hex(8)}.so")
-        alias.symlink_to(path.absolute())
+        alias.symlink_to(f"/proc/self/fd/{file.fileno()}")
         try:
-            native = ctypes.CDLL(str(alias))
+            return ctypes.CDLL(str(alias))
         except OSError as error:
             raise ModelError(str(error).replace(f"{alias}: ", "")) from error
-    _keep_loaded(getattr(native, "omp_get_num_threads", None))
-    return native
 
 
-def close_native(native: ctypes.CDLL) -> None:
-    ctypes.CDLL(None).dlclose(c_void_p(native._handle))
-
-
-def _keep_loaded(function: Any) -> None:
-    """OpenMP's threads outlive a call, so their code must outlive the library that brought it."""
-    place = (c_char_p * 4)()  # A Dl_info, which starts with the file's name.
-    if function and ctypes.CDLL(None).dladdr(function, place) and (name := place[0]):
-        ctypes.CDLL(os.fsdecode(name), os.RTLD_NODELETE)
-
-
-def _check_whole(file: BinaryIO) -> None:
-    """The loader maps a cut-off file without complaint, and the process dies on reading it."""
-    header = file.read(64)
-    if len(header) < 64 or not header.startswith(b"\x7fELF"):
-        raise ModelError("it is not a shared library" if header else "it is empty")
-    table, entry_bytes, entries = struct.unpack_from("<Q10xHH", header, 40)
-    size, needed = os.fstat(file.fileno()).st_size, table + entry_bytes * entries
-    if size < needed:
-        raise ModelError(f"it is cut off after {size:,} of {needed:,} bytes")
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    temporary = path.parent / f".roulade-{secrets.token_hex(8)}"
+    try:
+        with temporary.open("x+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        if temporary.is_file():
+            temporary.unlink()

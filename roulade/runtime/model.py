@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, ModelError, RouladeError
 from .frames import Frames
 from .inputs import as_array, is_torch
 from .library import Library
@@ -20,10 +20,16 @@ class Model:
     """A compiled model. It may be called from several threads at once."""
 
     def __init__(self, library: Library, classes: Mapping[str, type] | None = None) -> None:
-        self._library, self.frames = library, Frames(library)
+        self._library, self._frames = library, None if library.obstacle else Frames(library)
         self._description = library.description
         self._signature = Signature(**self._description["signature"], classes=dict(classes or {}))
         self.report = Report.from_json(self._description["report"])
+
+    @property
+    def frames(self) -> Frames:
+        if self._frames is None:
+            raise RouladeError(f"the model can be exported, but not run: {self._library.obstacle}")
+        return self._frames
 
     @property
     def input_names(self) -> list[str]:
@@ -50,8 +56,8 @@ class Model:
         self.frames.reset()
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Writes the library, with its weights and its description, atomically."""
-        self._library.save(Path(path))
+        """Writes the library, with its weights, and its C header if it has one, atomically."""
+        self._library.save(_path(path))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Makes one call, and times each kernel in it."""
@@ -75,4 +81,13 @@ class Model:
 
 def load(path: str | os.PathLike[str]) -> Model:
     """Opens an exported library. A library is code: load only one that you trust."""
-    return Model(Library(Path(path)))
+    library = Library(_path(path))
+    if library.obstacle:
+        raise ModelError(f"cannot load the library {os.fspath(path)!r}: {library.obstacle}")
+    return Model(library)
+
+
+def _path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise InputError(f"expected the path of a library, got {path!r}")
+    return Path(path)

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "cpu.h"
 #include "runtime.h"
 
 enum { HUGE_PAGE = 2 << 20 };
@@ -25,12 +26,11 @@ typedef struct {
   double *profile; /* Seconds and calls for each site, or NULL. */
 } frame;
 
-/* The section lies last, so that weights of any size leave the code's addresses near. */
+/* The weights lie last, so that at any size they leave the code's addresses near. */
 __asm__(".pushsection .lrodata, \"a\"\n.balign 64\n"
         "constants: .incbin \"constants.bin\"\n.popsection\n"
-        ".pushsection .rodata\n"
-        "description: .incbin \"description.json\"\n.byte 0\n.popsection\n");
-extern __attribute__((visibility("hidden"))) char constants[], description[];
+        ".pushsection .roulade, \"a\"\n.incbin \"description.json\"\n.popsection\n");
+extern __attribute__((visibility("hidden"))) char constants[];
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }

@@ -1,21 +1,20 @@
 /* The functions that runtime/library.py calls. They are part of the library's format.
+ * None may end as those of standalone.h do, whose names begin with whatever a user likes.
  * The generated file has defined blocks, execute, measure_slots, extents and reset_state. */
 
-const char *roulade_description(void) { return description; }
-
-void roulade_reset(frame *f) { reset_state(f); }
+void roulade_reset_frame(frame *f) { reset_state(f); }
 
 /* Makes `f` go on from the state of `from`, whose library has the same tensors in its state. */
 void roulade_take_state(frame *f, const frame *from) { memcpy(f->state, from->state, STATE_BYTES); }
 
-frame *roulade_create(void) {
+frame *roulade_create_frame(void) {
   frame *f = calloc(1, sizeof *f);
   if (f && !(f->state = aligned_alloc(64, aligned(STATE_BYTES)))) return free(f), NULL;
   if (f) reset_state(f);
   return f;
 }
 
-void roulade_destroy(frame *f) {
+void roulade_destroy_frame(frame *f) {
   for (int k = 0; !PLANNED && k < SLOTS; k++) free(f->slot[k].data);
   free(f->arena.data);
   free(f->state);
@@ -52,8 +51,8 @@ void roulade_results(frame *f, const int64_t *sizes, int64_t *numbers) {
 
 /* `arguments` are the given sizes, and then the addresses of the inputs and of the results.
  * A library for the VM needs a `driver`, which runs the bytecode. Returns the fault's code. */
-int roulade_run(frame *f, const int64_t *arguments, int threads, double *profile,
-                int (*driver)(void *)) {
+int roulade_run_frame(frame *f, const int64_t *arguments, int threads, double *profile,
+                      int (*driver)(void *)) {
   set_sizes(f, arguments);
   for (int k = 0; k < TENSORS; k++) f->tensor[k] = (char *)(intptr_t)arguments[GIVEN_SIZES + k];
   f->profile = profile;

@@ -7,6 +7,7 @@
 #define _GNU_SOURCE
 #include "runtime.h"
 
+#include <dlfcn.h>
 #include <omp.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -32,6 +33,13 @@ typedef struct {
 static __thread mailbox *team;
 static __thread int team_size;
 static __thread roulade_fault *current_fault;
+
+/* OpenMP's threads outlive a call, so their code must outlive the library that brought it. */
+static __attribute__((constructor)) void keep_openmp_loaded(void) {
+  Dl_info place;
+  if (dladdr(omp_get_num_threads, &place))
+    dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+}
 
 /* Spins at first, then lets other threads run, then sleeps. */
 static void wait_a_little(int *waits, int may_sleep) {

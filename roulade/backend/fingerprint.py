@@ -1,0 +1,47 @@
+"""The key under which the build cache keeps a library: a digest of all that shapes it."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from ..codegen import Target
+from ..codegen.linking import compiler
+from ..runtime.cache import checksum
+from ..schedules import Knobs, Template
+
+_PACKAGE = Path(__file__).parents[1]
+# Read on import, since the files may change while this process goes on with their old code.
+_OWN_SOURCE = sorted(
+    checksum(path) for pattern in ("*.py", "c/*.[ch]") for path in _PACKAGE.rglob(pattern)
+)
+
+
+def fingerprint(
+    source: str,
+    constants: Path,
+    description: dict[str, Any],
+    schedules: Iterable[tuple[Template, Knobs]],
+    target: Target,
+) -> str:
+    """It takes what is cheap to generate as generated, and the kernels by what they are made of."""
+    kernels = [
+        (type(t).__name__, t.task.key, list(t.task.sizes.values()), t.task.looped, knobs)
+        for t, knobs in schedules
+    ]
+    command = compiler(target)
+    programs = [Path(found).stat() for word in command if (found := shutil.which(word))]
+    tools = command, [(program.st_size, program.st_mtime_ns) for program in programs]
+    versions = _OWN_SOURCE, tvm.__version__, os.confstr("CS_GNU_LIBC_VERSION"), tools
+    # Measurements change no code. They have room in the description, and are written on export.
+    tasks = [
+        (task["name"], task["weight"], task["flops"]) for task in description["report"]["tasks"]
+    ]
+    facts = description | {"report": description["report"] | {"tasks": tasks}}
+    parts = source, checksum(constants), facts, kernels, repr(target), versions
+    return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()[:32]
