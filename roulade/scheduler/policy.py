@@ -16,6 +16,7 @@ _WINDOW = 3  # Those rounds.
 _HOPE = 0.5  # The share of the way to the limit that a first round is expected to go.
 _SIMILAR = 2.0  # A task should come within this factor of the best FLOP/s in its family.
 _LEAST_ROOM = 0.05  # The share of its latency that even a task at the limit might lose.
+_UNTRIED_ROOM = 0.4  # The same before its first round, since the limit is only a measurement.
 _NEAR_LIMIT = 0.9
 _PAST_LIMIT = 1.25  # A task this far past its limit, such as a lookup, does less than it counts.
 PATIENCE = 8  # Rounds without a gain.
@@ -99,7 +100,8 @@ def finished(history: History, early_stop: bool) -> str | None:
 def expected_gain(history: History, family_speed: float) -> tuple[float, str]:
     """The seconds that one more round should take off an inference, and the main reason why."""
     latency, speedups = history.latency or 0.0, history.speedups
-    room = latency * max(_LEAST_ROOM, 1 - (history.efficiency or 0.0))
+    least = _LEAST_ROOM if history.rounds + history.earlier_rounds else _UNTRIED_ROOM
+    room = latency * max(least, 1 - (history.efficiency or 0.0))
     before = speedups[max(0, history.rounds - _WINDOW)]
     backward = _BACKWARD * latency * (speedups[-1] / before - 1) / _WINDOW
     untried = _HOPE * room / (1 + history.rounds + history.earlier_rounds)
