@@ -9,6 +9,7 @@ from graphs import B, T, any_knobs, close, compiled, normal
 from torch.nn import functional as F
 
 from roulade import ops
+from roulade.ir import Value
 
 TARGETS = ["cpu"] + [{"kind": "llvm", "mcpu": "x86-64"}] * (platform.machine() == "x86_64")
 
@@ -160,3 +161,17 @@ def test_extents_of_zero():
 def test_a_nan_survives_a_product_with_zero():
     x = np.array([np.nan, np.inf, 1], "float32")
     close(compiled(lambda x: (x * 0, x - x), x)(x), [[np.nan, np.nan, 0]] * 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "bool"])
+def test_transposing_copies(dtype):
+    orders = (0, 2, 3, 1), (0, 3, 1, 2), (3, 0, 2, 1)
+    model = compiled(
+        lambda x: [ops.transpose(ops.slice_axis(x, 3, 1), order) for order in orders],
+        Value((2, T, 3, 38), dtype),
+        knobs=any_knobs(np.random.default_rng(len(dtype))),
+    )
+    for length in 1, 16, 53:
+        x = (normal(2, length, 3, 38) * 3).astype("int8").astype(dtype)
+        for result, order in zip(model(x), orders, strict=True):
+            np.testing.assert_array_equal(result, x[..., 1:].transpose(order))

@@ -137,6 +137,12 @@ class Statements:
         self.add(tirx.AllocBuffer(buffer))
         return Memory(buffer, dtype)
 
+    def retyped(self, memory: Memory, dtype: str) -> Memory:
+        """The same bytes, as elements of another type."""
+        buffer = tirx.decl_buffer((1 << 30,), dtype, "retyped", layout=None)
+        self.add(tirx.DeclBuffer(buffer, data=memory.buffer.data))
+        return Memory(buffer, dtype)
+
     def keep(self, term: Term) -> Term:
         # Not a `Bind`: TVM's code generator substitutes those into each other, in exponential time.
         if term.nodes == 1:

@@ -12,6 +12,7 @@ from ..ir.sizes import evaluate, product, substitute
 from ..ops.primitive import Kind, Primitive
 from ..ops.products import Contract
 from .groups import Group, kind_of
+from .patterns import Pattern, pattern_of
 
 
 @dataclass(eq=False, repr=False)
@@ -23,6 +24,7 @@ class Task:
     kind: Kind
     parts: int  # See `Group`.
     packed: int | None  # The input that is a product's constant weight: a schedule lays it out.
+    pattern: Pattern | None = None  # Of that weight, if it has zeros enough to skip them.
     sizes: dict[Symbol, int] = field(default_factory=dict)  # Typical values of `symbols`.
     weight: int = 0  # Runs per inference: call sites times trips.
     looped: bool = False  # Whether it runs in a loop, and so finds its operands in the cache.
@@ -34,7 +36,7 @@ class Task:
     @cached_property
     def key(self) -> str:
         bounds = [symbol.low for symbol in self.symbols]
-        text = f"{show(self.graph)}\n{bounds} {self.parts} {self.packed}"
+        text = f"{show(self.graph)}\n{bounds} {self.parts} {self.packed} {self.pattern}"
         return hashlib.sha256(text.encode()).hexdigest()[:20]
 
     @cached_property
@@ -53,11 +55,16 @@ class Task:
             shape = (*batch, product(rows), product(depth), columns)
             steps.insert(0, anchor.op.name)
         extents = "x".join(str(self.typical(extent)) for extent in shape)
-        return f"{'_'.join(list(dict.fromkeys(steps))[:5])}[{extents}]"
+        sparse = "sparse_" if self.pattern else ""
+        return f"{sparse}{'_'.join(list(dict.fromkeys(steps))[:5])}[{extents}]"
 
     @property
     def flops(self) -> int:
-        return self.typical(self._work)
+        """Products with the zeros of a sparse weight do not count."""
+        skipped = 0.0
+        if self.pattern and isinstance(op := self.anchor.op, Contract):
+            skipped = self.typical(op.flops(self.anchor)) * (1 - self.pattern.density)
+        return self.typical(self._work) - round(skipped)
 
     @cached_property
     def _work(self) -> Size:
@@ -66,7 +73,14 @@ class Task:
     @property
     def nbytes(self) -> int:
         """The size of its operands and results."""
-        return self.typical(sum(x.nbytes for x in self.graph.inputs + self.graph.outputs))
+        return sum(map(self.bytes_of, self.graph.inputs + self.graph.outputs))
+
+    def bytes_of(self, x: Value) -> int:
+        """Of a sparse weight, only the elements that are not zero count."""
+        sparse = self.pattern and self.packed is not None and x is self.graph.inputs[self.packed]
+        return round(
+            self.typical(x.nbytes) * (self.pattern.density if self.pattern and sparse else 1)
+        )
 
     @property
     def fallible(self) -> Node | None:
@@ -132,7 +146,8 @@ def extract(group: Group, outputs: list[Value]) -> tuple[Task, list[Value], Shap
         copies[node.output] = copy.output
         graph.nodes.append(copy)
     graph.outputs = [copies[x] for x in outputs]
-    task = Task(graph, own, group.kind, group.parts, packed)
+    pattern = None if packed is None else pattern_of(operands[packed])
+    task = Task(graph, own, group.kind, group.parts, packed, pattern)
     return task, operands, tuple(symbol.size for symbol in symbols)
 
 

@@ -24,7 +24,7 @@ class Search:
 
     def observe(self, knobs: Knobs, speedup: float | None) -> None:
         """`speedup` is over the default, and None for a failure."""
-        self._seen.add(point := self._space.point(knobs))
+        self._seen.add(point := self._space.plain(self._space.point(knobs)))
         self._unlearnt[point] = speedup
 
     def train(self) -> None:
@@ -39,9 +39,13 @@ class Search:
         space, chosen = self._space, dict[Point, None]()
 
         def fresh(points: Iterable[Point]) -> Iterator[Point]:
-            return (p for p in points if p not in self._seen and p not in chosen and space.valid(p))
+            plain = map(space.plain, points)
+            return (p for p in plain if p not in self._seen and p not in chosen and space.valid(p))
 
-        sources: list[Iterable[Point]] = [islice(fresh(map(space.point, borrowed)), _BORROWED)]
+        sources: list[Iterable[Point]] = [
+            islice(fresh(map(space.point, borrowed)), _BORROWED),
+            map(space.point, space.template.rivals()),
+        ]
         if self._evolution is not None:
             steps, trades = (list(fresh(near)) for near in space.neighbours(space.point(best)))
             for near in steps, trades:

@@ -25,6 +25,11 @@ class Space:
     def point(self, knobs: Knobs) -> Point:
         return tuple(values.index(knobs[name]) for name, values in self.values.items())
 
+    def plain(self, point: Point) -> Point:
+        """The one point that stands for all that give the same code."""
+        unused = self.template.unused(self.knobs(point))
+        return tuple(0 if name in unused else k for name, k in zip(self.values, point, strict=True))
+
     def valid(self, point: Point) -> bool:
         if point not in self._valid:
             self._valid[point] = self.template.valid(self.knobs(point))

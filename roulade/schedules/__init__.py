@@ -9,9 +9,25 @@ from ..partition import Task
 from .opaque import Opaque
 from .product import Product
 from .rows import Rows
+from .sparse import Sparse
 from .template import Knobs, Template
+from .transpose import Transpose
+from .winograd import Winograd
+
+_WINOGRAD_FROM = 0.2  # The density above which it saves a convolution more than skipping zeros.
 
 
 def template_for(task: Task, target: Target) -> Template:
-    kinds: dict[Kind, type[Template]] = {Kind.PRODUCT: Product, Kind.OPAQUE: Opaque}
-    return kinds.get(task.kind, Rows)(task, target)
+    if task.kind is Kind.PRODUCT:
+        return _product(task, target)
+    if task.kind is Kind.OPAQUE:
+        return Opaque(task, target)
+    transpose = Transpose(task, target)
+    return transpose if transpose.axes else Rows(task, target)
+
+
+def _product(task: Task, target: Target) -> Template:
+    forms: list[Sparse | Winograd] = [Sparse(task, target), Winograd(task, target)]
+    if task.pattern and task.pattern.density > _WINOGRAD_FROM:
+        forms.reverse()
+    return next((form for form in forms if form.applies), Product(task, target))

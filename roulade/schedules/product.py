@@ -13,7 +13,7 @@ Columns that do not fill a vector are not padded: the last vector moves back to 
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -27,8 +27,9 @@ from ..partition import Task
 from .template import Knobs, Template
 from .tiles import Tiles
 
-_TILE_BYTES = 1 << 17  # The most stack that a tile takes.
-_CACHE_BYTES = 1 << 19  # What a core may expect to find again in its own cache.
+STACK_BYTES = 3 << 18  # The most stack that any form of a product takes.
+_TILE_BYTES = 1 << 17  # The most that a dense one does.
+CACHE_BYTES = 1 << 19  # What a core may expect to find again in its own cache.
 
 
 class Product(Template):
@@ -76,9 +77,19 @@ class Product(Template):
             "fetch_maps": [0, 1],
         }
 
+    @property
+    def pieces(self) -> list[int]:
+        """Into how many shares the forms that copy their rows may cut the panels."""
+        vectors, threads = -(-self.task.typical(self.columns) // self.lanes), self.target.threads
+        return sorted(n for n in {f << k for f in (1, threads) for k in range(13)} if n <= vectors)
+
+    def panels(self, knobs: Knobs) -> int:
+        return -(-self.task.typical(self.columns) // (self.lanes * knobs["vectors"]))
+
     def valid(self, knobs: Knobs) -> bool:
-        if not super().valid(knobs):
-            return False
+        return super().valid(knobs) and self.fits(knobs)
+
+    def fits(self, knobs: Knobs) -> bool:
         rows, vectors = knobs["rows"], knobs["vectors"] * self.task.parts
         # A single row of many parts may spill, as there is nothing smaller.
         fits = rows * vectors + min(rows, vectors) + 1 <= self.target.registers
@@ -105,33 +116,24 @@ class Product(Template):
         )
         # The smaller operand is the one to read again and again.
         knobs["rows_first"] = int(m > n * self.task.parts)
-        fitting = _CACHE_BYTES // 4 // max(1, k * knobs["rows"] * self.itemsize)
+        fitting = CACHE_BYTES // 4 // max(1, k * knobs["rows"] * self.itemsize)
         knobs = best({"block": b} for b in space["block"][::-1] if b <= max(1, min(fitting, 16)))
         knobs["fetch_maps"] = 1
         weight_bytes = self.task.typical(self.node.inputs[1].nbytes)
         if self.task.packed is None or (
-            self.task.looped and weight_bytes <= _CACHE_BYTES * knobs["threads"]
+            self.task.looped and weight_bytes <= CACHE_BYTES * knobs["threads"]
         ):
             return knobs
         if m < 2 * knobs["rows"]:  # Each weight is used once or so: all depends on reading them.
             return best({"streams": streams} for streams in (4, 3, 2, 1))
-        return knobs | {
-            "fetch_weights": int(not knobs["rows_first"] or weight_bytes > _CACHE_BYTES)
-        }
+        return knobs | {"fetch_weights": int(not knobs["rows_first"] or weight_bytes > CACHE_BYTES)}
 
     def features(self, knobs: Knobs) -> dict[str, float]:
         batch, m, k, columns = map(self.task.typical, (self.batch, self.m, self.k, self.columns))
         rows, vectors = knobs["rows"], knobs["vectors"] * self.task.parts
-        panels = -(-columns // (self.lanes * knobs["vectors"]))
-        blocks = -(-m // (rows * knobs["block"]))
+        panels, blocks = self.panels(knobs), -(-m // (rows * knobs["block"]))
         units = max(1, batch * panels * blocks)
-
-        def term(rows: int) -> float:
-            """Cycles for one term: multiplying, loading, or waiting for the term before."""
-            spilled = 0.5 * max(0, rows - 10)  # Addresses of rows that no register is left for.
-            bound = max(rows * vectors / 2, (rows + vectors) / 2 + spilled, 2.0 * vectors, 4)
-            return bound + 0.1 * (rows + 2 * vectors) + 0.25 if rows else 0
-
+        term = partial(self.term_cycles, vectors=vectors)
         balance = math.ceil(units / knobs["threads"]) / units
         depth = knobs["depth"] or k
         return super().features(knobs) | {
@@ -144,6 +146,13 @@ class Product(Template):
             "row_reads": panels * m * k * self.itemsize,
         }
 
+    @staticmethod
+    def term_cycles(rows: int, vectors: int) -> float:
+        """For one term of a sum: multiplying, loading, or waiting for the term before."""
+        spilled = 0.5 * max(0, rows - 10)  # Addresses of rows that no register is left for.
+        bound = max(rows * vectors / 2, (rows + vectors) / 2 + spilled, 2.0 * vectors, 4)
+        return bound + 0.1 * (rows + 2 * vectors) + 0.25 if rows else 0
+
     def layout(self, knobs: Knobs) -> tuple[int, ...]:
         return (
             self.task.parts,
@@ -155,16 +164,18 @@ class Product(Template):
 
     def pack(self, knobs: Knobs, weight: np.ndarray) -> Iterator[np.ndarray]:
         """[batch, panel, stream, term, the stream's share of the panel's columns]."""
-        batch, k, columns = map(self.task.typical, (self.batch, self.k, self.columns))
-        span = knobs["vectors"] * self.lanes
-        for matrix in weight.reshape(batch, k, -1):
-            for first in range(0, columns, span):
-                starts = np.minimum(
-                    np.arange(first, first + span, self.lanes), columns - self.lanes
-                )
-                starts = np.add.outer(np.arange(self.task.parts) * columns, starts)
-                panel = np.add.outer(starts, np.arange(self.lanes)).reshape(knobs["streams"], -1)
-                yield from (matrix[:, stream] for stream in panel)
+        panels = self.panel_columns(knobs)
+        for matrix in weight.reshape(self.task.typical(self.batch), -1, weight.shape[-1]):
+            for stream in panels.reshape(len(panels) * knobs["streams"], -1):
+                yield matrix[:, stream]
+
+    def panel_columns(self, knobs: Knobs) -> np.ndarray:
+        """For each panel, the weight's columns in it."""
+        columns, vectors = self.task.typical(self.columns), knobs["vectors"]
+        firsts = np.arange(self.panels(knobs) * vectors) * self.lanes
+        starts = np.minimum(firsts, columns - self.lanes).reshape(-1, 1, vectors, 1)
+        parts = np.arange(self.task.parts).reshape(-1, 1, 1) * columns
+        return (starts + parts + np.arange(self.lanes)).reshape(len(starts), -1)
 
     def write(self, code: Builder, knobs: Knobs) -> None:
         narrow = knobs | {"vectors": 1, "rows": 1, "unroll": 1}

@@ -51,6 +51,14 @@ class Template:
         space = self.space()
         return knobs.keys() == space.keys() and all(knobs[name] in space[name] for name in space)
 
+    def unused(self, knobs: Knobs) -> tuple[str, ...]:
+        """The knobs that make no difference, given the others."""
+        return ()
+
+    def rivals(self) -> list[Knobs]:
+        """Good schedules of other kinds than the default, which no short move would reach."""
+        return []
+
     def features(self, knobs: Knobs) -> dict[str, float]:
         """What a cost model should know about a schedule beyond its knobs."""
         return {"flops": self.task.flops, "bytes": self.task.nbytes}

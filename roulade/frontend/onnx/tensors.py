@@ -1,10 +1,13 @@
 """ONNX's tensors and element types as NumPy's."""
 
+import math
+
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from ...errors import ModelError, UnsupportedError
 from ...ir import DTYPES
+from ..sparse import filled, invalid
 
 CODES: dict[str, int] = {
     dtype: helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in DTYPES
@@ -41,9 +44,9 @@ def _dense(tensor: TensorProto) -> np.ndarray:
 
 def _filled(tensor: SparseTensorProto) -> np.ndarray:
     values, indices = _dense(tensor.values), _dense(tensor.indices)
-    array = np.zeros(tuple(tensor.dims), values.dtype)
-    if indices.ndim == 1:
-        array.flat[indices] = values
-    else:
-        array[*indices.T] = values
-    return array
+    shape = tuple(tensor.dims)
+    if indices.ndim == 1:  # Positions in the flattened tensor.
+        return filled((math.prod(shape),), indices[None], values).reshape(shape)
+    if indices.shape[1:] != (len(shape),):
+        raise invalid(shape, f"it has indices of shape {list(indices.shape)}")
+    return filled(shape, indices.T, values)

@@ -10,8 +10,9 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ...errors import UnsupportedError
+from ...errors import RouladeError, UnsupportedError
 from .nodes import user_path
+from .sparse import dense
 
 _REGISTERED = ("_parameters", "_buffers", "_modules", "_flat_weights")
 
@@ -36,7 +37,7 @@ def restoring(root: nn.Module) -> Iterator[None]:
 
 def make_plain(root: nn.Module) -> None:
     """Replaces sparse weights, and those made in inference mode, by ones that export can trace."""
-    for module in root.modules():
+    for path, module in root.named_modules():
         tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
         for table in tables:
             for name, x in table.items():
@@ -45,7 +46,10 @@ def make_plain(root: nn.Module) -> None:
                     and not is_lazy(x)
                     and (x.layout != torch.strided or x.is_inference())
                 ):
-                    plain = torch.from_numpy(x.detach().to_dense().numpy(force=True))
+                    try:
+                        plain = torch.from_numpy(dense(x))
+                    except RouladeError as error:
+                        raise type(error)(f"{user_path(f'{path}.{name}')!r}: {error}") from None
                     table[name] = (
                         nn.Parameter(plain, False) if isinstance(x, nn.Parameter) else plain
                     )

@@ -18,6 +18,7 @@ from .dtypes import Complex, name_of
 from .nodes import describe, live_nodes, module_path
 from .registry import converter_of
 from .scalars import Number
+from .sparse import dense
 
 
 def interpret(module: GraphModule, *inputs: Any) -> list[Any]:
@@ -57,7 +58,7 @@ def constant_of(tensor: torch.Tensor, name: str) -> Value:
     name_of(tensor.dtype, repr(name))
     if tensor.is_meta:
         raise ModelError(f"{name!r} is on the meta device, and has no values")
-    return ops.constant(tensor.detach().to_dense().numpy(force=True))
+    return ops.constant(dense(tensor))
 
 
 def with_shape(x: Value, shape: Shape) -> Value:

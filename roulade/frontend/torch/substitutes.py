@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from . import packing
 from .recurrent_layers import MODES, from_aten
+from .sparse import dense
 
 
 def _max_pool1d(
@@ -63,7 +64,12 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 class Substitutes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A function may close over a sparse weight, which has to be a dense constant in the graph.
-        if any(type(x) is Tensor and x.layout != torch.strided for x in args):
-            with _disable_current_modes():
-                args = [x.to_dense() if type(x) is Tensor else x for x in args]
-        return _FUNCTIONS.get(func, func)(*args, **(kwargs or {}))
+        args, kwargs = map(_plain, args), {k: _plain(x) for k, x in (kwargs or {}).items()}
+        return _FUNCTIONS.get(func, func)(*args, **kwargs)
+
+
+def _plain(x: Any) -> Any:
+    if type(x) not in (Tensor, torch.nn.Parameter) or x.layout == torch.strided:
+        return x
+    with _disable_current_modes():
+        return torch.from_numpy(dense(x))

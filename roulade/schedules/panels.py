@@ -1,0 +1,146 @@
+"""What the forms of a product share: its panels, and the maps that read a finished tile.
+
+See product.py for the words.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..codegen import Builder
+from ..codegen.statements import Divergent, Memory, Variable
+from ..ir import Index, Size
+from ..ir.indexing import unflatten
+from ..ir.sizes import ceildiv, minimum, symbols
+from ..ops.terms import Term, literal
+from .template import Knobs
+
+if TYPE_CHECKING:
+    from .product import Product
+
+LINE = 64  # Bytes.
+
+
+class Unit(NamedTuple):
+    batch: Size
+    panel: Size
+    first: Size  # Of its rows.
+    rows: Size
+    tile: Memory
+    corner: Size = 0  # Where in the tile its first row lies.
+
+
+@dataclass
+class Panels:
+    shape: "Product"
+    code: Builder
+    knobs: Knobs
+    lanes: int
+
+    def __post_init__(self) -> None:
+        span = self.knobs["vectors"] * self.lanes
+        self.width = self.shape.task.parts * span  # Of a panel, and of the tile.
+        self.vectors = self.width // self.lanes
+        self.panels = ceildiv(self.shape.columns, span)
+        self.zero = literal(self.code, 0, self.shape.dtype)
+
+    def stack(self, count: int) -> Memory:
+        """Room that starts on a cache line. TVM aligns it to 16 bytes, unless it is of vectors."""
+        lines = self.code.stack("float32x16", -(-count * self.shape.itemsize // LINE))
+        return self.code.retyped(lines, self.shape.dtype)
+
+    def load(self, memory: Memory, first: Size, lanes: int | None = None) -> Term:
+        """A vector, in the product's dtype."""
+        with self.vector(lanes) as (_, lane):
+            return self.code.keep(self.code.load(memory, first + lane).to(self.shape.dtype))
+
+    def store(self, memory: Memory, first: Size, term: Term, lanes: int | None = None) -> None:
+        with self.vector(lanes) as (_, lane):
+            self.code.store(memory, first + lane, term)
+
+    def totals(self, count: int, lanes: int | None = None) -> list[Variable]:
+        """Registers to sum in, at zero."""
+        totals = [Variable(self.code, self.shape.dtype, lanes or self.lanes) for _ in range(count)]
+        for total in totals:
+            total.set(self.zero)
+        return totals
+
+    def add_scaled(self, totals: Sequence[Variable], vectors: list[Term], factor: Term) -> None:
+        """Adds multiples of the vectors to the first of the totals."""
+        factor = self.code.keep(factor)
+        for vector, total in zip(vectors, totals, strict=False):
+            total.set(vector.fma(factor, total.get()))
+
+    def row_index(self, batch: Size, row: Size) -> Index:
+        shape = self.shape
+        index = unflatten(self.code.name(row, 0, shape.m - 1), shape.row_shape)
+        # Through a view its parts are worked out ahead of the sum. Without one they recombine.
+        index = self.named(index, shape.row_shape) if shape.node.inputs[0].node else index
+        return unflatten(batch, shape.batch_shape) + index
+
+    def fetch_maps(self, unit: Unit, first: Size, rows: Size) -> None:
+        """Fetches what the maps will read and write for these rows, found by a dry run of them."""
+        code = self.code
+        with code.loop(rows) as r, code.loop(self.knobs["vectors"]) as v:
+            row = self._row(unit, first + r)
+            with self.columns(unit, v) as (column, _):
+                known, code.touched = set(code.symbols), []
+                with suppress(Divergent), code.block():
+                    self._maps(unit, row, column, 0)
+            for memory, position in dict.fromkeys(code.touched):
+                moves = self.shape.m == 1 or not symbols(row).isdisjoint(symbols(position))
+                if moves and memory in code.memory.values() and symbols(position) <= known:
+                    code.prefetch(memory, position)
+
+    def finish(self, unit: Unit) -> None:
+        code = self.code
+        with code.loop(unit.rows) as r, code.loop(self.knobs["vectors"]) as v:
+            row, place = self._row(unit, r), unit.corner + r * self.width + v * self.lanes
+            try:
+                with code.block() as statements, self.columns(unit, v) as (column, lane):
+                    self._maps(unit, row, column, place + lane)
+                code.blocks[-1] += statements
+            except Divergent:
+                with code.loop(self.lanes) as lane:
+                    column = code.name(self._start(unit, v) + lane, 0, self.shape.columns - 1)
+                    self._maps(unit, row, column, place + lane)
+
+    def columns(self, unit: Unit, vector: Size) -> Any:
+        return self.code.lanes(self._start(unit, vector), self.lanes, 0, self.shape.columns - 1)
+
+    def vector(self, lanes: int | None = None) -> Any:
+        return self.code.lanes(0, lanes or self.lanes, 0, (lanes or self.lanes) - 1)
+
+    def named(self, index: Index, extents: Index) -> Index:
+        return tuple(self.code.name(i, 0, n - 1) for i, n in zip(index, extents, strict=True))
+
+    def piece(self, number: Size) -> tuple[Size, Size]:
+        """The first panel, and how many there are, in one of the knob `pieces` shares of them."""
+        pieces, code = self.knobs["pieces"], self.code
+        first = code.name(self.panels * number // pieces, 0, self.panels)
+        return first, code.name(self.panels * (number + 1) // pieces - first, 0, self.panels)
+
+    def _maps(self, unit: Unit, row: Size, column: Size, place: Size) -> None:
+        """Computes the outputs at one column of each part, the first of which is at `place`."""
+        shape, code = self.shape, self.code
+
+        def from_tile(position: Size) -> Term:
+            part = (position - column) // shape.columns - row * shape.task.parts
+            return code.load(unit.tile, place + part * self.knobs["vectors"] * self.lanes)
+
+        code.computed[shape.node.output] = from_tile
+        for x in shape.task.graph.outputs:
+            parts = x.count // (shape.batch * shape.m) // shape.columns
+            assert isinstance(parts, int)
+            for part in range(parts):
+                code.write(x, (row * parts + part) * shape.columns + column)
+
+    def _row(self, unit: Unit, r: Size) -> Size:
+        shape = self.shape
+        return self.code.name(unit.batch * shape.m + unit.first + r, 0, shape.batch * shape.m - 1)
+
+    def _start(self, unit: Unit, vector: Size) -> Size:
+        """The first column of a vector, within its part."""
+        first = (unit.panel * self.knobs["vectors"] + vector) * self.lanes
+        return minimum(first, self.shape.columns - self.lanes)

@@ -1,0 +1,209 @@
+"""The template for a product whose weight has many zeros. The weight's format is one of its knobs.
+
+With `sparse` at 0 the weight is dense. Otherwise so many neighbouring columns make a chain, which
+lists the terms at which any of them is not zero: 1 is CSR, and more is a blocked format. `together`
+columns are summed at once, in steps of one term from each of their chains. The shorter chains are
+padded with a term that reads a row of zeros, so padding never touches the other operand.
+
+A unit of work is `rows` vectors of rows times one of `pieces` shares of the panels. It copies
+`depth` terms of those rows to the stack, transposed, so that a term is whole vectors. A single row
+has its vectors along the columns instead, and gathers.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from ..codegen import Builder
+from .panels import LINE
+from .product import CACHE_BYTES, STACK_BYTES, Product
+from .sparse_tiles import SparseTiles
+from .template import Knobs
+
+_NEAREST_BYTES = 3 << 13  # What the copied terms may take of the first-level cache.
+_WORTH_BLOCKS = 8  # The fewest steps in a block of terms that pay for loading the sums again.
+
+
+class Sparse(Product):
+    @property
+    def applies(self) -> bool:
+        sizes = self.run, self.columns
+        whole = all(isinstance(n, int) and n >= self.target.lanes(self.dtype) for n in sizes)
+        return whole and self.batch == 1 and self.task.pattern is not None
+
+    @cached_property
+    def row_lanes(self) -> int:
+        return min(self.lanes, 1 << max(0, self.task.typical(self.m) - 1).bit_length())
+
+    def height(self, knobs: Knobs) -> int:
+        return knobs["rows"] * self.row_lanes
+
+    def blocks(self, knobs: Knobs) -> tuple[int, int]:
+        """How many blocks of terms a run has, and their length. The last one moves back to fit."""
+        run = self.task.typical(self.run)
+        count = -(-run // (knobs["depth"] or run))
+        return count, -(-run // count)
+
+    def choices(self) -> dict[str, list[int]]:
+        powers = [1 << k for k in range(self.lanes.bit_length())]
+        depths = (48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 1 << 14)
+        return super().choices() | {
+            "depth": [0, *(n for n in depths if n < self.task.typical(self.k))],
+            "sparse": [0, *powers],
+            "together": powers,
+            "pieces": self.pieces,
+        }
+
+    def unused(self, knobs: Knobs) -> tuple[str, ...]:
+        dense = "block", "unroll", "rows_first", "streams", "fetch_weights"
+        return dense if knobs["sparse"] else ("together", "pieces")
+
+    def fits(self, knobs: Knobs) -> bool:
+        if not knobs["sparse"]:
+            return super().fits(knobs)
+        rows, (count, depth) = knobs["rows"], self.blocks(knobs)
+        held = -(-self.panels(knobs) // knobs["pieces"]) if count > 1 or self.run != self.k else 1
+        copied = (depth + 1) * self.height(knobs)
+        sums = held * knobs["vectors"] * self.task.parts * self.lanes * self.height(knobs)
+        registers = rows * (knobs["together"] + (knobs["sparse"] > 1)) + 2
+        return (
+            knobs["sparse"] <= knobs["together"]
+            and (rows - 1) * self.lanes < max(1, self.task.typical(self.m))
+            and (self.row_lanes == 1 or registers <= self.target.registers)
+            and knobs["pieces"] <= self.panels(knobs)
+            and depth >= self.lanes
+            and copied <= np.iinfo("uint16").max
+            and (copied + sums) * self.itemsize <= STACK_BYTES
+        )
+
+    def guess(self) -> Knobs:
+        return min(self._formats, key=self._cost)
+
+    def rivals(self) -> list[Knobs]:
+        ranked = sorted(self._formats, key=self._cost)
+        return [knobs for knobs in ranked if self._cost(knobs) < 3 * self._cost(ranked[0])][:4]
+
+    @cached_property
+    def _formats(self) -> list[Knobs]:
+        """A good schedule for each format that has one."""
+        dense = super().guess()
+        options = (self._guess_for(width, dense["threads"]) for width in self.space()["sparse"][1:])
+        return [dense, *filter(None, options)]
+
+    def _guess_for(self, width: int, threads: int) -> Knobs | None:
+        space, m = self.space(), max(1, self.task.typical(self.m))
+        most = min(4, -(-m // self.lanes))
+        rows = max(
+            r for r in range(1, most + 1) if r == 1 or r * (width + 1) + 2 <= self.target.registers
+        )
+        knobs = {name: values[0] for name, values in space.items()} | {
+            "threads": threads,
+            "sparse": width,
+            "rows": rows,
+            "together": self.lanes
+            if m == 1
+            else max(width, min(self.lanes, 8 // 2 ** (rows - 1).bit_length())),
+            "vectors": min(space["vectors"][-1], 2 if m > self.lanes else 1),
+            "fetch_maps": int(m > self.lanes),
+        }
+        near = _NEAREST_BYTES // (self.height(knobs) * self.itemsize)
+        near = max(near, math.ceil(_WORTH_BLOCKS / max(1e-6, self._stored(width, width))))
+        depths = sorted(space["depth"], key=lambda n: abs((n or self.task.typical(self.k)) - near))
+        # Few rows cost little to copy again, and many pieces let a thread turn round each trip.
+        wanted = threads * (8 if m <= self.lanes else 1) / -(-m // self.height(knobs))
+        pieces = sorted(space["pieces"], key=lambda n: (n < wanted, abs(n - wanted)))
+        options = (knobs | {"depth": d, "pieces": n} for d in depths for n in pieces)
+        return next(filter(self.valid, options), None)
+
+    def _cost(self, knobs: Knobs) -> float:
+        """Rough cycles on one core: for arithmetic and loads, or for the weight to arrive."""
+        m, k, n = map(self.task.typical, (self.m, self.k, self.columns * self.task.parts))
+        width = knobs["sparse"]
+        stored = k * n * (self._stored(width, knobs["together"]) if width else 1)
+        nbytes = stored * (self.weight_size + (2 / width if width else 0))
+        reading = nbytes / (24 if nbytes <= CACHE_BYTES * knobs["threads"] else 10)
+        if not width:
+            return max(reading, m * stored / (2 * self.lanes))
+        rows, units = knobs["rows"], -(-m // self.height(knobs))
+        loads = (1 + rows) / width + (1 if self.row_lanes > 1 else 1 / knobs["together"])
+        summing = 0.65 * stored * max(loads, rows if self.row_lanes > 1 else 0)
+        return max(reading, units * summing) + 0.7 * m * (k + n)
+
+    @cached_property
+    def _stored(self) -> Any:
+        """The share of the weight that chains of a width hold, when so many columns go together."""
+        assert self.task.packed is not None
+        weight = self.task.constants[self.task.packed].data
+        assert weight is not None
+        kept = (weight != 0).reshape(-1, weight.shape[-1])
+        kept = kept[:, : kept.shape[1] // self.lanes * self.lanes]
+
+        @cache
+        def lengths(width: int) -> np.ndarray:
+            chains = np.logical_or.reduce([kept[:, k::width] for k in range(width)])
+            return np.count_nonzero(chains, axis=0)
+
+        return lambda width, together: float(
+            lengths(width).reshape(-1, together // width).max(1).mean() / len(kept)
+        )
+
+    def features(self, knobs: Knobs) -> dict[str, float]:
+        if not knobs["sparse"]:
+            return super().features(knobs) | {"cost": self._cost(knobs)}
+        return {
+            "cost": self._cost(knobs),
+            "accumulators": knobs["rows"] * knobs["together"],
+            "block_bytes": self.blocks(knobs)[1] * self.height(knobs) * self.itemsize,
+        }
+
+    def layout(self, knobs: Knobs) -> tuple[int, ...]:
+        if not knobs["sparse"]:
+            return super().layout(knobs)
+        own = knobs["sparse"], knobs["together"], self.height(knobs), self.task.typical(self.run)
+        return *super().layout(knobs), *own, *self.blocks(knobs)
+
+    def pack(self, knobs: Knobs, weight: np.ndarray) -> Iterator[np.ndarray]:
+        """A table of int64, the steps' terms as uint16 places in the copy, and their weights.
+
+        The table says where the other two begin, and then at which step each group of `together`
+        columns does, block by block.
+        """
+        if not knobs["sparse"]:
+            yield from super().pack(knobs, weight)
+            return
+        matrix, run = weight.reshape(-1, weight.shape[-1]), self.task.typical(self.run)
+        (count, depth), columns = self.blocks(knobs), self.panel_columns(knobs).ravel()
+        blocks = []
+        for outer in range(0, len(matrix), run):
+            for first in range(0, count * depth, depth):
+                terms = matrix[outer : outer + run][first : first + depth].T[columns]
+                blocks.append(self._steps(knobs, terms, first - min(first, run - depth)))
+        lengths, places, weights = map(np.concatenate, zip(*blocks, strict=True))
+        table = np.concatenate([[0, 0, 0], np.cumsum(lengths)]).astype("int64")
+        gap = np.zeros(-(table.nbytes + places.nbytes) % LINE, "uint8")
+        before = table.nbytes + places.nbytes + gap.nbytes
+        table[:2] = table.nbytes // places.itemsize, before // weights.itemsize
+        yield from (table, places.ravel(), gap, weights.ravel())
+
+    def _steps(self, knobs: Knobs, terms: np.ndarray, shift: int) -> tuple[np.ndarray, ...]:
+        """For [column, term] of a block: each group's steps, and their places and weights."""
+        width, height = knobs["sparse"], self.height(knobs)
+        chains, abreast = terms.reshape(len(terms) // width, width, -1), knobs["together"] // width
+        chain, term = np.nonzero((chains != 0).any(1))
+        counts = np.bincount(chain, minlength=len(chains))
+        lengths = counts.reshape(-1, abreast).max(1)
+        rank = np.arange(len(chain)) - (np.cumsum(counts) - counts)[chain]
+        at = (np.cumsum(lengths) - lengths)[chain // abreast] + rank, chain % abreast
+        places = np.full((lengths.sum(), abreast), self.blocks(knobs)[1] * height, "uint16")
+        weights = np.zeros((*places.shape, width), terms.dtype)
+        places[at], weights[at] = (term + shift) * height, chains[chain, :, term]
+        return lengths, places, weights
+
+    def write(self, code: Builder, knobs: Knobs) -> None:
+        if knobs["sparse"]:
+            SparseTiles(self, code, knobs, self.lanes).write()
+        else:
+            super().write(code, knobs)

@@ -1,0 +1,147 @@
+"""The loops of a product with a sparse weight. See sparse.py for the words."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ..codegen.statements import Memory
+from ..ir import Index, Size, Symbol
+from ..ir.indexing import any_index, unflatten
+from ..ir.sizes import at_most, ceildiv, minimum, stride
+from ..ops.terms import Term
+from ..ops.views import position
+from .loops import shared
+from .panels import Panels, Unit
+from .shuffles import shuffled, transposed, widened
+
+if TYPE_CHECKING:
+    from .sparse import Sparse
+
+
+@dataclass
+class SparseTiles(Panels):
+    shape: "Sparse"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        shape, weight = self.shape, self.shape.node.inputs[1]
+        self.height, self.row_lanes = shape.height(self.knobs), shape.row_lanes
+        self.per_run, self.depth = shape.blocks(self.knobs)
+        self.blocks = shape.k // shape.run * self.per_run
+        self.full = at_most(self.height, shape.m)  # Then the last rows move back to fit.
+        self.weights = self.code.memory[weight]
+        self.table, self.places = (self.code.retyped(self.weights, t) for t in ("int64", "uint16"))
+
+    def write(self) -> None:
+        shape, code, height = self.shape, self.code, self.height
+        grid = ceildiv(shape.m, height), self.knobs["pieces"]
+        with shared(code, grid[0] * grid[1], self.knobs["threads"], alternate=True) as number:
+            row_block, piece = self.named(unflatten(number, grid), grid)
+            first = (
+                minimum(row_block * height, shape.m - height) if self.full else row_block * height
+            )
+            first = code.name(first, 0, shape.m - (height if self.full else 1))
+            rows = height if self.full else code.name(minimum(height, shape.m - first), 1, height)
+            start, panels = self.piece(piece)
+            held = 1 if self.blocks == 1 else -(-shape.panels(self.knobs) // self.knobs["pieces"])
+            copy = self.stack((self.depth + 1) * height)
+            sums = self.stack(held * self.width * height)
+            tile = self.stack(self.row_lanes * self.width)
+            self.store(copy, self.depth * height, self.zero, height)
+            if self.blocks != 1:
+                with code.loop(panels * self.vectors * height) as i:
+                    self.store(sums, i * self.lanes, self.zero)
+            with code.loop(self.blocks) as block:
+                self._copy(copy, first, block)
+                with code.loop(panels) as i:
+                    unit = Unit(0, code.name(start + i, 0, self.panels - 1), first, rows, tile)
+                    corner = 0 if self.blocks == 1 else i * self.width * height
+                    last = partial(code.if_at_most, self.blocks - 1, block)
+                    if self.knobs["fetch_maps"]:
+                        last(partial(self.fetch_maps, unit, 0, rows))
+                    self._sum(copy, sums, corner, block * self.panels + unit.panel)
+                    last(partial(self._deliver, unit, sums, corner))
+
+    def _copy(self, copy: Memory, first: Size, block: Size) -> None:
+        """Fills [term, row] from the left operand."""
+        shape, code, a, lanes = self.shape, self.code, self.shape.node.inputs[0], self.lanes
+        outer = code.name(block // self.per_run, 0, shape.k // shape.run - 1) * shape.run
+        start = minimum(block % self.per_run * self.depth, shape.run - self.depth)
+
+        def read(row: Index, term: Size) -> Term:
+            return code.keep(code.read(a, row + unflatten(outer + term, shape.depth_shape)))
+
+        if self._rows_are_neighbours():
+            with code.loop(self.depth) as j, code.loop(self.knobs["rows"]) as r:
+                term = code.name(start + j, 0, shape.run - 1)
+                with code.lanes(first + r * lanes, lanes, 0, shape.m - 1) as (row, _):
+                    vector = read(self._index(row), term)
+                self.store(copy, j * self.height + r * lanes, vector)
+            return
+        with code.loop(self.knobs["rows"]) as r:
+            rows = [first + r * self.row_lanes + k for k in range(self.row_lanes)]
+            indices = [self.row_index(0, minimum(row, shape.m - 1)) for row in rows]
+            with code.loop(ceildiv(self.depth, lanes)) as i:
+                j = code.name(minimum(i * lanes, self.depth - lanes), 0, self.depth - lanes)
+                with code.lanes(start + j, lanes, 0, shape.run - 1) as (term, _):
+                    vectors = [read(index, term) for index in indices]
+                turned = transposed(vectors, self.row_lanes, lanes)
+                for place, vector in zip(self._square(j, r), turned, strict=True):
+                    self.store(copy, place, vector)
+
+    def _index(self, row: Size) -> Index:
+        return (0,) * len(self.shape.batch_shape) + unflatten(row, self.shape.row_shape)
+
+    def _rows_are_neighbours(self) -> bool:
+        shape, row = self.shape, Symbol("row", 0, self.shape.m - 1)
+        index = self._index(row.size) + any_index(shape.depth_shape)
+        neighbours = stride(position(shape.node.inputs[0], index), row) == 1
+        return neighbours and self.full and self.row_lanes == self.lanes
+
+    def _square(self, line: Size, r: Size) -> list[Size]:
+        """Where the vectors lie that hold `lanes` lines of [line, row], for one vector of rows."""
+        each = self.lanes // self.row_lanes
+        return [(line + k * each) * self.height + r * self.row_lanes for k in range(self.row_lanes)]
+
+    def _sum(self, copy: Memory, sums: Memory, corner: Size, panel: Size) -> None:
+        """Adds a block of terms to [column, row] of one panel. Panels count on across blocks."""
+        code, knobs, single = self.code, self.knobs, self.row_lanes == 1
+        together, width, rows = knobs["together"], knobs["sparse"], knobs["rows"]
+        lanes, groups = together if single else self.row_lanes, self.width // together
+        places_at, weights_at = (self._number(self.table, k) for k in range(2))
+        with code.loop(groups) as group:
+            totals = self.totals(1 if single else together * rows, lanes)
+            at = [corner + group * together * self.height + k * lanes for k in range(len(totals))]
+            if self.blocks != 1:
+                for total, place in zip(totals, at, strict=True):
+                    total.set(self.load(sums, place, lanes))
+            begin, end = (self._number(self.table, panel * groups + group + k) for k in (2, 3))
+            with code.loop(end - begin) as i:
+                chains = places_at + (begin + i) * (together // width)
+                terms = [self._number(self.places, chains + k) for k in range(together // width)]
+                weights = weights_at + (begin + i) * together
+                if single:
+                    gathered = [self.load(copy, term, 1) for term in terms]
+                    factor = shuffled([widened(x, width) for x in gathered], range(together))
+                    self.add_scaled(totals, [self.load(self.weights, weights, lanes)], factor)
+                for chain, term in enumerate([] if single else terms):
+                    vectors = [self.load(copy, term + r * lanes, lanes) for r in range(rows)]
+                    for column in range(chain * width, (chain + 1) * width):
+                        factor = self.load(self.weights, weights + column, 1)
+                        self.add_scaled(totals[column * rows :], vectors, factor)
+            for total, place in zip(totals, at, strict=True):
+                self.store(sums, place, total.get(), lanes)
+
+    def _number(self, memory: Memory, place: Size) -> Size:
+        return self.code.name(self.code.load(memory, place).to("int64"), 0, 1 << 48)
+
+    def _deliver(self, unit: Unit, sums: Memory, corner: Size) -> None:
+        """Turns a panel's sums back into rows, for the maps."""
+        code, each = self.code, self.row_lanes
+        with code.loop(ceildiv(unit.rows, each)) as r:
+            with code.loop(self.vectors) as v:
+                vectors = [self.load(sums, corner + at) for at in self._square(v * self.lanes, r)]
+                for row, vector in enumerate(transposed(vectors, self.lanes, self.lanes)):
+                    self.store(unit.tile, row * self.width + v * self.lanes, vector)
+            rows = code.name(minimum(each, unit.rows - r * each), 1, each)
+            self.finish(unit._replace(first=unit.first + r * each, rows=rows))
