@@ -11,6 +11,7 @@ from typing import Any
 import tvm
 
 from ..codegen import Target
+from ..codegen.devices import nvcc
 from ..codegen.linking import compiler
 from ..runtime.cache import checksum
 from ..schedules import Knobs, Template
@@ -34,7 +35,7 @@ def fingerprint(
         (type(t).__name__, t.task.key, list(t.task.sizes.values()), t.task.looped, knobs)
         for t, knobs in schedules
     ]
-    command = compiler(target)
+    command = [*compiler(target), *([nvcc()] if target.device == "cuda" else [])]
     programs = [Path(found).stat() for word in command if (found := shutil.which(word))]
     tools = command, [(program.st_size, program.st_mtime_ns) for program in programs]
     versions = _OWN_SOURCE, tvm.__version__, os.confstr("CS_GNU_LIBC_VERSION"), tools

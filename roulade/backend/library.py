@@ -52,8 +52,9 @@ def build(
         "format": FORMAT,
         "architecture": target.architecture,
         "features": list(target.feature_tests),
-        "standalone": steps.planned,
-        "threads": max((knobs["threads"] for _, knobs in schedules.values()), default=1),
+        "device": target.device,
+        "standalone": steps.planned and not target.device,
+        "threads": max((knobs.get("threads", 1) for _, knobs in schedules.values()), default=1),
         "sizes": [{"name": s.name, "low": s.low, "high": s.high} for s in program.sizes],
         "inputs": [
             {
@@ -128,6 +129,8 @@ def _source(
     }
     bodies = {name: native(body, blocks) for name, body in functions.items()}
     counts = {
+        "DEVICE": int(bool(target.device)),
+        "CONSTANT_BYTES": steps.constants.nbytes,
         "PLANNED": int(steps.planned),
         "GIVEN_SIZES": len(program.sizes),
         "SIZES": len(steps.sizes),

@@ -17,6 +17,7 @@ class Constants:
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
         self.offsets: dict[Hashable, int] = {}
+        self.nbytes = 0
 
     def place(self, key: Hashable, pieces: Iterable[np.ndarray]) -> int:
         if key not in self.offsets:
@@ -24,6 +25,7 @@ class Constants:
             self.offsets[key] = self.file.tell()
             for piece in pieces:
                 self.file.write(np.ascontiguousarray(piece).data)
+            self.nbytes = self.file.tell()
         return self.offsets[key]
 
 

@@ -113,6 +113,7 @@ class Steps:
                     kept = self._allocate(x.nbytes)[1]
                     self.steps.append(self._copy(kept, self._at(x), x))
                 self.steps.append(f"{result} = {kept if state else self._at(x)};")
+        self.steps += ["SETTLE;"] if state else []
         self.steps += (self._copy(self._at(x), new, x) for x, new in zip(state, after, strict=True))
 
     def _graph(self, graph: Graph, destinations: Sequence[Destination]) -> None:
@@ -169,11 +170,11 @@ class Steps:
         elif isinstance(op, If):
             results = [self._at(x) for x in node.outputs]
             yes, no = (self._nested(body, results) for body in node.bodies)
-            self.steps.append(Branch(f"*{self._at(node.inputs[0])}", yes, no))
+            self.steps.append(Branch(f"READ(char, {self._at(node.inputs[0])})", yes, no))
         elif isinstance(op, Measure):
             size, scalar = self.size(op.size), self._at(node.inputs[0])
             self.steps.append(
-                f"{size} = *(int64_t *){scalar}; REQUIRE({self._site(node)}, {size});"
+                f"{size} = READ(int64_t, {scalar}); SETTLE; REQUIRE({self._site(node)}, {size});"
             )
         else:
             assert isinstance(op, Require)
@@ -221,7 +222,7 @@ class Steps:
             for value in values
         ]
         if loop.conditional:
-            tests.append(f"*{self._at(body.inputs[0])}")
+            tests.append(f"READ(char, {self._at(body.inputs[0])})")
 
         outer, self._trip = self._trip, trip
         steps = self._nested(body, [*destinations, *(row(*stack) for stack in stacks)])
@@ -308,4 +309,4 @@ class Steps:
         return f"(constants + {self.constants.place(key, pieces)}LL)"
 
     def _copy(self, destination: str, source: str, like: Value) -> str:
-        return f"memcpy({destination}, {source}, {self.size(like.nbytes)});"
+        return f"COPY({destination}, {source}, {self.size(like.nbytes)});"

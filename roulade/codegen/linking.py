@@ -14,6 +14,7 @@ from typing import Any
 import tvm
 
 from ..errors import RouladeError
+from .devices import write_launches
 from .target import Target
 
 SOURCES = Path(__file__).parent / "c"
@@ -32,7 +33,9 @@ def link(
     (folder / "entry.c").write_text(source)
     (folder / "visible").write_text("{ global: roulade_*; local: *; };")
     objects = ["runtime.o"]
-    if kernels:
+    if target.device:
+        objects.append(write_launches(folder, kernels, target.device, target.tvm.attrs.get("arch")))
+    elif kernels:
         functions = {f.attrs["global_symbol"]: f.with_attr("target", target.tvm) for f in kernels}
         module = tvm.get_global_func("target.build.llvm")(tvm.IRModule(functions), target.tvm)
         module.write_to_file(str(folder / "kernels.o"))

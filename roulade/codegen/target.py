@@ -11,6 +11,7 @@ import tvm
 from tvm.target import codegen
 
 from ..errors import InputError, UnsupportedError
+from .devices import KINDS, cuda_architecture
 from .features import TESTS, host_features
 
 THREAD_LIMIT = 256  # As in c/runtime.h.
@@ -34,8 +35,24 @@ class Target:
         return tvm.target.Target(self.spec)
 
     @cached_property
+    def device(self) -> str | None:
+        """The kind of GPU that the kernels run on, if they do: "cuda" or "opencl"."""
+        return kind if (kind := str(self.tvm.kind.name)) in KINDS else None
+
+    @cached_property
+    def group_items(self) -> int:
+        """The most work items in a GPU's work group. More would leave each too few registers."""
+        return min(256, int(self.tvm.attrs["max_num_threads"]))
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        """Of a work group. CUDA gives no more than this without being asked at run time."""
+        return min(48 << 10, int(self.tvm.attrs.get("max_shared_memory_per_block", 48 << 10)))
+
+    @cached_property
     def triple(self) -> str:
-        return str(self.tvm.attrs.get("mtriple") or codegen.llvm_get_system_triple())
+        cpu = self.tvm.host or self.tvm if self.device else self.tvm
+        return str(cpu.attrs.get("mtriple") or codegen.llvm_get_system_triple())
 
     @property
     def architecture(self) -> str:
@@ -44,7 +61,7 @@ class Target:
     @cached_property
     def features(self) -> frozenset[str]:
         """The instruction sets that the code may use, by LLVM's names."""
-        return frozenset(map(str, codegen.llvm_get_cpu_features(self.tvm)))
+        return frozenset(() if self.device else map(str, codegen.llvm_get_cpu_features(self.tvm)))
 
     @property
     def feature_tests(self) -> dict[str, str]:
@@ -80,16 +97,21 @@ def make_target(target: Any = "cpu", threads: int | None = None) -> Target:
     spec = target
     if isinstance(target, str):
         spec = _host() if target == "cpu" else _PORTABLE.get(target, target)
+    if spec == "cuda" or (isinstance(spec, dict) and spec.get("kind") == "cuda"):
+        spec = {"kind": "cuda"} if spec == "cuda" else spec
+        spec = spec if "arch" in spec else spec | {"arch": cuda_architecture()}
     try:
         parsed = tvm.target.Target(spec)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(
-            f"target must be one of {['cpu', *_PORTABLE]}, or a TVM target such as "
+            f"target must be one of {['cpu', *KINDS, *_PORTABLE]}, or a TVM target such as "
             f"{{'kind': 'llvm', 'mcpu': 'znver3'}}, got {target!r}"
         ) from error
-    if parsed.kind.name != "llvm":
-        raise UnsupportedError(f"the target {target!r} is not supported: only CPUs are")
-    machine = Target(str(parsed), threads)
+    if parsed.kind.name not in ("llvm", *KINDS):
+        raise UnsupportedError(
+            f"the target {target!r} is not supported: only CPUs, CUDA and OpenCL are"
+        )
+    machine = Target(str(parsed), 1 if parsed.kind.name in KINDS else threads)
     _check_cpu(machine)
     return machine
 

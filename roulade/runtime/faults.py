@@ -9,3 +9,4 @@ class Fault(IntEnum):
     SIZES = 3
     MEMORY = 4
     ARGUMENT = 5  # Only from C: a pointer is null, or two outputs overlap.
+    DEVICE = 6  # A GPU's driver has refused something.

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import InputError, RouladeError
 from .faults import Fault
-from .inputs import solve_sizes
+from .inputs import as_array, is_torch, solve_sizes
 from .library import Library
 
 _SHAPES_KEPT = 256
@@ -57,6 +57,13 @@ class Frames:
             for frame in self._idle if self.description["state"] else ():
                 self._native["reset_frame"](frame)
 
+    def compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
+        """Gives torch tensors if it gets any."""
+        results = self.run(list(map(as_array, tensors, self.description["inputs"])), profile)
+        if any(map(is_torch, tensors)):
+            return list(map(sys.modules["torch"].from_numpy, results))
+        return results
+
     def run(self, inputs: Sequence[np.ndarray], profile: int | None = None) -> list[np.ndarray]:
         """`profile` is the address of two zeros, as doubles, for each site."""
         with self._turn:
@@ -74,7 +81,10 @@ class Frames:
         with first._turn, second._turn:
             if self.description["state"] and other._idle:
                 self._idle.append(self._frame())
-                self._native["take_state"](self._idle[0], other._idle[0])
+                self._take_state(self._idle[0], other, other._idle[0])
+
+    def _take_state(self, frame: int, other: "Frames", source: int) -> None:
+        self._native["take_state"](frame, source)
 
     def _frame(self) -> int:
         try:
@@ -92,7 +102,21 @@ class Frames:
         results = [
             np.empty(shape, spec["dtype"]) for shape, spec in zip(shapes, specs, strict=True)
         ]
-        arguments = _numbers([*sizes, *(x.ctypes.data for x in (*inputs, *results))])
+        self._execute(frame, sizes, [x.ctypes.data for x in (*inputs, *results)], profile)
+        if self._vm is None:
+            return results
+        shapes, addresses = self._results(frame, None)
+        results = [
+            np.empty(shape, spec["dtype"]) for shape, spec in zip(shapes, specs, strict=True)
+        ]
+        for result, address in zip(results, addresses, strict=True):
+            ctypes.memmove(result.ctypes.data, address, result.nbytes)
+        return results
+
+    def _execute(
+        self, frame: int, sizes: list[int], addresses: list[int], profile: int | None
+    ) -> None:
+        arguments = _numbers([*sizes, *addresses])
         threads = 1 if _Process.lost_threads else self.threads
         _Process.used_threads = True
         if self._vm is None:
@@ -103,15 +127,6 @@ class Frames:
             )
         if failed:
             raise self._error(frame, sizes)
-        if self._vm is None:
-            return results
-        shapes, addresses = self._results(frame, None)
-        results = [
-            np.empty(shape, spec["dtype"]) for shape, spec in zip(shapes, specs, strict=True)
-        ]
-        for result, address in zip(results, addresses, strict=True):
-            ctypes.memmove(result.ctypes.data, address, result.nbytes)
-        return results
 
     def _plan(self, frame: int, key: tuple[Any, ...]) -> tuple[list[int], list[tuple[int, ...]]]:
         sizes = solve_sizes(self.description, key)

@@ -56,7 +56,7 @@ class Library:
         if (wanted := self.description["architecture"]) != platform.machine():
             self.obstacle = f"it is for {wanted}, and this CPU is {platform.machine()}"
             return
-        native = _open_native(self._file)
+        native = self.native = _open_native(self._file)
         weakref.finalize(self, ctypes.CDLL(None).dlclose, c_void_p(native._handle)).atexit = False
         for name, (result, *arguments) in _FUNCTIONS.items():
             if not hasattr(native, f"roulade_{name}"):

@@ -1,7 +1,6 @@
 """The object that `compile` and `load` return."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, ModelError, RouladeError
+from .device import DeviceFrames
 from .frames import Frames
-from .inputs import as_array, is_torch
 from .library import Library
 from .report import KernelTime, Profile, Report
 from .signature import Signature
@@ -20,7 +19,8 @@ class Model:
     """A compiled model. It may be called from several threads at once."""
 
     def __init__(self, library: Library, classes: Mapping[str, type] | None = None) -> None:
-        self._library, self._frames = library, None if library.obstacle else Frames(library)
+        kind = DeviceFrames if library.description.get("device") else Frames
+        self._library, self._frames = library, None if library.obstacle else kind(library)
         self._description = library.description
         self._signature = Signature(**self._description["signature"], classes=dict(classes or {}))
         self.report = Report.from_json(self._description["report"])
@@ -71,12 +71,7 @@ class Model:
         )
 
     def _compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
-        results = self.frames.run(
-            list(map(as_array, tensors, self._description["inputs"])), profile
-        )
-        if any(map(is_torch, tensors)):
-            return list(map(sys.modules["torch"].from_numpy, results))
-        return results
+        return self.frames.compute(tensors, profile)
 
 
 def load(path: str | os.PathLike[str]) -> Model:

@@ -6,6 +6,7 @@ The default values need no search. Tuning starts from them, and tries others.
 from ..codegen import Target
 from ..ops.primitive import Kind
 from ..partition import Task
+from .gpu import grid_template
 from .opaque import Opaque
 from .product import Product
 from .rows import Rows
@@ -18,6 +19,8 @@ _WINOGRAD_FROM = 0.2  # The density above which it saves a convolution more than
 
 
 def template_for(task: Task, target: Target) -> Template:
+    if target.device:
+        return grid_template(task, target)
     if task.kind is Kind.PRODUCT:
         return _product(task, target)
     if task.kind is Kind.OPAQUE:

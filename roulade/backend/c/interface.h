@@ -2,24 +2,38 @@
  * None may end as those of standalone.h do, whose names begin with whatever a user likes.
  * The generated file has defined blocks, execute, measure_slots, extents and reset_state. */
 
-void roulade_reset_frame(frame *f) { reset_state(f); }
+void roulade_reset_frame(frame *f) {
+  enter(f);
+  reset_state(f);
+  settle(f);
+}
 
 /* Makes `f` go on from the state of `from`, whose library has the same tensors in its state. */
 void roulade_take_state(frame *f, const frame *from) { memcpy(f->state, from->state, STATE_BYTES); }
 
-frame *roulade_create_frame(void) {
-  frame *f = calloc(1, sizeof *f);
-  if (f && !(f->state = aligned_alloc(64, aligned(STATE_BYTES)))) return free(f), NULL;
-  if (f) reset_state(f);
-  return f;
-}
-
 void roulade_destroy_frame(frame *f) {
-  for (int k = 0; !PLANNED && k < SLOTS; k++) free(f->slot[k].data);
-  free(f->arena.data);
-  free(f->state);
+  enter(f);
+  for (int k = 0; !PLANNED && k < SLOTS; k++) release(f->slot[k].data);
+  release(f->arena.data);
+  release(f->staging.data);
+  release(f->state);
+  detach();
   free(f);
 }
+
+frame *roulade_create_frame(void) {
+  frame *f = calloc(1, sizeof *f);
+  if (!f || !attach(f)) return free(f), NULL;
+  if ((f->state = allocate(aligned(STATE_BYTES))) && reset_state(f) && settle(f)) return f;
+  return roulade_destroy_frame(f), NULL;
+}
+
+#if DEVICE
+/* Room on the device for a call's inputs and results that are not there. NULL on failure. */
+char *roulade_stage(frame *f, int64_t bytes) {
+  return bytes < f->staging.bytes || grow(f, &f->staging, bytes + 1) ? f->staging.data : NULL;
+}
+#endif
 
 static int plan(frame *f) {
   int64_t total = 0;
@@ -27,7 +41,7 @@ static int plan(frame *f) {
   measure_slots(f);
   for (int k = 0; k < SLOTS; k++) total += aligned(f->slot[k].bytes);
   if (total > f->arena.bytes) {
-    free(f->arena.data);
+    release(f->arena.data);
     f->arena = (slot){0};
     if (!grow(f, &f->arena, total)) return 0;
   }
@@ -58,6 +72,7 @@ int roulade_run_frame(frame *f, const int64_t *arguments, int threads, double *p
   f->profile = profile;
   if (PLANNED && !f->measured && !(f->measured = plan(f))) return f->fault.code;
   roulade_with_team(threads, &f->fault, PLANNED ? (int (*)(void *))execute : driver, f);
+  settle(f);
   return f->fault.code;
 }
 

@@ -1,0 +1,170 @@
+"""Runs a library whose tensors lie on a GPU.
+
+Tensors that are there already pass by address, and the call runs on PyTorch's current stream. Any
+others are copied through a staging area. Either way a call returns when its work has ended.
+"""
+
+import ctypes
+import math
+import os
+import sys
+from collections.abc import Sequence
+from ctypes import CFUNCTYPE, c_char_p, c_int, c_int64, c_void_p
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, RouladeError
+from .faults import Fault
+from .frames import Frames
+from .inputs import as_array, is_torch
+
+_ALIGNMENT = 64
+
+
+class _Functions(ctypes.Structure):
+    """The `device_functions` of codegen/c/device.h."""
+
+    _fields_ = (
+        ("open", c_void_p),
+        ("enter", CFUNCTYPE(None, c_void_p, c_int, c_void_p)),
+        *((name, c_void_p) for name in ("close", "allocate", "release")),
+        ("copy", CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
+        ("wait", CFUNCTYPE(c_int, c_void_p)),
+        ("error", CFUNCTYPE(c_char_p)),
+    )
+
+
+class _Head(ctypes.Structure):
+    """How the `frame` of backend/c/frame.h begins."""
+
+    _fields_ = (("fault", c_int64 * 4), ("state", c_void_p), ("queue", c_void_p))
+
+
+class DeviceFrames(Frames):
+    _user: int | None = None  # The process that has opened a device.
+
+    def compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
+        if not any(map(self._is_resident, tensors)):
+            return super().compute(tensors, profile)
+        pairs = zip(tensors, self.description["inputs"], strict=True)
+        inputs = [
+            _dense(x, spec) if self._is_resident(x) else as_array(x, spec) for x, spec in pairs
+        ]
+        return self.run(inputs, profile)
+
+    def _is_resident(self, x: Any) -> bool:
+        return self.description["device"] == "cuda" and is_torch(x) and x.is_cuda
+
+    @cached_property
+    def _device(self) -> _Functions:
+        return _Functions.in_dll(self.library.native, "roulade_device")
+
+    def _frame(self) -> int:
+        if DeviceFrames._user not in (None, os.getpid()):
+            raise RouladeError("a GPU cannot be used after a fork: start processes with 'spawn'")
+        try:
+            frame = super()._frame()
+        except RouladeError:
+            if self._device.error():
+                raise self._device_error() from None
+            raise
+        DeviceFrames._user = os.getpid()
+        return frame
+
+    def _run(self, frame: int, inputs: Sequence[Any], profile: int | None) -> list[Any]:
+        key, device = tuple(tuple(x.shape) for x in inputs), self._device
+        sizes, shapes = self._plans.get(key) or self._plan(frame, key)
+        place = next((x.device for x in inputs if is_torch(x)), None)
+        stream = None if place is None else sys.modules["torch"].cuda.current_stream(place)
+        self._enter(frame, None if stream is None else stream.cuda_stream)
+        results = self._empty(shapes, place)
+        addresses = self._addresses(frame, [*inputs, *results])
+        try:
+            for x, address in zip(inputs, addresses, strict=False):
+                device.copy(address, _address(x), x.nbytes)  # A copy onto itself is skipped.
+            self._execute(frame, sizes, addresses, profile)
+            sources = addresses[len(inputs) :]
+            if self._vm is not None:
+                shapes, sources = self._results(frame, None)
+                results = self._empty(shapes, place)
+            for result, source in zip(results, sources, strict=True):
+                device.copy(_address(result), source, result.nbytes)
+        finally:  # The arrays must outlive the copies, even after Ctrl-C.
+            sound = device.wait(frame)
+        if not sound:
+            raise self._error(frame, sizes)
+        return results
+
+    def _empty(self, shapes: Sequence[tuple[int, ...]], place: Any) -> list[Any]:
+        pairs = zip(shapes, (spec["dtype"] for spec in self.description["outputs"]), strict=True)
+        if place is None:
+            return [np.empty(shape, dtype) for shape, dtype in pairs]
+        torch = sys.modules["torch"]
+        return [torch.empty(shape, dtype=getattr(torch, t), device=place) for shape, t in pairs]
+
+    def _addresses(self, frame: int, tensors: Sequence[Any]) -> list[int]:
+        """On the device: a tensor's own, or else a place in the staging area."""
+        *starts, total = accumulate(
+            (0 if is_torch(x) else _room(x.nbytes) for x in tensors), initial=0
+        )
+        stage = self.library.native.roulade_stage
+        stage.restype = c_void_p
+        if not (area := stage(c_void_p(frame), c_int64(total))):
+            raise self._error(frame, [])
+        pairs = zip(tensors, starts, strict=True)
+        return [x.data_ptr() if is_torch(x) else area + start for x, start in pairs]
+
+    def _take_state(self, frame: int, other: Frames, source: int) -> None:
+        """By way of the host, since two libraries may not share addresses."""
+        assert isinstance(other, DeviceFrames)
+        specs = self.description["state"]
+        nbytes = sum(_room(math.prod(s["shape"]) * np.dtype(s["dtype"]).itemsize) for s in specs)
+        state = ctypes.create_string_buffer(nbytes)
+        other._enter(source)
+        other._device.copy(state, _Head.from_address(source).state, nbytes)
+        other._wait(source)
+        self._enter(frame)
+        self._device.copy(_Head.from_address(frame).state, state, nbytes)
+        self._wait(frame)
+
+    def _enter(self, frame: int, stream: int | None = None) -> None:
+        head = _Head.from_address(frame)
+        head.fault[0] = 0
+        self._device.enter(head.queue, stream is not None, stream)
+
+    def _wait(self, frame: int) -> None:
+        if not self._device.wait(frame):
+            raise self._device_error()
+
+    def _error(self, frame: int, sizes: list[int]) -> RouladeError:
+        if _Head.from_address(frame).fault[0] == Fault.DEVICE:
+            return self._device_error()
+        return super()._error(frame, sizes)
+
+    def _device_error(self) -> RouladeError:
+        cause = self._device.error().decode(errors="replace")
+        return RouladeError(f"cannot run the model on {self.description['device']}: {cause}")
+
+
+def _dense(x: Any, spec: dict[str, Any]) -> Any:
+    """A CUDA tensor that kernels can read. It is a copy only if it has to be."""
+    name, dtype = f"input {spec['name']!r}", str(x.dtype).removeprefix("torch.")
+    if dtype != spec["dtype"]:
+        raise InputError(f"{name} must be a tensor of {spec['dtype']}, got {dtype}")
+    if x.device.index != 0 or x.is_nested or str(x.layout) != "torch.strided":
+        raise InputError(
+            f"{name} must be dense and on cuda:0, got {x.layout} on {x.device}. "
+            "CUDA_VISIBLE_DEVICES chooses another GPU."
+        )
+    return x.detach().resolve_neg().contiguous()
+
+
+def _address(x: Any) -> int:
+    return x.data_ptr() if is_torch(x) else x.ctypes.data
+
+
+def _room(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,28 @@
+"""The templates for GPUs. Each serves both CUDA and OpenCL."""
+
+from ...codegen import Target
+from ...errors import UnsupportedError
+from ...ops.lookups import Scatter
+from ...ops.primitive import Kind
+from ...ops.products import Contract
+from ...ops.sequences import ArgSort
+from ...partition import Task
+from ..template import Template
+from .opaque import GridScatter, GridSort
+from .product import GridProduct
+from .rows import GridRows
+
+_BY_ANCHOR: dict[type, type[Template]] = {
+    Contract: GridProduct,
+    Scatter: GridScatter,
+    ArgSort: GridSort,
+}
+
+
+def grid_template(task: Task, target: Target) -> Template:
+    if task.kind in (Kind.MAP, Kind.REDUCE):
+        return GridRows(task, target)
+    if type(task.anchor.op) not in _BY_ANCHOR:
+        where = f" (in {task.anchor.origin})" if task.anchor.origin else ""
+        raise UnsupportedError(f"{task.anchor.op.name}{where} has no schedule for {target.device}")
+    return _BY_ANCHOR[type(task.anchor.op)](task, target)

@@ -1,0 +1,67 @@
+"""Scatters and sorts."""
+
+import numpy as np
+
+from ...codegen.grid import GridBuilder
+from ...ir.sizes import ceildiv
+from ...ops.elementwise import Elementwise
+from ...ops.lookups import Scatter, inside
+from ...ops.sequences import ArgSort
+from ..template import Knobs
+from .template import GridTemplate, powers
+
+_MOST_OWNERS = 1 << 12
+_REREADS = 1 << 22  # What all owners together may read, by default, in excess of the table.
+
+
+class GridScatter(GridTemplate):
+    """An item owns, in one column, every so-manyth row. It copies them, and then goes through all
+    the updates in order, so the result is the CPU's even where a row is named twice."""
+
+    def choices(self) -> dict[str, list[int]]:
+        height = self.task.typical(self.task.anchor.output.shape[0])
+        return super().choices() | {"owners": powers(_MOST_OWNERS, height)}
+
+    def guess(self) -> Knobs:
+        table, _, updates = (self.task.typical(x.count) for x in self.task.anchor.inputs)
+        most = max(1, (table + _REREADS) // max(1, updates))
+        return super().guess() | {"owners": max(n for n in self.space()["owners"] if n <= most)}
+
+    def write_grid(self, code: GridBuilder, knobs: Knobs) -> None:
+        node, owners, items = self.task.anchor, knobs["owners"], knobs["items"]
+        assert isinstance(node.op, Scatter)
+        (table, rows, updates), result = node.inputs, code.memory[node.output]
+        height, width = table.shape
+        group, item = code.launch(ceildiv(owners * width, items), items)
+        with code.below(group * items + item, owners * width) as place:
+            owner = code.name(place // width, 0, owners - 1)
+            column = code.name(place % width, 0, width - 1)
+            with code.strided(height, owner, owners) as row:
+                code.store(result, row * width + column, code.read(table, (row, column)))
+
+            def update() -> None:
+                position, new = row * width + column, code.read(updates, (k, column))
+                if (combine := node.op.combine) != "replace":  # type: ignore[attr-defined]
+                    new = Elementwise(combine).compute(code.load(result, position), new)
+                code.store(result, position, new)
+
+            with code.loop(rows.count) as k:
+                row = inside(code.read(rows, (k,)), height)
+                code.branch(code.integer(row % owners).equals(code.integer(owner)), update)
+
+
+class GridSort(GridTemplate):
+    """A work group for each row. The network is in codegen/c/dialects.h."""
+
+    def guess(self) -> Knobs:
+        width, items = self.task.typical(self.task.anchor.output.shape[1]), self.space()["items"]
+        return {"items": next((n for n in items if n >= width), items[-1])}
+
+    def write_grid(self, code: GridBuilder, knobs: Knobs) -> None:
+        node = self.task.anchor
+        assert isinstance(node.op, ArgSort)
+        (keys,) = node.inputs
+        row, _ = code.launch(keys.shape[0], knobs["items"])
+        numbers = row, keys.shape[1], ord(np.dtype(keys.dtype).kind), int(node.op.descending)
+        pointers = code.pointers[keys], code.pointers[node.output]
+        code.do("roulade_argsort", *pointers, *(code.integer(n).expr for n in numbers))
