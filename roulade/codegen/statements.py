@@ -132,9 +132,9 @@ class Statements:
         else:
             self.branch(self.integer(a) <= self.integer(b), yes, no)
 
-    def stack(self, dtype: str, count: int) -> Memory:
+    def stack(self, dtype: str, count: int, volatile: bool = False) -> Memory:
         buffer = tirx.decl_buffer((count,), stored_as(dtype), "local", layout=None)
-        self.add(tirx.AllocBuffer(buffer))
+        self.add(tirx.AllocBuffer(buffer, annotations={"tirx.volatile": True} if volatile else {}))
         return Memory(buffer, dtype)
 
     def retyped(self, memory: Memory, dtype: str) -> Memory:

@@ -45,9 +45,9 @@ class Panels:
         self.panels = ceildiv(self.shape.columns, span)
         self.zero = literal(self.code, 0, self.shape.dtype)
 
-    def stack(self, count: int) -> Memory:
+    def stack(self, count: int, volatile: bool = False) -> Memory:
         """Room that starts on a cache line. TVM aligns it to 16 bytes, unless it is of vectors."""
-        lines = self.code.stack("float32x16", -(-count * self.shape.itemsize // LINE))
+        lines = self.code.stack("float32x16", -(-count * self.shape.itemsize // LINE), volatile)
         return self.code.retyped(lines, self.shape.dtype)
 
     def load(self, memory: Memory, first: Size, lanes: int | None = None) -> Term:

@@ -30,7 +30,8 @@ class Tiles(Panels):
             height = self.block if self.knobs["depth"] else self.knobs["rows"]
             with code.loop(ceildiv(rows, height)) as i:
                 count = code.name(minimum(height, rows - i * height), 1, height)
-                tile = self.stack(height * self.width)
+                # Or LLVM would hand the sums to the maps in registers, and spill them as they run.
+                tile = self.stack(height * self.width, volatile=True)
                 unit = Unit(batch, panel, first + i * height, count, tile)
                 self._sum(unit)
                 self.finish(unit)
