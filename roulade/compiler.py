@@ -85,7 +85,7 @@ class Variants:
     """
 
     def __init__(self, source: Source, build: Callable[[Call | None], Model]) -> None:
-        self._source, self._build = source, build
+        self._source, self._build, self.missing = source, build, source.missing
         self._models: dict[Hashable, Model] = {}
         self._compiling = threading.Lock()
         self._latest: Model | None = None
@@ -108,16 +108,17 @@ class Variants:
             model.reset()
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        self._compiled().export(path)
+        self.latest.export(path)
 
     @property
     def report(self) -> Report:
-        return self._compiled().report
+        return self.latest.report
 
-    def _compiled(self) -> Model:
+    @property
+    def latest(self) -> Model:
         if self._latest is None:
             raise RouladeError(
-                f"nothing is compiled yet, for lack of {self._source.missing}: "
+                f"nothing is compiled yet, for lack of {self.missing}: "
                 "call the model once, or give that to compile()"
             )
         return self._latest

@@ -63,7 +63,7 @@ def build(
     schedules = {task: (template_for(task, target), c.knobs) for task, c in choices.items()}
     for task, (template, knobs) in schedules.items():
         _dump(task.key, partial(_listing, template, knobs))
-    report = _report(program, choices, executor).to_json()
+    report = report_of(program, choices, executor).to_json()
     with tempfile.TemporaryDirectory(prefix="roulade-") as folder:
         path = backend.build(Path(folder), program, schedules, target, executor[0], report, builds)
         library = Library(path)
@@ -71,7 +71,9 @@ def build(
     return Model(library, program.signature.classes)
 
 
-def _report(program: Program, choices: Mapping[Task, Choice], executor: tuple[str, str]) -> Report:
+def report_of(
+    program: Program, choices: Mapping[Task, Choice], executor: tuple[str, str]
+) -> Report:
     report = Report(*executor, [], [], [], program.graph.notes)
     for task, c in choices.items():
         facts = task.name, task.key, task.weight, task.flops

@@ -12,8 +12,6 @@ from .registry import CONVERTERS, Converter
 OLDEST = 9
 # Operators that have a function body, but one that cannot be compiled.
 _NOT_EXPANDED = ("Bernoulli", "SequenceMap")
-# How many places an error lists for one operator.
-_PLACES = 5
 
 Opsets: TypeAlias = Mapping[str, int]
 Schema: TypeAlias = Any  # An OpSchema, whose stubs leave out all about functions.
@@ -72,14 +70,7 @@ class Support:
             raise self.refusal()
 
     def refusal(self) -> UnsupportedError:
-        places: dict[str, dict[str, None]] = {}
-        for what, where, _ in self._gaps():
-            places.setdefault(what, {})[where] = None
-        lines = []
-        for what, found in sorted(places.items()):
-            more = f" and {len(found) - _PLACES} more" if len(found) > _PLACES else ""
-            lines.append(f"  {what}: {', '.join(list(found)[:_PLACES])}{more}")
-        return UnsupportedError("\n".join(["the model uses what is not supported:", *lines]))
+        return UnsupportedError.listing((what, where) for what, where, _ in self._gaps())
 
     def _gaps(self) -> Iterator[tuple[str, str, bool]]:
         """What is unsupported, where, and whether that is inside a branch."""

@@ -1,7 +1,6 @@
 """Rewrites an exported program until every operator in it has a converter, or says why not."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,14 +8,13 @@ from torch._decomp import get_decompositions
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ...errors import UnsupportedError
+from ...errors import UnsupportedError, some
 from .dtypes import is_supported
 from .nodes import describe, operations, place_of
 from .recurrent_layers import DECOMPOSITIONS
 from .registry import CONVERTERS, arguments_of, converter_of, dtypes_in, operator_name
 from .tracing import tracing
 
-_PLACES_SHOWN = 3
 # PyTorch has rules for these too, but its default table leaves them out.
 _BEYOND_CORE = ("dist", "ldexp", "narrow_copy", "_weight_norm_interface")
 
@@ -29,7 +27,8 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
         with tracing("decompose the model's operators"):
             program = program.run_decompositions(_table())
         nodes = list(operations(program.graph_module))
-    _refuse_unsupported(nodes)
+    if uses := list(_unsupported(nodes)):
+        raise UnsupportedError.listing(uses)
     return program
 
 
@@ -44,7 +43,7 @@ def _refuse_training(nodes: list[Node]) -> None:
     found = [describe(node) for node in nodes if _is_training(node)]
     if found:
         raise UnsupportedError(
-            f"the model is in training mode, which changes the result of {_some(found)}. "
+            f"the model is in training mode, which changes the result of {some(found)}. "
             "Roulade compiles for inference: call model.eval() first"
         )
 
@@ -61,23 +60,12 @@ def _is_training(node: Node) -> bool:
     return bool(given.get("p", given.get("dropout", 1))) and given.get("num_layers") != 1
 
 
-def _refuse_unsupported(nodes: list[Node]) -> None:
-    places = defaultdict(list)
+def _unsupported(nodes: list[Node]) -> Iterator[tuple[str, str]]:
     for node in nodes:
         name, converter = operator_name(node.target), converter_of(node)
         if converter is None:
-            places[name + " on complex numbers" * (node.target in CONVERTERS)].append(
-                place_of(node)
-            )
+            yield name + " on complex numbers" * (node.target in CONVERTERS), place_of(node)
         elif refused := converter.refused(node):
-            places[f"{name} with the argument {', '.join(refused)}"].append(place_of(node))
+            yield f"{name} with the argument {', '.join(refused)}", place_of(node)
         elif dtype := next((x for x in dtypes_in(node) if not is_supported(x)), None):
-            places[f"{name} on {dtype}"].append(place_of(node))
-    if places:
-        lines = (f"\n  {name}: {_some(found)}" for name, found in places.items())
-        raise UnsupportedError("the model uses operators that are not supported:" + "".join(lines))
-
-
-def _some(places: list[str]) -> str:
-    more = len(places) - _PLACES_SHOWN
-    return ", ".join(places[:_PLACES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+            yield f"{name} on {dtype}", place_of(node)
