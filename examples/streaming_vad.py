@@ -4,7 +4,8 @@
     unzip -j silero_vad-6.2.0-*.whl '*/silero_vad.onnx'
     python examples/streaming_vad.py silero_vad.onnx recording.wav
 
-The recording must be mono, with 16 bits at 16 kHz.
+The recording must be mono, with 16 bits at 16 kHz. With `--export vad.so` in its place, this
+writes the library that streaming_vad.c uses.
 """
 
 import argparse
@@ -31,13 +32,17 @@ def chunks(path: str) -> Iterator[np.ndarray]:
             yield np.pad(samples, (0, CHUNK - samples.size))
 
 
-def probabilities(model: str, audio: Iterable[np.ndarray]) -> Iterator[float]:
+def detector(model: str) -> roulade.Model:
     # With the rate and the shapes fixed, all of the model's branches are settled while compiling.
-    detect = roulade.compile(
+    return roulade.compile(
         model,
         shapes={"input": (1, CONTEXT + CHUNK), "state": (2, 1, 128)},
         constants={"sr": RATE},
     )
+
+
+def probabilities(model: str, audio: Iterable[np.ndarray]) -> Iterator[float]:
+    detect = detector(model)
     window, state = np.zeros(CONTEXT, np.float32), np.zeros((2, 1, 128), np.float32)
     for chunk in audio:
         window = np.concatenate([window[-CONTEXT:], chunk])
@@ -48,8 +53,13 @@ def probabilities(model: str, audio: Iterable[np.ndarray]) -> Iterator[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
-    parser.add_argument("recording")
+    job = parser.add_mutually_exclusive_group(required=True)
+    job.add_argument("recording", nargs="?")
+    job.add_argument("--export", metavar="LIBRARY")
     options = parser.parse_args()
+    if options.export:
+        detector(options.model).export(options.export)
+        return
     speaking = False
     for k, probability in enumerate(probabilities(options.model, chunks(options.recording))):
         if probability < END if speaking else probability > START:

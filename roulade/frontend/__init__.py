@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, ModelError, RouladeError
+from ..runtime.foreign import recognize
 from .source import Call, Source
 
 
@@ -13,8 +14,11 @@ def open_model(model: Any, example: Call | None, sizes: dict[str, int], **option
     """`options` are `dynamic_shapes`, `shapes` and `constants`, each None unless it was given."""
     if isinstance(model, str | os.PathLike):
         model = Path(model)
+        if "\0" in str(model):
+            raise InputError(f"expected the path of a model, got {str(model)!r}")
         if model.suffix.lower() not in (".onnx", ".pt2"):
-            raise ModelError(f"{str(model)!r} is not a model: expected an .onnx or a .pt2 file")
+            cause = _identify(model)
+            raise ModelError(f"{str(model)!r} is not named .onnx or .pt2, as a model is{cause}")
         is_onnx = model.suffix.lower() == ".onnx"
     else:
         is_onnx = "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto)
@@ -32,3 +36,12 @@ def open_model(model: Any, example: Call | None, sizes: dict[str, int], **option
             raise
         raise RouladeError(f"{kind} models need `pip install 'roulade[{error.name}]'`") from error
     return Frontend(model, example, sizes, *(options.get(name) for name in own))
+
+
+def _identify(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            cause = recognize(file.read(64))
+    except OSError as error:
+        cause = error.strerror
+    return f": {cause}" if cause else ""

@@ -72,7 +72,9 @@ def open_bench(target: Target, budget: Budget, rpc: str | None) -> Iterator[Benc
     with ExitStack() as stack:
         try:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="roulade-")))
-            install(folder, "worker")
+            install(folder, "worker", target)
+            if rpc is not None:
+                install(folder, "relay.so", target, "-shared", "-fPIC")
         except OSError as error:
             raise RouladeError(f"cannot write to a temporary folder for tuning: {error}") from error
         if rpc is None:

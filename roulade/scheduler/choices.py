@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..codegen import Target
+from ..errors import UnsupportedError
 from ..partition import Task
 from ..schedules import Knobs, Template, template_for
 from .records import Store, best_of, cpu_model
@@ -27,6 +28,11 @@ def choose_schedules(
     cache_dir: str | os.PathLike[str] | None,
 ) -> dict[Task, Choice]:
     """Tunes the tasks if there is a budget, and then takes the best that the records know."""
+    if tuning is not None and tuning.rpc is None and target.lacking:
+        raise UnsupportedError(
+            f"the target needs {', '.join(target.lacking)}, which this machine lacks, so it cannot "
+            "be tuned here: give Tuning(rpc=...) with servers that have it"
+        )
     templates = [template_for(task, target) for task in tasks]
     store, trials = Store(cache_dir, target, cpu_model()), dict[str, int]()
     if tuning is not None and templates:

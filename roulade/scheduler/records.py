@@ -1,4 +1,4 @@
-"""What was measured, kept in JSON Lines files. docs/tuning.md describes the format."""
+"""What was measured, kept in JSON Lines files. docs/formats.md describes the format."""
 
 import fcntl
 import hashlib
@@ -12,11 +12,9 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from ..codegen import Target
-from ..errors import InputError
 from ..partition import Task
+from ..runtime.cache import cache_root
 from ..runtime.report import printable
 from ..schedules import Knobs, Template
 
@@ -85,12 +83,11 @@ class Store:
     """The records of one kind of machine at one thread count: a file for each family of tasks."""
 
     def __init__(self, cache_dir: str | os.PathLike[str] | None, target: Target, cpu: str) -> None:
-        if not isinstance(cache_dir, str | os.PathLike | None):
-            raise InputError(f"cache_dir must be a folder's path, got {cache_dir!r}")
-        root = cache_dir or os.getenv("ROULADE_CACHE") or platformdirs.user_cache_dir("roulade")
+        if target.lacking:  # A compile that does not tune cannot ask the servers for their CPU.
+            cpu = target.architecture
         hardware = f"{cpu} {_digest(target.spec)}"
         self._header = {"format": FORMAT, "hardware": hardware, "threads": target.threads}
-        self.folder = Path(root, "records", f"{_digest(hardware)}-{target.threads}").expanduser()
+        self.folder = cache_root(cache_dir) / "records" / f"{_digest(hardware)}-{target.threads}"
         self._families: dict[str, list[Record]] = {}
         self._warned: set[str] = set()
 

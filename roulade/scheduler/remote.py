@@ -15,7 +15,7 @@ from tvm import rpc
 from ..errors import RouladeError
 from .records import cpu_model
 from .tuning import Budget, split_tracker
-from .workers import POLL_SECONDS, Failure, Lost, OutOfTime, Worker, died, hung, install
+from .workers import POLL_SECONDS, Failure, Lost, OutOfTime, Worker, died, hung
 
 _ANSWERED, _LATE = 1000, 1001  # As in c/relay.c.
 _CONNECT_SECONDS = 3.0
@@ -39,7 +39,6 @@ def connect(address: str, folder: Path, budget: Budget) -> tuple[list[Worker], s
         raise RouladeError(f"cannot reach an RPC tracker at {host}:{port}: {error}") from error
     if not free:
         raise RouladeError(f"the RPC tracker at {host}:{port} has no free server of key {key!r}")
-    install(folder, "relay.so", "-shared", "-fPIC")
     workers: list[Worker] = []
     models: list[str] = []
     for number in range(1, free + 1):

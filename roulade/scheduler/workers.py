@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+from ..codegen import Target
 from ..codegen.linking import SOURCES, compiler
 from ..errors import RouladeError
 from .tuning import Budget
@@ -164,16 +165,16 @@ class Pool:
             worker.close()
 
 
-def install(folder: Path, name: str, *options: str) -> None:
+def install(folder: Path, name: str, target: Target, *options: str) -> None:
     """Compiles a source of c/ to a file of that name."""
-    (folder / name).write_bytes(_compiled(name, *options))
+    (folder / name).write_bytes(_compiled(name, *compiler(target), *options))
     (folder / name).chmod(0o700)
 
 
 @cache
-def _compiled(name: str, *options: str) -> bytes:
+def _compiled(name: str, *command: str) -> bytes:
     source = (Path(__file__).parent / "c" / name).with_suffix(".c")
-    command = [*compiler(), "-std=gnu11", "-O1", "-fopenmp", f"-I{SOURCES}", *options]
+    command += "-std=gnu11", "-O1", "-fopenmp", f"-I{SOURCES}"
     with tempfile.TemporaryDirectory(prefix="roulade-") as folder:
         done = subprocess.run(
             [*command, str(source), "-ldl", "-o", name],

@@ -1,21 +1,16 @@
 """Reads a model from its file, with the tensors that are stored beside it."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 from ...errors import ModelError
-
-# How the files begin that people mistake for a model.
-_FOREIGN = {
-    b"version https://git-lfs": "it is a Git LFS pointer; fetch the model with `git lfs pull`",
-    b"PK\x03\x04": "it is a zip archive, such as a PyTorch checkpoint",
-    b"\x80\x02": "it is a pickle, such as a PyTorch checkpoint",
-    b"\x1f\x8b": "it is compressed with gzip",
-    b"<": "it is a web page",
-}
+from ...runtime.foreign import LFS_POINTER, recognize
+from .tensors import CODES
 
 
 def read_model(path: Path) -> ModelProto:
@@ -40,11 +35,8 @@ def check_complete(model: ModelProto) -> None:
 
 
 def _parse(data: bytes) -> ModelProto:
-    if not data:
-        raise ModelError("the file is empty")
-    for start, cause in _FOREIGN.items():
-        if data.startswith(start):
-            raise ModelError(cause)
+    if cause := recognize(data[:64], "onnx"):
+        raise ModelError(cause)
     try:
         model = ModelProto.FromString(data)
     except DecodeError as error:
@@ -68,12 +60,20 @@ def _load_external(tensor: TensorProto, model_path: Path) -> None:
         raise ModelError(f"{subject} lies outside the model's folder")
     if not path.is_file():
         raise ModelError(f"{subject} is missing")
-    if offset < 0 or offset + max(length, 0) > path.stat().st_size:
-        raise ModelError(f"{subject} is cut off")
     with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:  # It would pass for a small tensor.
+            raise ModelError(f"{subject} is a Git LFS pointer; run `git lfs pull`")
+        if offset < 0 or offset + max(length, _least_bytes(tensor)) > path.stat().st_size:
+            raise ModelError(f"{subject} is cut off")
         file.seek(offset)
         tensor.raw_data = file.read(max(length, -1))
     tensor.data_location = TensorProto.DEFAULT
+
+
+def _least_bytes(tensor: TensorProto) -> int:
+    """A length need not be stored. Types that Roulade lacks are left to be refused later."""
+    sizes = {code: np.dtype(dtype).itemsize for dtype, code in CODES.items()}
+    return max(0, math.prod(tensor.dims)) * sizes.get(tensor.data_type, 0)
 
 
 def _tensors(model: ModelProto) -> Iterator[TensorProto]:

@@ -4,7 +4,7 @@ import inspect
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch._export.utils import _get_shape_env_from_gm
@@ -13,6 +13,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from ...errors import ModelError, UnsupportedError
+from ...runtime.foreign import recognize
 from ..source import Call, guess_size
 from .capture import Captured
 from .decompose import decompose
@@ -23,12 +24,29 @@ from .nesting import Arguments, Leaves
 
 def load(path: Path) -> ExportedProgram:
     try:
-        with zipfile.ZipFile(path) as archive:
-            if damaged := archive.testzip():  # PyTorch does not look at the checksums.
-                raise ValueError(f"the checksum of {damaged} is wrong")
-        return torch.export.load(path)
+        with path.open("rb") as file:
+            _check_archive(file)
+            file.seek(0)
+            return torch.export.load(file)
     except Exception as error:
-        raise ModelError(f"{str(path)!r} is not a readable .pt2 file: {error}") from error
+        cause = getattr(error, "strerror", None) or error
+        raise ModelError(f"cannot read {str(path)!r} as a .pt2 file: {cause}") from error
+
+
+def _check_archive(file: BinaryIO) -> None:
+    if cause := recognize(file.read(64), "zip"):
+        raise ModelError(cause)
+    if not zipfile.is_zipfile(file):
+        raise ModelError("it is cut off, damaged, or a file of another kind")
+    with zipfile.ZipFile(file) as archive:
+        names = {name.partition("/")[2] or name for name in archive.namelist()}
+        if "data.pkl" in names:
+            kind = "TorchScript" if "constants.pkl" in names else "a checkpoint from torch.save"
+            raise ModelError(f"it is {kind}: pass the module itself, or use torch.export.save")
+        if names.isdisjoint({"archive_format", "serialized_exported_program.json"}):
+            raise ModelError("it is a zip archive of another kind")
+        if damaged := archive.testzip():  # PyTorch does not look at the checksums.
+            raise ModelError(f"it is damaged: the checksum of {damaged!r} is wrong")
 
 
 def adopt(program: ExportedProgram, example: Call | None) -> Captured:
