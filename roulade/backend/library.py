@@ -55,7 +55,10 @@ def build(
         "device": target.device,
         "standalone": steps.planned and not target.device,
         "threads": max((knobs.get("threads", 1) for _, knobs in schedules.values()), default=1),
-        "sizes": [{"name": s.name, "low": s.low, "high": s.high} for s in program.sizes],
+        "sizes": [
+            {"name": s.name, "low": s.low, "high": s.high, "typical": n}
+            for s, n in program.sizes.items()
+        ],
         "inputs": [
             {
                 "name": name,
