@@ -1,0 +1,111 @@
+"""`inspect`."""
+
+from argparse import Namespace
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, UnsupportedError
+from ..runtime.files import replacing
+from ..runtime.library import Library
+from ..runtime.report import Report, duration, printable, table
+from ..runtime.vm import import_tvm
+from .arrays import listed, spec
+from .models import (
+    check_output,
+    example_of,
+    frontend_options,
+    is_model,
+    refuse_compiling,
+    refuse_missing,
+)
+from .originals import declared_inputs
+from .outcome import Exit, Outcome, facts_of
+
+
+def inspect(options: Namespace) -> Outcome:
+    page = Path(f"{options.file.stem}.html") if options.html is True else options.html
+    if page:
+        check_output(page, options)
+    if not is_model(options.file):
+        return _of_library(options)
+    try:
+        return _of_model(options, page)
+    except UnsupportedError as error:
+        if not error.operators:
+            raise
+        inputs = declared_inputs(options.file)
+        found = [{"operator": what, "places": at} for what, at in error.operators.items()]
+        text = f"{listed('Input', inputs)}\n\nT{str(error)[1:]}"
+        return Outcome({"inputs": inputs, "unsupported": found}, text, Exit.UNSUPPORTED)
+
+
+def _of_model(options: Namespace, page: Path | None) -> Outcome:
+    import_tvm()
+    from .. import pipeline
+    from ..backend import choose_executor
+    from ..codegen import make_target
+    from ..frontend import open_model
+    from ..scheduler import choose_schedules
+    from .page import draw
+
+    target, sizes = make_target(options.target or "cpu", options.threads), dict(options.size)
+    source = open_model(options.file, example_of(options), sizes, **frontend_options(options))
+    refuse_missing(source.missing)
+    program = source.convert(None)
+    tasks = pipeline.lower(program, options.weights)
+    executor = choose_executor(program, options.executor or "auto")
+    choices = choose_schedules(tasks, target, None, options.cache_dir)
+    report, graph = pipeline.report_of(program, choices, executor), program.graph
+    inputs, outputs = (
+        [spec(name, x.dtype, x.shape) for name, x in zip(names, values, strict=False)]
+        for names, values in (
+            (program.input_names, graph.inputs),
+            (program.output_names, graph.outputs),
+        )
+    )
+    typical = {symbol.name: size for symbol, size in program.sizes.items()}
+    outcome = _outcome(report, inputs, outputs, typical)
+    if page is None:
+        return outcome
+    with replacing(page) as file:
+        file.write(draw(options.file.name, program, report).encode())
+    text = f"{outcome.text}\nWrote {printable(str(page))}"
+    return Outcome(outcome.facts | {"html": str(page)}, text)
+
+
+def _of_library(options: Namespace) -> Outcome:
+    refuse_compiling(options.file, options)
+    about = Library(options.file).description  # It may be for another machine.
+    if options.html:
+        raise InputError("a library does not hold its graph: give --html the .onnx or .pt2 file")
+    inputs = [
+        spec(x["name"], x["dtype"], [n if isinstance(n, int) else n["text"] for n in x["shape"]])
+        for x in about["inputs"]
+    ]
+    outputs = [spec(x["name"], x["dtype"], ["?"] * x["rank"]) for x in about["outputs"]]
+    typical = {size["name"]: size.get("typical") for size in about["sizes"]}
+    return _outcome(Report.from_json(about["report"]), inputs, outputs, typical)
+
+
+def _outcome(report: Report, inputs: list[Any], outputs: list[Any], sizes: Any) -> Outcome:
+    sites = Counter(kernel.task for kernel in report.kernels)
+    loops = (
+        ("by data" if loop.trips is None else loop.trips, loop.origin) for loop in report.loops
+    )
+    tasks = (
+        (t.name, sites[t.key], t.weight, f"{t.flops:,}", duration(t.latency), t.source)
+        for t in report.tasks
+    )
+    counts = f"Kernels: {len(report.kernels)}. Tasks: {len(sites)}. Loops: {len(report.loops)}."
+    sections = (
+        listed("Input", inputs),
+        listed("Output", outputs),
+        sizes and table(("Size", "Typical"), ((name, n or "?") for name, n in sizes.items())),
+        report.loops and table(("Trips", "Loop"), loops),
+        table(("Task", "Kernels", "Weight", "FLOPs", "Latency", "Schedule"), tasks),
+        "\n".join(map(printable, report.notes)),
+        f"{counts} Executor: {report.executor} ({printable(report.reason)})",
+    )
+    facts = {"inputs": inputs, "outputs": outputs, "sizes": sizes, "unsupported": []}
+    return Outcome(facts | facts_of(report), "\n\n".join(map(str, filter(None, sections))))

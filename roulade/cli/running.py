@@ -1,0 +1,64 @@
+"""Runs a command, and turns its outcome into text or JSON, and an exit code."""
+
+import io
+import json
+import os
+import re
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib import import_module
+
+from ..errors import InputError, ModelError, RouladeError, UnsupportedError
+from ..runtime.report import printable
+from .arguments import parser
+from .outcome import Exit, Outcome
+
+FORMAT = 1  # Of the JSON.
+
+_CODES = {InputError: Exit.USAGE, ModelError: Exit.MODEL, UnsupportedError: Exit.UNSUPPORTED}
+_FLAGS = {"shapes=": "--shape", "sizes=": "--size", "constants=": "--constant"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        outcome = _outcome(words)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        if "--json" in words:
+            print(json.dumps({"format": FORMAT, **outcome.facts}, indent=2), flush=True)
+        elif outcome.text:
+            print(_safe(outcome.text), flush=True)
+        return outcome.code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
+        return 128 + signal.SIGPIPE
+
+
+def _outcome(words: list[str]) -> Outcome:
+    try:
+        options = parser().parse_args(words or ["--help"])
+        module, name = options.handler.split(":")
+        with redirect_stdout(sys.stderr):  # Whatever a library prints is not ours to parse.
+            return getattr(import_module(f".{module}", __package__), name)(options)
+    except (RouladeError, OSError, MemoryError) as error:
+        return _failure(error, _CODES.get(type(error), Exit.ENVIRONMENT))
+    except Exception as error:
+        traceback.print_exc()
+        return _failure(error, Exit.BUG)
+
+
+def _failure(error: Exception, code: Exit) -> Outcome:
+    message = re.sub(rf"\b({'|'.join(_FLAGS)})", lambda found: _FLAGS[found[0]], str(error))
+    print(f"roulade: error: {_safe(message)}", file=sys.stderr)
+    facts = {"kind": type(error).__name__, "message": message}
+    return Outcome({"error": facts}, "", code)
+
+
+def _safe(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))

@@ -1,0 +1,7 @@
+"""The backend of `torch.compile(model, backend="roulade")`. See docs/torch-compile.md.
+
+`recurrent` has Dynamo hand recurrent layers over whole, `rehearsal` finds what each node of its
+graph does, `cutting` divides the graph between PyTorch and Roulade, and a `Piece` runs our part.
+"""
+
+from .graphs import backend
