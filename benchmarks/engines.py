@@ -3,88 +3,133 @@
 Run as a script, this is one such process. It answers each line that it reads with a time.
 """
 
+import json
 import os
+import re
+import select
+import signal
 import statistics
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 THREADS = len(os.sched_getaffinity(0))
-TURN_SECONDS = 0.4
+TURN_SECONDS = 0.3
 
 
-def side_by_side(folder, engines, rounds):
-    """For each engine, its median seconds in each round and its largest error over 1 + |y|.
+def write_case(path, inputs, result):
+    """The inputs of a call, and the first output that it must give."""
+    np.savez(path, *inputs, expected=first_output(result))
+    return path
 
-    An engine is the arguments of `open_engine`. `folder` holds input.npy and expected.npy.
+
+def side_by_side(engines, rounds, patience=None):
+    """For each engine: its median `times` by round, largest `error` over 1 + |y|, and `memory`.
+
+    An engine is a file of `write_case`, and then the arguments of `open_engine`. One that has
+    seconds in `patience` is left out if it fails, or is not ready by then.
     """
+    patience, start = patience or {}, time.monotonic()
     with ExitStack() as stack:
-        processes, errors = {}, {}
+        processes, found = {}, {}
         for label, arguments in engines.items():
-            command = [sys.executable, __file__, folder, *arguments]
+            command = [sys.executable, __file__, *map(str, arguments)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            processes[label] = stack.enter_context(subprocess.Popen(command, **pipes))
-            errors[label] = float(processes[label].stdout.readline())
-        times = {label: [] for label in engines}
+            processes[label] = subprocess.Popen(command, start_new_session=True, **pipes)
+            stack.callback(_end, processes[label])
+        for label, process in processes.items():
+            left = max(0, start + patience[label] - time.monotonic()) if label in patience else None
+            answered = select.select([process.stdout], [], [], left)[0]
+            if answered and (line := process.stdout.readline()):
+                found[label] = json.loads(line) | {"times": []}
+            elif label in patience:
+                print(f"Leaving out {label}: it {'failed' if answered else 'took too long'}.")
+                _end(process)
+            else:
+                raise RuntimeError(f"{label} failed")
         for _ in range(rounds):
-            for label, process in processes.items():
-                time.sleep(0.25)  # The last engine's threads stop spinning.
-                print(file=process.stdin, flush=True)
-                times[label].append(float(process.stdout.readline()))
-    return times, errors
+            for label, engine in found.items():
+                time.sleep(0.2)  # The last engine's threads stop spinning.
+                print(file=processes[label].stdin, flush=True)
+                engine["times"].append(float(processes[label].stdout.readline()))
+    return found
 
 
-def open_engine(x, kind, model):
-    """A function that runs the model on `x`. `model` is a file, or for torch a workload's name."""
-    if kind == "eager":
+def _end(process):
+    """With any compilers that it has started."""
+    if process.returncode is None:
+        with process, suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def open_engine(inputs, kind, model, threads=THREADS):
+    """A function that runs the model. `model` is a file, or for torch a workload's name."""
+    if kind in ("eager", "torch.compile"):
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Or a pool of processes stays behind.
         import torch
         from workloads import workload
 
-        torch.set_num_threads(THREADS)
+        torch.set_num_threads(int(threads))
         torch.set_grad_enabled(False)
-        module, tensor = workload(model)[0], torch.from_numpy(x)
-        return lambda: module(tensor)
+        module, tensor = workload(model)[0], torch.from_numpy(*inputs)
+        if kind == "eager":
+            return lambda: module(tensor)
+        # Otherwise it would silently run the recurrent layers as eager does.
+        torch._dynamo.config.allow_rnn = True
+        whole = torch.compile(lambda x: module(x), fullgraph=True, options={"freezing": True})
+        return lambda: whole(tensor)
     if kind == "onnxruntime":
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = THREADS, 3
+        options.intra_op_num_threads, options.log_severity_level = int(threads), 3
         session = onnxruntime.InferenceSession(model, options)
-        feeds = {session.get_inputs()[0].name: x}
+        feeds = {spec.name: x for spec, x in zip(session.get_inputs(), inputs, strict=True)}
         return lambda: session.run(None, feeds)
     if kind == "openvino":
         import openvino
 
-        options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS}
+        options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": int(threads)}
         request = openvino.Core().compile_model(model, "CPU", options).create_infer_request()
-        return lambda: request.infer([x], share_inputs=True, share_outputs=True).to_tuple()
+        return lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
     import roulade
 
     library = roulade.load(model)
-    return lambda: library(x)
+    inputs = inputs[: len(library.input_names)]  # The rest were compiled in.
+    return lambda: library(*inputs)
 
 
 def first_output(result):
     return np.asarray(result[0] if isinstance(result, tuple | list) else result)
 
 
-def serve(folder, *engine):
-    run = open_engine(np.load(Path(folder, "input.npy")), *engine)
-    expected = np.load(Path(folder, "expected.npy"))
-    print((np.abs(first_output(run()) - expected) / (1 + np.abs(expected))).max(), flush=True)
+def peak_memory():
+    """Unlike getrusage's, this is not inherited from the parent."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def serve(case, *engine):
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # What an engine prints is no answer.
+    arrays = np.load(case)
+    run = open_engine([arrays[name] for name in arrays if name != "expected"], *engine)
+    output, memory, expected = first_output(run()), peak_memory(), arrays["expected"]
+    error = float((np.abs(output - expected) / (1 + np.abs(expected))).max())
+    print(json.dumps({"error": error, "memory": memory}), file=answers)
     for _ in sys.stdin:
-        run()
         times, end = [], time.perf_counter() + TURN_SECONDS
-        while len(times) < 2 or time.perf_counter() < end:
+        while time.perf_counter() < end:
             start = time.perf_counter()
             run()
             times.append(time.perf_counter() - start)
-        print(statistics.median(times), flush=True)
+        # The first call warms the caches, unless it is so long that they hardly matter.
+        print(statistics.median(times[1:] or times), file=answers)
 
 
 if __name__ == "__main__":

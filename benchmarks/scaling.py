@@ -1,5 +1,6 @@
 """How compiling and running scale: with the weights, the length, and the size of the graph."""
 
+import os
 import resource
 import statistics
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
-from engines import first_output, side_by_side
+from engines import side_by_side, write_case
 from torch.export import Dim
 from workloads import workload
 
@@ -51,19 +52,18 @@ def symbolic():
     for name in "lstm-512", "bilstm-256", "lstm-64", "gru-256", "lstm-batch-32":
         model, x = workload(name)
         with tempfile.TemporaryDirectory() as folder:
-            np.save(Path(folder, "input.npy"), x.numpy())
-            np.save(Path(folder, "expected.npy"), first_output(model(x)))
+            case = write_case(Path(folder, "case.npz"), [x], model(x))
             free = {
                 "fixed": None,
                 "length": ({0: Dim("T")},),
                 "both": ({0: Dim("T"), 1: Dim("B")},),
             }
-            engines = {label: ("roulade", Path(folder, f"{label}.so")) for label in free}
+            engines = {label: (case, "roulade", Path(folder, f"{label}.so")) for label in free}
             for label, shapes in free.items():
-                roulade.compile(model, (x,), dynamic_shapes=shapes).export(engines[label][1])
-            times, errors = side_by_side(folder, engines, 15)
-        assert max(errors.values()) <= 1e-4
-        fixed, any_length, any_batch = map(statistics.median, times.values())
+                roulade.compile(model, (x,), dynamic_shapes=shapes).export(engines[label][2])
+            found = side_by_side(engines, 15).values()
+        assert all(engine["error"] <= 1e-4 for engine in found)
+        fixed, any_length, any_batch = (statistics.median(engine["times"]) for engine in found)
         print(
             f"{name}: a symbolic length takes {any_length / fixed:.2f} times as long, "
             f"and with a symbolic batch {any_batch / fixed:.2f}"
@@ -110,4 +110,6 @@ def graph_size():
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (cold_compile, length, symbolic, graph_size)}
     for name in sys.argv[1:] or parts:
-        parts[name]()
+        with tempfile.TemporaryDirectory() as empty:
+            os.environ |= {"ROULADE_CACHE": empty, "ROULADE_CACHE_LIMIT": "0"}
+            parts[name]()

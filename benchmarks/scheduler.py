@@ -1,140 +1,140 @@
 """The gradient policy against round-robin, and where a trial's time goes.
 
-    python benchmarks/scheduler.py [crnn resnet-50 minilm] [--seconds 180] [--seeds 3]
-
-Each run starts from an empty cache. The gradient policy runs twice: with round-robin's budget, and
-with half of it. Latencies are of whole models, measured in turns; figures are medians over seeds.
-The last two models need `transformers`. Weights are random, so nothing is downloaded.
+Each run starts from an empty cache and spends its whole budget. The gradient policy is also judged
+by what it had found earlier on. Latencies are of whole models, which take turns in one process.
+With --show, the saved results are only printed.
 """
 
 import argparse
 import json
 import logging
+import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import median
 
-import torch
-from torch import nn
+import numpy as np
+import results
+from builds import Lowered
+from engines import first_output
+from results import milliseconds
+from workloads import WORKLOADS, workload
 
-import roulade
-from roulade.runtime.report import duration, table
+from roulade import Tuning
 
-RUNS = [("round-robin", 1.0), ("gradient", 0.5), ("gradient", 1.0)]  # With their share of the time.
 ACTIVITIES = ["proposing", "building", "running", "training"]
 
 
-class Crnn(nn.Module):
-    """A text recogniser: convolutions over a line's image, then a bidirectional LSTM along it."""
-
-    def __init__(self):
-        super().__init__()
-        stages = [(1, 64, (2, 2)), (64, 128, (2, 2)), (128, 256, (2, 1)), (256, 256, (4, 1))]
-        self.features = nn.Sequential()
-        for before, after, window in stages:
-            convolution = nn.Conv2d(before, after, 3, padding=1)
-            self.features.extend([convolution, nn.ReLU(), nn.MaxPool2d(window)])
-        self.context, self.letters = nn.LSTM(256, 256, 2, bidirectional=True), nn.Linear(512, 97)
-
-    def forward(self, image):
-        columns = self.features(image).squeeze(2).permute(2, 0, 1)
-        return self.letters(self.context(columns)[0])
-
-
-class HiddenState(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, x):
-        return self.model(x).last_hidden_state
-
-
-def resnet():
-    from transformers import ResNetConfig, ResNetModel
-
-    return HiddenState(ResNetModel(ResNetConfig())), torch.randn(1, 3, 224, 224)
-
-
-def minilm():
-    from transformers import BertConfig, BertModel
-
-    sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
-    return HiddenState(BertModel(BertConfig(**sizes))), torch.randint(30000, (1, 128))
-
-
-MODELS = {
-    "crnn": lambda: (Crnn(), torch.randn(1, 1, 32, 256)),
-    "resnet-50": resnet,
-    "minilm": minilm,
-}
-
-
-def tuned(model, x, **options):
-    """The compiled model, and the log of its rounds."""
-    with tempfile.TemporaryDirectory() as folder:
-        tuning = roulade.Tuning(log_dir=folder, early_stop=False, **options) if options else None
-        compiled = roulade.compile(model, (x,), tune=tuning, cache_dir=folder)
-        log = Path(folder, "rounds.jsonl")
-        lines = log.read_text().splitlines() if log.exists() else []
-    torch.testing.assert_close(compiled(x), model(x), atol=1e-3, rtol=1e-3)
-    return compiled, [json.loads(line) for line in lines]
-
-
-def in_turns(models, x, turns=15, calls=3):
-    samples = defaultdict(list)
-    for _ in range(turns):
-        for name, model in models.items():
-            model(x)  # Brings its weights back into the cache, as far as they fit.
+def in_turns(models, x, seconds):
+    """For each model, the time of a call in each turn."""
+    samples, names, end = defaultdict(list), list(models), time.perf_counter() + seconds
+    while len(samples[names[0]]) < 3 or time.perf_counter() < end:
+        names.reverse()
+        for name in names:
+            models[name](x)  # Brings its weights back into the cache, as far as they fit.
             start = time.perf_counter()
-            for _ in range(calls):
-                model(x)
-            samples[name].append((time.perf_counter() - start) / calls)
-    return {name: median(times) for name, times in samples.items()}
+            models[name](x)
+            samples[name].append(time.perf_counter() - start)
+    return {name: np.array(times) for name, times in samples.items()}
 
 
-def compare(name, seconds, seeds):
-    torch.manual_seed(0)
-    model, x = MODELS[name]()
-    model.eval().requires_grad_(False)
-    default, results, spent = tuned(model, x)[0], defaultdict(list), Counter()
-    for seed in range(seeds):
-        models, trials = {"default": default}, {"default": 0}
-        for policy, share in RUNS:
-            run = f"{policy}, {seconds * share:g} s"
-            models[run], rounds = tuned(model, x, seconds=seconds * share, policy=policy, seed=seed)
-            trials[run] = sum(entry["trials"] for entry in rounds)
-            for entry in rounds:
-                spent.update(entry["seconds"], trials=entry["trials"])
-        latencies = in_turns(models, x)
-        for run, latency in latencies.items():
-            estimate = (models[run].report.estimated_latency or float("nan")) / latency
-            results[run].append((latency, latencies["default"] / latency, estimate, trials[run]))
+def tune(lowered, policy, seed, seconds, shares):
+    """The choices by the name of the run, the last run's name, and what the rounds took."""
+    with tempfile.TemporaryDirectory() as folder:
+        tuning = Tuning(seconds=seconds, policy=policy, seed=seed, log_dir=folder, early_stop=False)
+        found = lowered.tune(tuning, [share * seconds for share in shares])
+        log, spent = Path(folder, "rounds.jsonl"), Counter()
+        for entry in map(json.loads, log.read_text().splitlines() if log.exists() else []):
+            spent.update(entry["seconds"], trials=entry["trials"])
+    names = [f"{policy}, {share * seconds:g} s" for share in (*shares, 1)]
+    return dict(zip(names, found, strict=True)), names[-1], spent
 
-    medians = {run: map(median, zip(*rows, strict=True)) for run, rows in results.items()}
-    rows = [
-        (run, duration(latency), f"{gain:.3f}", f"{estimate:.2f}", f"{trials:g}")
-        for run, (latency, gain, estimate, trials) in medians.items()
-    ]
-    print(table((name, "Measured", "Gain", "Estimated/measured", "Trials"), rows))
-    shares = (f"{what} {spent[what] / max(1, spent['trials']):.2f} s" for what in ACTIVITIES)
-    print(f"A trial: {', '.join(shares)}\n", flush=True)
+
+def compare(name, options):
+    model, x = workload(name)
+    lowered, expected, x = Lowered(model, x), first_output(model(x)), x.numpy()
+    default = lowered.build(lowered.defaults())
+    for seed in options.seeds:
+        baseline, robin, spent = tune(lowered, "round-robin", seed, options.seconds, [])
+        ours, best, more = tune(lowered, "gradient", seed, options.seconds, options.checkpoints)
+        models = {"default": default} | {k: lowered.build(v) for k, v in (baseline | ours).items()}
+        for compiled in models.values():
+            np.testing.assert_allclose(first_output(compiled(x)), expected, atol=1e-4, rtol=1e-4)
+        times, runs = in_turns(models, x, options.timing), {}
+        for run, compiled in models.items():
+            runs[run] = {
+                "latency": np.median(times[run]),
+                "gain": np.median(times["default"] / times[run]),
+                "lead": np.median(times[robin] / times[run]),
+                "estimate": compiled.report.estimated_latency,
+                "trials": sum(task.trials for task in compiled.report.tasks),
+            }
+        row = {"model": name, "seconds": options.seconds, "seed": seed, "runs": runs}
+        row |= {"limit": lowered.limit(), "spent": spent + more}
+        row["schedules"] = {task.key: [c.knobs, c.latency] for task, c in ours[best].items()}
+        results.save(options.results, f"{name}, {options.seconds:g} s, seed {seed}", row)
+        results.show(f"Seed {seed}", latencies([row]))
+
+
+def latencies(seeds):
+    def ratio(run, key):
+        values = [seed["runs"][run][key] for seed in seeds]
+        return f"{median(values):.3f}" + f" ({min(values):.2f}-{max(values):.2f})" * bool(seeds[1:])
+
+    rows = []
+    for run in seeds[0]["runs"]:
+        if not all(run in seed["runs"] for seed in seeds):
+            continue
+        own = [seed["runs"][run] | {"limit": seed["limit"]} for seed in seeds]
+        row = {"Model": seeds[0]["model"], "Seeds": str(len(seeds)), "Schedules": run}
+        row["ms"] = milliseconds(median(x["latency"] for x in own))
+        row |= {"vs default": ratio(run, "gain"), "vs round-robin": ratio(run, "lead")}
+        row["Of the limit"] = f"{median(x['limit'] / x['latency'] for x in own):.0%}"
+        if all(x["estimate"] for x in own):
+            row["Estimate/measured"] = f"{median(x['estimate'] / x['latency'] for x in own):.2f}"
+        if trials := median(x["trials"] for x in own):
+            row["Trials"] = f"{trials:g}"
+        rows.append(row)
+    return rows
+
+
+def trial(seeds):
+    spent = sum((Counter(seed["spent"]) for seed in seeds), Counter())
+    spent["all but running"] = sum(spent[what] for what in ACTIVITIES) - spent["running"]
+    parts, trials = [*ACTIVITIES, "all but running"], max(1, spent["trials"])
+    cells = {what.capitalize(): f"{spent[what] / trials:.2f}" for what in parts}
+    return {"Model": seeds[0]["model"], "Trials": str(spent["trials"])} | cells
+
+
+def summarise(rows):
+    groups = defaultdict(list)
+    for row in rows.values():
+        groups[row["model"], row["seconds"]].append(row)
+    title = "Medians over the seeds, with their range. A ratio is the other's time over this one's."
+    results.show(title, [row for seeds in groups.values() for row in latencies(seeds)])
+    results.show("Seconds a trial.", [trial(seeds) for seeds in groups.values()])
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", nargs="*", metavar="|".join(MODELS))
-    parser.add_argument("--seconds", type=float, default=180)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("models", nargs="*", default=["crnn", "resnet-50", "minilm"], help="crnn resnet-50 minilm")
+    add("--seconds", type=float, default=180, help="of each policy, for each model and seed")
+    add("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    add("--checkpoints", type=float, nargs="*", default=[0.5], help="as shares of --seconds")
+    add("--timing", type=float, default=8, help="seconds of measuring for each model and seed")
+    add("--results", type=Path, default=results.FOLDER / "scheduler.json")
+    add("--show", action="store_true")
     options = parser.parse_args()
-    if unknown := set(options.models) - set(MODELS):
+    if unknown := set(options.models) - set(WORKLOADS):
         parser.error(f"no such model: {', '.join(sorted(unknown))}")
     logging.getLogger("roulade").setLevel(logging.WARNING)
-    for name in options.models or MODELS:
-        compare(name, options.seconds, options.seeds)
+    failed = results.each(lambda m: compare(m, options), [] if options.show else options.models)
+    summarise(results.load(options.results))
+    return failed
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

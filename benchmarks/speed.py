@@ -1,90 +1,152 @@
-"""Roulade, tuned and untuned, against other engines."""
+"""Roulade, tuned and untuned, against other engines.
+
+A job is a workload's name, silero-vad, NAME:weights for smaller weights, or NAME:long for ten times
+the sequence length. With --show, the saved results are only printed and drawn.
+"""
 
 import argparse
-import statistics
+import logging
+import sys
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
 import numpy as np
+import results
+import speed_report
 import torch
-from engines import first_output, side_by_side
-from workloads import RECURRENT, WORKLOADS, workload
+from builds import Lowered
+from engines import side_by_side, write_case
+from speed_report import PEERS
+from workloads import FEED_FORWARD, RECURRENT, WORKLOADS, silero_vad, workload
 
-import roulade
+from roulade import Tuning
+from roulade.scheduler import Choice
 
-PEERS = ["eager", "onnxruntime", "openvino"]
-# The largest error that an engine may have. Peers in int8 are only shown.
-TOLERANCES = {"float16": 1e-3, "int8": 2e-2, "onnxruntime int8": np.inf}
+JOBS = [*RECURRENT, *FEED_FORWARD, "silero-vad", "lstm-1024:weights"]
+JOBS += ["lstm-512:long", "bilstm-256:long", "lstm-64:long"]
+# The largest error that an engine may have, if not 1e-4. The last two are only shown.
+TOLERANCES = {"float16": 1e-3, "int8": 2e-2, "onnxruntime int8": np.inf, "torch.compile": np.inf}
 
 
-def prepare(name, folder, options):
-    """Writes what each engine loads. Returns the engines, and the tuner's estimate if any."""
-    (model, x), onnx_file = workload(name), folder / "model.onnx"
-    np.save(folder / "input.npy", x.numpy())
-    np.save(folder / "expected.npy", first_output(model(x)))
-    # The older exporter is the one that keeps a recurrent layer as one ONNX node.
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, (x,), onnx_file, dynamo=False, opset_version=17)
-    engines = {peer: (peer, name if peer == "eager" else onnx_file) for peer in PEERS}
-    builds = {"untuned": {}}
-    if options.weights:
+class Job:
+    def __init__(self, name, folder, options):
+        self.name, self.folder, self.options = name, folder, options
+        self.engines, self.facts = {}, {}
+
+    def speed(self):
+        model, x = self.peers()
+        self.tuned_and_untuned(Lowered(model, x))
+        if self.options.compile_seconds:
+            self.engines["torch.compile"] = self.case, "torch.compile", self.name
+
+    def weights(self):
         from onnxruntime.quantization import quantize_dynamic
 
-        quantize_dynamic(onnx_file, folder / "int8.onnx")
-        engines["onnxruntime int8"] = "onnxruntime", folder / "int8.onnx"
-        builds |= {storage: {"weights": storage} for storage in ("float16", "int8")}
-    if options.seconds:
-        builds["tuned"] = {"tune": roulade.Tuning(seconds=options.seconds)}
-    for label, settings in builds.items():
-        engines[label] = "roulade", folder / f"{label}.so"
-        compiled = roulade.compile(model, (x,), cache_dir=folder, **settings)
-        compiled.export(engines[label][1])
-    return engines, compiled.report.estimated_latency
+        model, x = self.peers()
+        quantize_dynamic(self.folder / "model.onnx", self.folder / "int8.onnx")
+        self.engines["onnxruntime int8"] = self.case, "onnxruntime", self.folder / "int8.onnx"
+        for storage in None, "float16", "int8":
+            self.add(storage or "float32", Lowered(model, x, storage))
+
+    def long(self):
+        model, x = workload(self.name)
+        for label, frames in ("short", x), ("long", torch.randn(10 * len(x), *x.shape[1:])):
+            self.case = write_case(self.folder / f"{label}.npz", [frames], model(frames))
+            self.add(label, lowered := Lowered(model, frames))
+            self.facts[label] = {"steps": len(frames), "activations": lowered.activation_bytes()}
+
+    def chunk(self):
+        import onnxruntime
+
+        path, random = silero_vad(self.folder), np.random.default_rng(0)
+        shapes, constants = {"input": (1, 576), "state": (2, 1, 128)}, {"sr": np.array(16000)}
+        feeds = {k: random.normal(0, 0.1, shape).astype("f") for k, shape in shapes.items()}
+        expected = onnxruntime.InferenceSession(path).run(None, feeds := feeds | constants)
+        self.case = write_case(self.folder / "case.npz", feeds.values(), expected)
+        self.engines["onnxruntime"] = self.case, "onnxruntime", path
+        self.engines["onnxruntime, 1 thread"] = self.case, "onnxruntime", path, 1
+        self.tuned_and_untuned(Lowered(path, shapes=shapes, constants=constants))
+
+    def peers(self):
+        (model, x), path = workload(self.name), self.folder / "model.onnx"
+        self.case = write_case(self.folder / "case.npz", [x], model(x))
+        # The older exporter is the one that keeps a recurrent layer as one ONNX node.
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(model, (x,), path, dynamo=False, opset_version=17)
+        self.engines |= {k: (self.case, k, self.name if k == "eager" else path) for k in PEERS}
+        return model, x
+
+    def tuned_and_untuned(self, lowered):
+        self.add("untuned", lowered)
+        if choices := self.reused(lowered) or self.tuned(lowered):
+            self.facts["estimate"] = self.add("tuned", lowered, choices).report.estimated_latency
+        self.facts["limit"] = lowered.limit()
+
+    def tuned(self, lowered):
+        budget = self.options.large_seconds if self.name in FEED_FORWARD else self.options.seconds
+        if not budget:
+            return None
+        start, (choices,) = time.monotonic(), lowered.tune(Tuning(seconds=budget))
+        self.facts |= {"budget": budget, "tuning": time.monotonic() - start}
+        return choices
+
+    def reused(self, lowered):
+        """What the gradient policy found with the longest budget and the lowest seed."""
+        saved = results.load(self.options.reuse).values() if self.options.reuse else []
+        if not (runs := [run for run in saved if run["model"] == self.name]):
+            return None
+        run = min(runs, key=lambda run: (-run["seconds"], run["seed"]))
+        self.facts |= {"budget": run["seconds"], "tuning": run["seconds"]}
+        found = {key: Choice(knobs, "tuned", s) for key, (knobs, s) in run["schedules"].items()}
+        return {task: found[task.key] for task in lowered.tasks}
+
+    def add(self, label, lowered, choices=None):
+        compiled, path = lowered.build(choices or lowered.defaults()), self.folder / f"{label}.so"
+        compiled.export(path)
+        self.engines[label] = self.case, "roulade", path
+        return compiled
 
 
-def measure(name, options):
-    """A row of the table: its cells of text, and its ratios."""
+def measure(job, options):
+    name, _, kind = job.partition(":")
+    kind, start = kind or ("chunk" if name == "silero-vad" else "speed"), time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        engines, estimate = prepare(name, Path(folder), options)
-        times, errors = side_by_side(folder, engines, options.rounds)
-    cells, median = {"workload": name}, {k: statistics.median(v) for k, v in times.items()}
-    for label, rounds in times.items():
-        assert errors[label] <= TOLERANCES.get(label, 1e-4), f"{name} is wrong: {errors}"
-        spread = (max(rounds) - min(rounds)) / 2 / median[label]
-        error = f", error {errors[label]:.0e}" if label in TOLERANCES else ""
-        cells[label] = f"{median[label] * 1e3:.3g} ±{spread:.0%}{error}"
-    ours = [label for label, engine in engines.items() if engine[0] == "roulade"]
-    best = min(median[peer] for peer in PEERS)
-    ratios = {f"{ours[-1]} vs eager": median["eager"] / median[ours[-1]]}
-    ratios |= {f"{label} vs best": best / median[label] for label in ours}
-    if estimate:
-        cells["estimate"] = f"{estimate * 1e3:.3g}"
-    return cells, ratios
-
-
-def show(cells):
-    print("|", " | ".join(cells), "|", flush=True)
+        getattr(work := Job(name, Path(folder), options), kind)()
+        patience = {"torch.compile": options.compile_seconds}
+        engines = side_by_side(work.engines, options.rounds, patience)
+    errors = {label: engine["error"] for label, engine in engines.items()}
+    assert all(e <= TOLERANCES.get(k, 1e-4) for k, e in errors.items()), f"wrong results: {errors}"
+    row = {"name": name, "kind": kind, "engines": engines} | work.facts
+    results.save(options.results, job, row)
+    results.show(f"{job}, in {time.monotonic() - start:.0f} s", speed_report.lines(row))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(RECURRENT), help=", ".join(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=60, help="of tuning each; 0 for none")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--weights", action="store_true", help="add float16 and int8 weights")
-    options, rows = parser.parse_args(), []
-    for name in options.workloads:
-        cells, ratios = measure(name, options)
-        if not rows:
-            print("Milliseconds: the median of the rounds, and half their range.\n")
-            show([*cells, *ratios])
-            show(["---"] * (len(cells) + len(ratios)))
-        rows.append(ratios.values())
-        show([*cells.values(), *(f"{ratio:.2f}x" for ratio in rows[-1])])
-    means = (f"{statistics.geometric_mean(column):.2f}x" for column in zip(*rows, strict=True))
-    show(["geometric mean", *[""] * (len(cells) - 1), *means])
+    add = parser.add_argument
+    add("jobs", nargs="*", default=JOBS, help=" ".join(JOBS))
+    add("--seconds", type=float, default=120, help="of tuning for each workload; 0 for none")
+    add("--large-seconds", type=float, default=600, help=f"the same for {', '.join(FEED_FORWARD)}")
+    add("--reuse", type=Path, help="results of scheduler.py, whose models are not tuned again")
+    add("--compile-seconds", type=float, default=90, help="to wait for torch.compile; 0 for none")
+    add("--rounds", type=int, default=7)
+    add("--results", type=Path, default=results.FOLDER / "speed.json")
+    add("--chart", type=Path, default=Path(__file__).parents[1] / "docs/speed.svg")
+    add("--show", action="store_true")
+    options = parser.parse_args()
+    known = {*JOBS, *WORKLOADS, *(f"{k}:weights" for k in WORKLOADS)}
+    if unknown := set(options.jobs) - known - {f"{name}:long" for name in RECURRENT}:
+        parser.error(f"no such job: {', '.join(sorted(unknown))}")
+    logging.getLogger("roulade").setLevel(logging.WARNING)
+    failed = results.each(lambda job: measure(job, options), [] if options.show else options.jobs)
+    saved = results.load(options.results)
+    rows = [saved[job] for job in dict.fromkeys([*JOBS, *saved]) if job in saved]
+    speed_report.tables(rows)
+    speed_report.chart(rows, options.chart)
+    return failed
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

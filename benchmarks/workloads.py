@@ -1,5 +1,10 @@
 """The models that speed is measured on. Their time does not depend on their weights."""
 
+import subprocess
+import sys
+import zipfile
+
+import platformdirs
 import torch
 from torch import nn
 
@@ -35,6 +40,23 @@ class NormalisedLstm(nn.Module):
             hidden = show.sigmoid() * self.norm_memory(memory).tanh()
             history.append(hidden)
         return torch.stack(history)
+
+
+class Crnn(nn.Module):
+    """A text recogniser: convolutions over a line's image, then a bidirectional LSTM along it."""
+
+    def __init__(self):
+        super().__init__()
+        stages = [(1, 64, (2, 2)), (64, 128, (2, 2)), (128, 256, (2, 1)), (256, 256, (4, 1))]
+        self.features = nn.Sequential()
+        for before, after, window in stages:
+            convolution = nn.Conv2d(before, after, 3, padding=1)
+            self.features.extend([convolution, nn.ReLU(), nn.MaxPool2d(window)])
+        self.context, self.letters = nn.LSTM(256, 256, 2, bidirectional=True), nn.Linear(512, 97)
+
+    def forward(self, image):
+        columns = self.features(image).squeeze(2).permute(2, 0, 1)
+        return self.letters(self.context(columns)[0])
 
 
 class Published(nn.Module):
@@ -77,7 +99,8 @@ RECURRENT = {
     "lstm-batch-32": (lambda: nn.LSTM(256, 256, 2), (64, 32, 256)),
     "layernorm-lstm": (lambda: NormalisedLstm(128, 256), (100, 1, 128)),
 }
-WORKLOADS = RECURRENT | {"resnet-50": (resnet, (1, 3, 224, 224)), "minilm": (minilm, (1, 128))}
+FEED_FORWARD = {"resnet-50": (resnet, (1, 3, 224, 224)), "minilm": (minilm, (1, 128))}
+WORKLOADS = RECURRENT | FEED_FORWARD | {"crnn": (Crnn, (1, 1, 32, 256))}
 
 
 def workload(name):
@@ -86,3 +109,13 @@ def workload(name):
     torch.manual_seed(0)
     model = make().eval().requires_grad_(False)
     return model, torch.randint(30000, shape) if make is minilm else torch.randn(shape)
+
+
+def silero_vad(folder):
+    """Puts Silero VAD's ONNX file in a folder. Its wheel is downloaded once."""
+    cache = platformdirs.user_cache_path("roulade-tests", ensure_exists=True)
+    if not any(cache.glob("silero_vad-6.2.0-*.whl")):
+        command = "-m", "pip", "download", "--no-deps", "--dest", cache, "silero-vad==6.2.0"
+        subprocess.run([sys.executable, *command], check=True)
+    with zipfile.ZipFile(next(cache.glob("silero_vad-6.2.0-*.whl"))) as wheel:
+        return wheel.extract("silero_vad/data/silero_vad.onnx", folder)

@@ -1,0 +1,83 @@
+"""The stages of `roulade.compile` one by one, so that a model is imported once for many builds."""
+
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+from roulade import Tuning, pipeline
+from roulade.backend import choose_executor
+from roulade.codegen import make_target
+from roulade.frontend import open_model
+from roulade.frontend.source import Call
+from roulade.ops.primitive import Kind
+from roulade.partition.kernels import Alias
+from roulade.runtime.cache import Builds
+from roulade.scheduler import choose_schedules, rounds  # noqa: F401  Its import is not tuning.
+from roulade.scheduler.bench import open_bench
+from roulade.scheduler.limits import Limits, footprint
+from roulade.scheduler.tuning import Budget
+
+TARGET = make_target()
+
+
+def endless_bench():
+    return open_bench(TARGET, Budget(Tuning(trials=1)), None)
+
+
+class Lowered:
+    def __init__(self, model, x=None, weights=None, **options):
+        example = None if x is None else Call((x,), {})
+        self.program = open_model(model, example, {}, **options).convert(None)
+        self.tasks = pipeline.lower(self.program, weights)
+
+    def defaults(self):
+        with tempfile.TemporaryDirectory() as empty:
+            return choose_schedules(self.tasks, TARGET, None, empty)
+
+    def tune(self, tuning, checkpoints=()):
+        """From an empty cache. Returns the choices after each of so many seconds, and at the end.
+
+        A checkpoint is a copy of the records, so it lacks the round that is under way.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            cache, *copies = (Path(folder, str(k)) for k in range(1 + len(checkpoints)))
+            cache.mkdir()
+            timers = [
+                threading.Timer(seconds, shutil.copytree, (cache, copy))
+                for seconds, copy in zip(checkpoints, copies, strict=True)
+            ]
+            for timer in timers:
+                timer.start()
+            try:
+                last = choose_schedules(self.tasks, TARGET, tuning, cache)
+            finally:
+                for timer in timers:
+                    timer.cancel()
+                    timer.join()
+            earlier = (copy if copy.exists() else cache for copy in copies)
+            return [*(choose_schedules(self.tasks, TARGET, None, c) for c in earlier), last]
+
+    def build(self, choices):
+        executor, builds = choose_executor(self.program, "auto"), Builds(None)
+        builds.limit = 0  # Neither reads nor fills the user's cache.
+        return pipeline.build(self.program, choices, TARGET, executor, builds)
+
+    def limit(self):
+        """Seconds for the products alone, at the measured peak of arithmetic or of reading.
+
+        The other kernels count as free. Probes only ever err low, so each is the best of three.
+        """
+        products = [task for task in self.tasks if task.kind is Kind.PRODUCT]
+        with endless_bench() as bench:
+            probes = [Limits(bench) for _ in range(3)]
+            return sum(
+                task.weight * min(p.floor(task, footprint(task, self.tasks)) for p in probes)
+                for task in products
+            )
+
+    def activation_bytes(self):
+        """Of the inputs and of every result outside the loops' bodies, if none shared memory."""
+        graph = self.program.graph
+        made = (x for n in graph.nodes if not isinstance(n.op, Alias) for x in n.outputs)
+        return sum(x.nbytes for x in (*graph.inputs, *made))

@@ -1,0 +1,42 @@
+"""The benchmarks' own machinery works. Nothing here judges a speed."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+
+from roulade import Tuning
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    return importlib.import_module
+
+
+def test_one_import_serves_several_builds(script):
+    model, x = torch.nn.Linear(24, 32).requires_grad_(False), torch.randn(8, 24)
+    lowered = script("builds").Lowered(model, x)
+    early, last = lowered.tune(Tuning(trials=0), [3600])
+    for choices in lowered.defaults(), last:
+        torch.testing.assert_close(lowered.build(choices)(x), model(x), atol=1e-4, rtol=1e-4)
+    assert early == last and all(choice.latency for choice in last.values())
+
+
+def test_metaschedule_is_given_what_our_kernels_compute(script):
+    rival = script("metaschedule")
+    tasks = rival.Lowered(torch.nn.LSTM(8, 16), torch.randn(5, 1, 8)).tasks
+    with rival.endless_bench() as bench:
+        arena = rival.Arena(tasks, bench)
+        for task in tasks:
+            arena.check(rival.module_of(task))
+        arena.expected[task] = bytes(len(arena.expected[task]))
+        with pytest.raises(AssertionError, match="wrong result"):
+            arena.check(rival.module_of(task))
+
+
+def test_results_outlast_a_failure(script, tmp_path):
+    results, path = script("results"), tmp_path / "results.json"
+    assert results.each(lambda n: results.save(path, n, 1 / int(n)), "102") == "failed: 0"
+    assert results.load(path) == {"1": 1.0, "2": 0.5}
