@@ -112,6 +112,18 @@ class Statements:
         finally:
             self.ramps, self.width = {}, 1
 
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Code in a function of its own, which has all the registers.
+
+        LLVM takes every loop to be about as long. So it would keep the constants of a short loop
+        nearby in registers, and the sums of a long one on the stack.
+        """
+        with self.block() as body:
+            yield
+        name = f"apart{next(self._serial)}"
+        self.add(tirx.AttrStmt(0, "compute_scope", name, sequence(body)))
+
     def branch(self, condition: Term, yes: Callable[[], Any], no: Callable[[], Any] = list) -> None:
         if condition.lanes > 1:
             raise Divergent
@@ -132,9 +144,9 @@ class Statements:
         else:
             self.branch(self.integer(a) <= self.integer(b), yes, no)
 
-    def stack(self, dtype: str, count: int, volatile: bool = False) -> Memory:
+    def stack(self, dtype: str, count: int) -> Memory:
         buffer = tirx.decl_buffer((count,), stored_as(dtype), "local", layout=None)
-        self.add(tirx.AllocBuffer(buffer, annotations={"tirx.volatile": True} if volatile else {}))
+        self.add(tirx.AllocBuffer(buffer))
         return Memory(buffer, dtype)
 
     def retyped(self, memory: Memory, dtype: str) -> Memory:

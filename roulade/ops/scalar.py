@@ -72,15 +72,21 @@ def exp(x: Term) -> Term:
     # Masked scores are common, and multiplying down to 0 takes a hundred cycles.
     vanishes = x < -104.0
     x = vanishes.pick(0.0, (x > 89.0).pick(89.0, x))
-    # Adding 1.5 * 2^23 leaves round(x / ln 2) in the low bits, with no conversion to an integer.
-    shifted = x.fma(1.442695041, 12582912.0)
-    n = shifted - 12582912.0
-    rest = n.fma(2.12194440e-4, n.fma(-0.693359375, x))
+    fraction, biased = _exp_parts(x)
     # 2^n is applied in two halves, so that results near overflow and denormal ones are right.
-    power = shifted.view("int32") - 0x4B400000
+    power = biased - (0x4B400000 + 127)
     half = power >> 1
     first, second = (((e + 127) << 23).view("float32") for e in (half, power - half))
-    return vanishes.pick(0.0, _polynomial(rest, _EXP) * first * second)
+    return vanishes.pick(0.0, fraction * first * second)
+
+
+def _exp_parts(x: Term) -> tuple[Term, Term]:
+    """exp(x) as f * 2^n. Gives f, and an integer whose low bits are n + 127."""
+    # Adding 1.5 * 2^23 leaves round(x / ln 2) in the low bits, with no conversion to an integer.
+    shifted = x.fma(1.442695041, 12582912.0 + 127)
+    n = shifted - (12582912.0 + 127)
+    rest = n.fma(2.12194440e-4, n.fma(-0.693359375, x))
+    return _polynomial(rest, _EXP), shifted.view("int32")
 
 
 def tanh(x: Term) -> Term:
@@ -102,7 +108,9 @@ def erfc(x: Term) -> Term:
 def sigmoid(x: Term) -> Term:
     # Beyond -87 the result is denormal, and dividing to get there takes a hundred cycles.
     if x.dtype == "float32":
-        return (x < -87.0).pick(0.0, x.like(1) / (exp(-_clamp(x, -87.0, 87.0)) + 1))
+        fraction, biased = _exp_parts(_clamp(-x, -87.0, 87.0))
+        power = (biased.view("uint32") << 23).view("float32")
+        return (x < -87.0).pick(0.0, x.like(1) / fraction.fma(power, 1.0))
     return x.like(1) / (exp(-x) + 1)
 
 

@@ -3,10 +3,13 @@
 See product.py for the words.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from ..codegen import Builder
 from ..codegen.statements import Divergent, Memory, Variable
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
     from .product import Product
 
 LINE = 64  # Bytes.
+
+Loads: TypeAlias = Sequence[Callable[[], Term]]
 
 
 class Unit(NamedTuple):
@@ -45,9 +50,9 @@ class Panels:
         self.panels = ceildiv(self.shape.columns, span)
         self.zero = literal(self.code, 0, self.shape.dtype)
 
-    def stack(self, count: int, volatile: bool = False) -> Memory:
+    def stack(self, count: int) -> Memory:
         """Room that starts on a cache line. TVM aligns it to 16 bytes, unless it is of vectors."""
-        lines = self.code.stack("float32x16", -(-count * self.shape.itemsize // LINE), volatile)
+        lines = self.code.stack("float32x16", -(-count * self.shape.itemsize // LINE))
         return self.code.retyped(lines, self.shape.dtype)
 
     def load(self, memory: Memory, first: Size, lanes: int | None = None) -> Term:
@@ -66,11 +71,22 @@ class Panels:
             total.set(self.zero)
         return totals
 
-    def add_scaled(self, totals: Sequence[Variable], vectors: list[Term], factor: Term) -> None:
-        """Adds multiples of the vectors to the first of the totals."""
-        factor = self.code.keep(factor)
-        for vector, total in zip(vectors, totals, strict=False):
-            total.set(vector.fma(factor, total.get()))
+    def add_outer(self, totals: Sequence[Variable], rows: Loads, columns: Loads) -> None:
+        """Adds each row's factor times each column's to `totals`, which are [row, column].
+
+        The fewer factors are held in registers, while the others pass through one.
+        """
+        places = np.arange(len(rows) * len(columns)).reshape(len(rows), len(columns))
+        if len(rows) < len(columns):
+            rows, columns, places = columns, rows, places.T
+        held = [self.code.keep(load()) for load in columns]
+        for load, line in zip(rows, places, strict=True):
+            factor = self.code.keep(load())
+            for other, place in zip(held, line, strict=True):
+                totals[place].set(factor.fma(other, totals[place].get()))
+
+    def loads(self, memory: Memory, firsts: Iterable[Size], lanes: int | None = None) -> Loads:
+        return [partial(self.load, memory, first, lanes) for first in firsts]
 
     def row_index(self, batch: Size, row: Size) -> Index:
         shape = self.shape

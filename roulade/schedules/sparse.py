@@ -68,7 +68,7 @@ class Sparse(Product):
         held = -(-self.panels(knobs) // knobs["pieces"]) if count > 1 or self.run != self.k else 1
         copied = (depth + 1) * self.height(knobs)
         sums = held * knobs["vectors"] * self.task.parts * self.lanes * self.height(knobs)
-        registers = rows * (knobs["together"] + (knobs["sparse"] > 1)) + 2
+        registers = rows * knobs["together"] + min(rows, knobs["sparse"]) + 1
         return (
             knobs["sparse"] <= knobs["together"]
             and (rows - 1) * self.lanes < max(1, self.task.typical(self.m))

@@ -59,7 +59,8 @@ class SparseTiles(Panels):
                     last = partial(code.if_at_most, self.blocks - 1, block)
                     if self.knobs["fetch_maps"]:
                         last(partial(self.fetch_maps, unit, 0, rows))
-                    self._sum(copy, sums, corner, block * self.panels + unit.panel)
+                    with code.apart():
+                        self._sum(copy, sums, corner, block * self.panels + unit.panel)
                     last(partial(self._deliver, unit, sums, corner))
 
     def _copy(self, copy: Memory, first: Size, block: Size) -> None:
@@ -121,16 +122,22 @@ class SparseTiles(Panels):
                 terms = [self._number(self.places, chains + k) for k in range(together // width)]
                 weights = weights_at + (begin + i) * together
                 if single:
-                    gathered = [self.load(copy, term, 1) for term in terms]
-                    factor = shuffled([widened(x, width) for x in gathered], range(together))
-                    self.add_scaled(totals, [self.load(self.weights, weights, lanes)], factor)
+                    gather = partial(self._gathered, copy, terms)
+                    self.add_outer(totals, [gather], self.loads(self.weights, [weights], lanes))
                 for chain, term in enumerate([] if single else terms):
-                    vectors = [self.load(copy, term + r * lanes, lanes) for r in range(rows)]
-                    for column in range(chain * width, (chain + 1) * width):
-                        factor = self.load(self.weights, weights + column, 1)
-                        self.add_scaled(totals[column * rows :], vectors, factor)
+                    first = chain * width
+                    factors = self.loads(
+                        self.weights, (weights + first + k for k in range(width)), 1
+                    )
+                    vectors = self.loads(copy, (term + r * lanes for r in range(rows)), lanes)
+                    self.add_outer(totals[first * rows :], factors, vectors)
             for total, place in zip(totals, at, strict=True):
                 self.store(sums, place, total.get(), lanes)
+
+    def _gathered(self, copy: Memory, terms: list[Size]) -> Term:
+        """For each column of a group, its chain's element of the single row."""
+        chains = [widened(self.load(copy, term, 1), self.knobs["sparse"]) for term in terms]
+        return shuffled(chains, range(self.knobs["together"]))
 
     def _number(self, memory: Memory, place: Size) -> Size:
         return self.code.name(self.code.load(memory, place).to("int64"), 0, 1 << 48)

@@ -30,10 +30,10 @@ class Tiles(Panels):
             height = self.block if self.knobs["depth"] else self.knobs["rows"]
             with code.loop(ceildiv(rows, height)) as i:
                 count = code.name(minimum(height, rows - i * height), 1, height)
-                # Or LLVM would hand the sums to the maps in registers, and spill them as they run.
-                tile = self.stack(height * self.width, volatile=True)
+                tile = self.stack(height * self.width)
                 unit = Unit(batch, panel, first + i * height, count, tile)
-                self._sum(unit)
+                with code.apart():
+                    self._sum(unit)
                 self.finish(unit)
 
     def _sum(self, unit: Unit) -> None:
@@ -79,11 +79,10 @@ class Tiles(Panels):
                     term = start + code.name(terms[0] + j * unroll + step, 0, shape.run - 1)
                     if self.knobs["fetch_weights"]:
                         self._fetch_weights(unit, first, term)
-                    weights = [self._weights(unit, term, v) for v in range(self.vectors)]
-                    depth = unflatten(term, shape.depth_shape)
-                    for r, index in enumerate(indices):
-                        factor = code.read(shape.node.inputs[0], index + depth)
-                        self.add_scaled(totals[r * self.vectors :], weights, factor)
+                    weights = [partial(self._weights, unit, term, v) for v in range(self.vectors)]
+                    a, depth = shape.node.inputs[0], unflatten(term, shape.depth_shape)
+                    factors = [partial(code.read, a, index + depth) for index in indices]
+                    self.add_outer(totals, factors, weights)
         for total, place in zip(totals, places, strict=True):
             self.store(unit.tile, place, total.get())
 

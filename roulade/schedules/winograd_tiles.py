@@ -14,7 +14,7 @@ from ..ir.sizes import ceildiv, minimum, product
 from ..ops.terms import Term
 from ..ops.views import base_of
 from .loops import shared
-from .panels import LINE, Panels, Unit
+from .panels import LINE, Loads, Panels, Unit
 from .shuffles import shuffled
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class WinogradTiles(Panels):
             start, panels = self.piece(piece)
             with code.loop(panels) as k:
                 panel = code.name(start + k, 0, self.panels - 1)
-                with code.loop(self.planes) as plane, code.loop(groups) as group:
+                with code.apart(), code.loop(self.planes) as plane, code.loop(groups) as group:
                     self._sum(patches, sums, panel, plane, group)
                 with code.loop(count) as i:
                     if self.knobs["fetch_maps"]:
@@ -119,16 +119,15 @@ class WinogradTiles(Panels):
                 code.prefetch(
                     self.weights, start + area + (group * self.channels + c) * step + offset
                 )
-            weights = self._row_of_weights(start + c * self.width)
-            for r in range(rows):
-                place = plane * self.patch_plane + (group * rows + r) * self.shape.pitch + c
-                self.add_scaled(totals[r * self.vectors :], weights, code.load(patches, place))
+            first = plane * self.patch_plane + group * rows * self.shape.pitch + c
+            factors = self.loads(patches, (first + r * self.shape.pitch for r in range(rows)), 1)
+            self.add_outer(totals, factors, self._row_of_weights(start + c * self.width))
         corner = plane * self.sum_plane + group * rows * self.width
         for k, total in enumerate(totals):
             self.store(sums, corner + k * self.lanes, total.get())
 
-    def _row_of_weights(self, first: Size) -> list[Term]:
-        return [self.load(self.weights, first + v * self.lanes) for v in range(self.vectors)]
+    def _row_of_weights(self, first: Size) -> Loads:
+        return self.loads(self.weights, (first + v * self.lanes for v in range(self.vectors)))
 
     def _deliver(self, corner: Index, panel: Size, sums: Memory, square: Size) -> None:
         code, size = self.code, self.side + 2
@@ -170,6 +169,6 @@ class WinogradTiles(Panels):
                 pixel = self._pixel(corner, i + tap // 3, j + tap % 3)
                 with code.loop(self.channels) as c:
                     weights = self._row_of_weights(start + (tap * self.channels + c) * self.width)
-                    self.add_scaled(totals, weights, code.load(image, pixel + c))
+                    self.add_outer(totals, self.loads(image, [pixel + c], 1), weights)
             for v, total in enumerate(totals):
                 self.store(tile, (i * self.side + j) * self.width + v * self.lanes, total.get())
