@@ -11,10 +11,8 @@ from ..ir.indexing import any_index, flatten
 from ..ir.rewrite import rewrite
 from ..ops.joins import Concat
 from ..ops.primitive import Primitive
-from ..ops.products import Contract
+from ..ops.products import PART_LIMIT, Contract
 from ..ops.views import base_of, position
-
-_SIBLING_LIMIT = 8  # The most parts that one kernel recombines.
 
 
 def split_products(graph: Graph) -> None:
@@ -117,10 +115,7 @@ def _merge_siblings(body: Graph) -> None:
     for node in filter(_by_matrix, body.nodes):
         families[node.inputs[0], node.inputs[1].shape].append(node)
     siblings = {
-        n: family
-        for family in families.values()
-        if 1 < len(family) <= _SIBLING_LIMIT
-        for n in family
+        n: family for family in families.values() if 1 < len(family) <= PART_LIMIT for n in family
     }
     results: dict[Node, Value] = {}
 

@@ -88,3 +88,8 @@ def dense_order(position: Size, shape: Shape) -> tuple[int, ...] | None:
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def with_axis(items: Sequence[Size], axis: int, item: Size) -> Index:
+    """An index or a shape with another entry for one axis."""
+    return (*items[:axis], item, *items[axis + 1 :])

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import ModelError
 from ..ir import Index, Node, Size, Type, Value, emit
+from ..ir.indexing import with_axis
 from ..ir.sizes import maximum
 from .checks import axis_of, require, require_equal
 from .elementwise import as_value
@@ -25,7 +26,7 @@ class Concat(Primitive):
 
     def infer(self, node: Node) -> list[Type]:
         extent = sum(x.shape[self.axis] for x in node.inputs)
-        return [Type(_replace(node.inputs[0].shape, self.axis, extent), node.inputs[0].dtype)]
+        return [Type(with_axis(node.inputs[0].shape, self.axis, extent), node.inputs[0].dtype)]
 
     def element(self, node: Node, index: Index, scope: Scope) -> Term:
         starts = list(accumulate((x.shape[self.axis] for x in node.inputs), initial=0))
@@ -33,7 +34,7 @@ class Concat(Primitive):
 
         def among(low: int, high: int) -> Term:
             if high - low == 1:
-                inner = _replace(index, self.axis, i - starts[low])
+                inner = with_axis(index, self.axis, i - starts[low])
                 return scope.read(node.inputs[low], inner)
             half = (low + high) // 2
             return scope.split(i, starts[half], lambda: among(low, half), lambda: among(half, high))
@@ -56,7 +57,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
         message = f"{first.type} and {x.type} cannot be concatenated along axis {axis}"
         if x.rank != first.rank or x.dtype != first.dtype:
             raise ModelError(message)
-        shape = _replace(first.shape, axis, x.shape[axis])
+        shape = with_axis(first.shape, axis, x.shape[axis])
         for own, wanted in zip(x.shape, shape, strict=True):
             require_equal(own, wanted, message)
         return view(x, shape, lambda *index: index)
@@ -90,7 +91,7 @@ def pad(
 
 
 def _margin(x: Value, axis: int, width: Size, mode: str, fill: Value | float, front: bool) -> Value:
-    extent, shape = x.shape[axis], _replace(x.shape, axis, width)
+    extent, shape = x.shape[axis], with_axis(x.shape, axis, width)
     if mode == "constant" or width == 0:
         return broadcast_to(reshape(as_value(fill, x.dtype), ()), shape)
     require(1, extent, f"an empty axis cannot be padded in the mode {mode!r}")
@@ -107,8 +108,4 @@ def _margin(x: Value, axis: int, width: Size, mode: str, fill: Value | float, fr
         offset = (i + 1) % maximum(2 * extent - 2, 1) - (extent - 1)
         return maximum(offset, -offset)
 
-    return view(x, shape, lambda *index: _replace(index, axis, source(index[axis])))
-
-
-def _replace(items: Sequence[Size], axis: int, item: Size) -> tuple[Size, ...]:
-    return (*items[:axis], item, *items[axis + 1 :])
+    return view(x, shape, lambda *index: with_axis(index, axis, source(index[axis])))

@@ -23,6 +23,8 @@ from .views import (
     view,
 )
 
+PART_LIMIT = 8  # Of a result that one kernel splits and recombines. Each needs its own registers.
+
 
 @dataclass(frozen=True)
 class Contract(Primitive):

@@ -16,10 +16,10 @@ from ..ir.indexing import any_index, broadcast_index, flatten
 from ..ir.sizes import divide
 from ..ops.elementwise import Pointwise
 from ..ops.primitive import Kind, Primitive
+from ..ops.products import PART_LIMIT
 from ..ops.views import Copy, base_of, position
 
 NODE_LIMIT = 96  # Bounds the time to compile one kernel.
-PART_LIMIT = 8  # Each part needs accumulators of its own.
 
 
 def kind_of(node: Node) -> Kind | None:

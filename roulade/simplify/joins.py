@@ -7,8 +7,8 @@ into a buffer. Once the loop is rolled, each of these comes down to one view of 
 from itertools import accumulate
 
 from .. import ops
-from ..ir import Graph, Index, Node, Size, Value
-from ..ir.indexing import any_index, flatten, strides
+from ..ir import Graph, Index, Node, Value
+from ..ir.indexing import any_index, flatten, strides, with_axis
 from ..ir.rewrite import rewrite
 from ..ops.joins import FAN_IN, Concat
 from ..ops.primitive import static
@@ -62,24 +62,20 @@ def _joined(a: Value, b: Value, axis: int, may_divide: bool) -> Value | None:
     base, period = base_of(a), a.shape[axis]
     if base is not base_of(b) or a is base or not isinstance(period, int):
         return None
-    shape = _with(a.shape, axis, period + b.shape[axis])
+    shape = with_axis(a.shape, axis, period + b.shape[axis])
     shift = constant_shift(source_of(a), source_of(b)) if a.shape == b.shape else None
 
     def continued(index: Index) -> Index:
         return source_of(a, index)
 
     def repeated(index: Index) -> Index:
-        first = source_of(a, _with(index, axis, index[axis] % period))
+        first = source_of(a, with_axis(index, axis, index[axis] % period))
         return tuple(i + index[axis] // period * d for i, d in zip(first, shift or (), strict=True))
 
     second = any_index(b.shape)
-    second = _with(second, axis, second[axis] + period)
+    second = with_axis(second, axis, second[axis] + period)
     for source in [continued] if shift is None else [continued, repeated]:
         even = may_divide or strides(flatten(source(any_index(shape)), base.shape), shape)
         if even and source(second) == source_of(b):
             return ops.view(base, shape, lambda *index: source(index))  # noqa: B023
     return None
-
-
-def _with(items: Index, axis: int, item: Size) -> Index:
-    return (*items[:axis], item, *items[axis + 1 :])
