@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from tvm import tirx
+
 from ..codegen import Builder
-from ..codegen.statements import Divergent
+from ..codegen.statements import Divergent, Variable, sequence
 from ..ir import Shape, Size
 from ..ir.sizes import at_most, ceildiv, minimum, product
 from ..ops.terms import Term
 
 # What a loop that runs in scalars counts for, in gathers.
 _SCALAR_COST = 100
+_COUNTER_GAP = 16  # In int64: two cache lines.
 
 
 class Lanes(NamedTuple):
@@ -32,6 +35,30 @@ def shared(code: Builder, units: Size, threads: int, alternate: bool = False) ->
             if alternate:
                 i += code.name(code.trip % 2, 0, 1) * (count - 1 - 2 * i)
             yield code.name(begin + i, 0, units - 1)
+
+
+@contextmanager
+def balanced(code: Builder, units: Size, threads: int) -> Iterator[tuple[Size, Size]]:
+    """A loop in which each two threads start at the two ends of a range, and stop where they meet.
+
+    A core that is slower or shared then does less. Yields the unit, and 1 if going backwards.
+    """
+    counters = code.stack("int64", -(-threads // 2) * _COUNTER_GAP)
+    with code.loop(-(-threads // 2)) as pair:
+        code.store(counters, pair * _COUNTER_GAP, code.integer(0))
+    with code.loop(threads, parallel=True) as thread:
+        pair, backwards = thread // 2, code.name(thread % 2, 0, 1)
+        begin = code.name(units * 2 * pair // threads, 0, units)
+        count = code.name(units * minimum(2 * pair + 2, threads) // threads - begin, 0, units)
+        counter = tirx.BufferLoad(counters.buffer, [code.integer(pair * _COUNTER_GAP).expr])
+        taken = tirx.call_extern("int64", "roulade_take", tirx.address_of(counter))
+        done, limit = Variable(code, "int64"), code.integer(count).expr
+        done.set(code.integer(0))
+        with code.block() as body:
+            i = code.name(done.get(), 0, units - 1)
+            yield code.name(begin + i + backwards * (count - 1 - 2 * i), 0, units - 1), backwards
+            done.set(done.get() + 1)
+        code.add(tirx.While(tirx.LT(taken, limit), sequence(body)))
 
 
 def sweep(

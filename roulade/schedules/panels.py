@@ -3,8 +3,8 @@
 See product.py for the words.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -15,8 +15,9 @@ from ..codegen import Builder
 from ..codegen.statements import Divergent, Memory, Variable
 from ..ir import Index, Size
 from ..ir.indexing import unflatten
-from ..ir.sizes import ceildiv, minimum, symbols
+from ..ir.sizes import ceildiv, minimum, product, symbols
 from ..ops.terms import Term, literal
+from .loops import balanced, shared
 from .template import Knobs
 
 if TYPE_CHECKING:
@@ -48,7 +49,20 @@ class Panels:
         self.width = self.shape.task.parts * span  # Of a panel, and of the tile.
         self.vectors = self.width // self.lanes
         self.panels = ceildiv(self.shape.columns, span)
+        self.backwards: Size = 0  # 1 while a thread takes its units from the last to the first.
         self.zero = literal(self.code, 0, self.shape.dtype)
+
+    @contextmanager
+    def units(self, grid: Index) -> Iterator[Index]:
+        """A loop over the units of work, across the threads."""
+        code, count, threads = self.code, product(grid), self.knobs["threads"]
+        if self.knobs["balance"]:
+            with balanced(code, count, threads) as (number, self.backwards):
+                yield self.named(unflatten(number, grid), grid)
+            return
+        self.backwards = code.trip % 2
+        with shared(code, count, threads, alternate=True) as number:
+            yield self.named(unflatten(number, grid), grid)
 
     def stack(self, count: int) -> Memory:
         """Room that starts on a cache line. TVM aligns it to 16 bytes, unless it is of vectors."""

@@ -75,6 +75,7 @@ class Product(Template):
             "streams": [1, 2, 3, 4, 8] if packed else [1],
             "fetch_weights": [0, 1] if packed else [0],
             "fetch_maps": [0, 1],
+            "balance": [0, 1] if self.target.threads > 1 else [0],
         }
 
     @property

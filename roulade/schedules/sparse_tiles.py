@@ -10,7 +10,6 @@ from ..ir.indexing import any_index, unflatten
 from ..ir.sizes import at_most, ceildiv, minimum, stride
 from ..ops.terms import Term
 from ..ops.views import position
-from .loops import shared
 from .panels import Panels, Unit
 from .shuffles import shuffled, transposed, widened
 
@@ -35,8 +34,7 @@ class SparseTiles(Panels):
     def write(self) -> None:
         shape, code, height = self.shape, self.code, self.height
         grid = ceildiv(shape.m, height), self.knobs["pieces"]
-        with shared(code, grid[0] * grid[1], self.knobs["threads"], alternate=True) as number:
-            row_block, piece = self.named(unflatten(number, grid), grid)
+        with self.units(grid) as (row_block, piece):
             first = (
                 minimum(row_block * height, shape.m - height) if self.full else row_block * height
             )

@@ -5,9 +5,8 @@ from typing import TypeAlias
 
 from ..ir import Size
 from ..ir.indexing import unflatten
-from ..ir.sizes import ceildiv, minimum, product
+from ..ir.sizes import ceildiv, minimum
 from ..ops.terms import Term
-from .loops import shared
 from .panels import LINE, Panels, Unit
 
 Span: TypeAlias = tuple[Size, Size]  # A start and a count.
@@ -21,8 +20,7 @@ class Tiles(Panels):
     def write(self) -> None:
         shape, code, order = self.shape, self.code, 1 if self.knobs["rows_first"] else -1
         grid = shape.batch, *(ceildiv(shape.m, self.block), self.panels)[::order]
-        with shared(code, product(grid), self.knobs["threads"], alternate=True) as number:
-            batch, *place = self.named(unflatten(number, grid), grid)
+        with self.units(grid) as (batch, *place):
             block, panel = place[::order]
             first = block * self.block
             rows = code.name(minimum(self.block, shape.m - first), 1, self.block)
@@ -110,6 +108,6 @@ class Tiles(Panels):
             together, row = min(together, self.block), row % self.block
         groups = max(1, together // rows)
         step, done = -(-self.width // groups), minimum(row // rows, groups - 1) * shape.k + term
-        start = self._packed(unit, 1 - 2 * (code.trip % 2)) + done * step
+        start = self._packed(unit, 1 - 2 * self.backwards) + done * step
         for offset in range(0, step, LINE // shape.weight_size):
             code.prefetch(code.memory[shape.node.inputs[1]], start + offset)

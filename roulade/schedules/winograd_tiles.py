@@ -13,7 +13,6 @@ from ..ir.indexing import flatten, unflatten
 from ..ir.sizes import ceildiv, minimum, product
 from ..ops.terms import Term
 from ..ops.views import base_of
-from .loops import shared
 from .panels import LINE, Loads, Panels, Unit
 from .shuffles import shuffled
 
@@ -39,8 +38,7 @@ class WinogradTiles(Panels):
     def write(self) -> None:
         code, squares, rows = self.code, product(self.grid), self.knobs["rows"]
         grid = ceildiv(squares, self.block), self.knobs["pieces"]
-        with shared(code, product(grid), self.knobs["threads"], alternate=True) as number:
-            block, piece = self.named(unflatten(number, grid), grid)
+        with self.units(grid) as (block, piece):
             first = block * self.block
             count = code.name(minimum(self.block, squares - first), 1, self.block)
             groups = code.name(ceildiv(count, rows), 1, self.knobs["block"])

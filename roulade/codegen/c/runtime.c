@@ -139,6 +139,9 @@ int64_t roulade_fail(int64_t code, int64_t value, int64_t limit) {
   return 0;
 }
 
+/* How many units of work were taken before this one. See `balanced` in schedules/loops.py. */
+int64_t roulade_take(int64_t *taken) { return __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED); }
+
 double roulade_seconds(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
