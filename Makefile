@@ -30,8 +30,9 @@ package: $(VENV)/installed
 
 # Without its dependencies, OpenVINO leaves its telemetry package out.
 bench: $(VENV)/installed
+	$(BIN)/pip install -q -e '.[bench]'
 	$(BIN)/pip install -q --no-deps openvino
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/operators.py > docs/operators.md

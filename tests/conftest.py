@@ -21,6 +21,12 @@ def pytest_configure(config):
         codegen.llvm_get_system_cpu = lambda: name
 
 
+@pytest.fixture(autouse=True, scope="session")
+def cache_of_fixtures(tmp_path_factory):
+    """Those of a wider scope than a test's run before `own_cache`."""
+    os.environ["ROULADE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
     """No test reads the user's records, or another test's."""
