@@ -33,7 +33,7 @@ def write_launches(folder: Path, kernels: Sequence[Any], kind: str, arch: str | 
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise RouladeError(f"nvcc failed:\n{(done.stdout + done.stderr)[-2000:]}")
-    names = "".join(f'"{printer.name}", ' for printer in printers)
+    names = "".join(f'"on_{printer.name}", ' for printer in printers)
     parts = [
         f'#define DRIVER "{kind}_driver.h"',
         f"#define KERNELS {len(printers)}",

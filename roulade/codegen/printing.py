@@ -44,7 +44,7 @@ class Printer:
         ]
         parameters += ["OUT(i64) fault", *(f"i64 {self.var(p)}" for p in self.sizes), "i64 site"]
         body = list(self.lines(self.function.body))
-        head = f"KERNEL({self.items}) {self.name}({', '.join(parameters)}) {{"
+        head = f"KERNEL({self.items}) on_{self.name}({', '.join(parameters)}) {{"
         return "\n".join([head, *_indented([*self._shared, *body]), "}\n"])
 
     def var(self, variable: Any) -> str:
@@ -70,6 +70,10 @@ class Printer:
             if "unroll" in node.annotations:
                 yield f"#pragma unroll {int(node.annotations['unroll'])}"
             yield f"for (i64 {i} = 0; {i} < {self.expr(node.extent)}; {i}++) {{"
+            yield from _indented(self.lines(node.body))
+            yield "}"
+        elif isinstance(node, tirx.While):
+            yield f"while ({self.expr(node.condition)}) {{"
             yield from _indented(self.lines(node.body))
             yield "}"
         elif isinstance(node, tirx.IfThenElse):

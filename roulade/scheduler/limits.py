@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from ..codegen import Builder, Target
+from ..codegen.grid import GridBuilder
 from ..codegen.statements import Variable
+from ..errors import RouladeError
 from ..ir import Graph, Symbol, Value
 from ..partition import Task
 from .bench import Bench
 from .candidates import KERNEL, Candidate
 from .measuring import sample
 from .operands import Operand
+from .workers import Failure
 
 _CHAINS = 12  # Independent sums: enough to fill the pipelines, and few enough for 16 registers.
 _STEPS = 20_000
@@ -32,6 +35,16 @@ def footprint(task: Task, tasks: Sequence[Task]) -> int:
         return 0
     weights = sum(constant_bytes(other) * (1 if other.looped else other.weight) for other in tasks)
     return min(weights, _LARGEST)
+
+
+def require_device(bench: Bench) -> None:
+    """Runs an empty kernel, so that a missing GPU is one error and not a failure of each task."""
+    code = GridBuilder(Graph([], [], [Value((1,), "int32")]), [])
+    code.launch(1, 1)
+    built = bench.build([lambda: (code.finish(KERNEL), Candidate({}, [Operand("o", 4)], [], 1))])
+    (result,) = bench.run(lambda worker, probe: sample(worker, probe, 10), built)
+    if isinstance(result, Failure):
+        raise RouladeError(f"cannot tune for {bench.target.device}: {result}")
 
 
 class Limits:

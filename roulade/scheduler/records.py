@@ -85,6 +85,8 @@ class Store:
     def __init__(self, cache_dir: str | os.PathLike[str] | None, target: Target, cpu: str) -> None:
         if target.lacking:  # A compile that does not tune cannot ask the servers for their CPU.
             cpu = target.architecture
+        if target.device == "cuda":  # The spec names the GPU's architecture, wherever that is.
+            cpu = target.device
         hardware = f"{cpu} {_digest(target.spec)}"
         self._header = {"format": FORMAT, "hardware": hardware, "threads": target.threads}
         self.folder = cache_root(cache_dir) / "records" / f"{_digest(hardware)}-{target.threads}"

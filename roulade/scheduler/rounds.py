@@ -8,7 +8,7 @@ from .bench import Bench, open_bench
 from .candidates import Candidate
 from .contest import ROUND_TRIALS, Contest
 from .evolution import CostModel
-from .limits import Limits, footprint
+from .limits import Limits, footprint, require_device
 from .logbook import Logbook
 from .policy import Pick, choose
 from .progress import Progress
@@ -27,6 +27,8 @@ def tune(
     target, tasks = templates[0].target, [template.task for template in templates]
     logbook = Logbook(tuning, budget)
     with open_bench(target, budget, tuning.rpc) as bench:
+        if target.device:
+            require_device(bench)
         store = Store(cache_dir, target, bench.cpu)
         contests = [
             Contest(template, bench, store, footprint(template.task, tasks), tuning.seed)
@@ -58,7 +60,7 @@ class _Run:
         """Returns why it ended."""
         self._measure_defaults()
         self.logbook.start(self.histories)
-        if not self._ending():
+        if not self._ending() and not self.bench.target.device:  # A GPU's limits stay unknown.
             limits = Limits(self.bench)
             for contest in self.contests:
                 contest.history.floor = limits.floor(contest.task, contest.footprint)

@@ -1,7 +1,8 @@
 /* The process in which candidates run, so that a crash or a hang costs one trial.
  *
  * It reads commands from its input, and answers each with one number. Files are named relative to
- * its working folder. Two slots hold a kernel each, with operands of their own.
+ * its working folder. Two slots hold a kernel each, with operands of their own. The operands of a
+ * GPU's kernel are mirrored on the device.
  *
  *   load SLOT LIBRARY THREADS LOOPED FOOTPRINT  N SIZE...  M (KIND BYTES FILE)...
  *                       KIND is i for an input, c for a constant and o for an output
@@ -26,7 +27,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "runtime.h"
+#include "device.h"
 
 enum { LINE = 64, PAGE = 4096, JUNK = 0x5a, STATE_BYTES = 1 << 14 };
 #define LONG_RUN 0.02 /* Seconds, after which what was in the cache before no longer matters. */
@@ -48,6 +49,9 @@ typedef struct {
   char *activations, *constants;
   size_t stride, copies, next;
   double duration, seconds;
+  const device_functions *device; /* Or NULL. */
+  device_queue *queue;
+  char *device_activations, *device_constants;
 } slot;
 
 static void need(int holds, const char *what) {
@@ -100,8 +104,38 @@ static void fill(slot *s, const operand *x) {
   fclose(file);
 }
 
+static void need_of_device(const slot *s, int holds) {
+  if (holds) return;
+  printf("! %s\n", *s->device->error() ? s->device->error() : "the device has no room");
+  fflush(stdout);
+  _exit(1);
+}
+
+static void await(const slot *s) {
+  roulade_fault fault = {0};
+  if (s->device) s->device->wait(&fault), need_of_device(s, fault.code != FAULT_DEVICE);
+}
+
+static char *mirror(const slot *s, const char *memory, size_t bytes) {
+  char *copy = s->device->allocate(bytes);
+  need_of_device(s, copy != NULL);
+  s->device->copy(copy, memory, bytes);
+  return copy;
+}
+
+static char *on_device(const slot *s, const operand *x) {
+  return (x->kind == 'c' ? s->device_constants + s->next * s->stride : s->device_activations) +
+         x->offset;
+}
+
+static void call(slot *s);
+
 static void load(slot *s) {
   limit_memory(0);
+  if (s->device) {
+    s->device->release(s->device_activations), s->device->release(s->device_constants);
+    s->device->close();
+  }
   if (s->library) dlclose(s->library);
   free(s->sizes), free(s->operands), free(s->activations), free(s->constants);
   char path[258] = "./";
@@ -134,16 +168,23 @@ static void load(slot *s) {
   for (size_t k = 1; k < s->copies; k++) {
     memcpy(s->constants + k * s->stride, s->constants, s->stride);
   }
-  limit_memory((4 + (size_t)s->threads) << 27);
+  if (!(s->device = dlsym(s->library, "roulade_device"))) {
+    limit_memory((4 + (size_t)s->threads) << 27);
+    return;
+  }
+  need_of_device(s, (s->queue = s->device->open(NULL, 0)) != NULL);
+  s->device_activations = mirror(s, s->activations, activations);
+  s->device_constants = mirror(s, s->constants, s->copies * s->stride);
+  call(s), await(s); /* A driver may compile a kernel only when it first runs. */
 }
 
 static void call(slot *s) {
   char *addresses[s->count];
   for (int k = 0; k < s->count; k++) {
     const operand *x = &s->operands[k];
-    addresses[k] = address(s, x);
+    addresses[k] = s->device ? on_device(s, x) : address(s, x);
     /* The trip before has just written a loop's state, which other cores must then fetch anew. */
-    if (s->looped && x->kind == 'i' && x->bytes <= STATE_BYTES) {
+    if (s->looped && !s->device && x->kind == 'i' && x->bytes <= STATE_BYTES) {
       volatile char *state = addresses[k];
       for (size_t at = 0; at < x->bytes; at += LINE) state[at] = state[at];
     }
@@ -159,6 +200,7 @@ static double repeat(slot *s, double duration) {
   int64_t runs = 0;
   do {
     for (int64_t goal = runs + 1 + runs / 4; runs < goal; runs++) call(s);
+    await(s);
     elapsed = omp_get_wtime() - start;
   } while (elapsed < duration);
   return elapsed / runs;
@@ -184,11 +226,14 @@ static double run(slot *s) {
   FILE *file = fopen(word(path), "wb");
   need(file != NULL, "cannot write outputs");
   for (operand *x = s->operands; x < s->operands + s->count; x++) {
-    if (x->kind == 'o') memset(address(s, x), JUNK, x->bytes);
+    if (x->kind != 'o') continue;
+    memset(address(s, x), JUNK, x->bytes);
+    if (s->device) s->device->copy(on_device(s, x), address(s, x), x->bytes), await(s);
   }
   double seconds = measure(s, 0);
   for (operand *x = s->operands; x < s->operands + s->count; x++) {
     if (x->kind != 'o') continue;
+    if (s->device) s->device->copy(address(s, x), on_device(s, x), x->bytes), await(s);
     need(fwrite(address(s, x), 1, x->bytes, file) == x->bytes, "cannot write outputs");
   }
   need(!fclose(file), "cannot write outputs");
@@ -241,6 +286,7 @@ int main(void) {
       answer = share_of_cores(integer());
     } else {
       slot *s = &slots[integer() & 1];
+      if (s->device) s->device->enter(s->queue, 0, NULL);
       if (!strcmp(command, "load")) load(s);
       if (!strcmp(command, "run")) answer = run(s);
       if (!strcmp(command, "time")) answer = measure(s, atof(word(command)));
