@@ -8,7 +8,7 @@ from .runtime.model import Model, load
 from .runtime.vm import import_tvm
 
 if TYPE_CHECKING:
-    from .compiler import Tuning, compile, tune
+    from .compiler import Tuning, compile, custom_op, from_te, tune
 
 __all__ = [
     "InputError",
@@ -18,6 +18,8 @@ __all__ = [
     "Tuning",
     "UnsupportedError",
     "compile",
+    "custom_op",
+    "from_te",
     "load",
     "tune",
 ]

@@ -13,6 +13,8 @@ from .codegen.linking import compiler
 from .errors import InputError, RouladeError
 from .frontend import open_model
 from .frontend.source import Call, Source
+from .frontend.te.custom import custom_op as custom_op
+from .frontend.te.source import from_te as from_te
 from .runtime.cache import Builds
 from .runtime.model import Model
 from .runtime.report import Profile, Report

@@ -1,9 +1,16 @@
 """Every error that a user can cause."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Self
 
 _PLACES_SHOWN = 5
+_DEFINING = """
+To define an operator yourself, with tensors by place and attributes by keyword:
+    @roulade.custom_op({})
+    def definition(x, *, attribute):
+        return tvm.te.compute(x.shape, lambda *i: ...)"""
 
 
 class RouladeError(Exception):
@@ -20,13 +27,14 @@ class UnsupportedError(RouladeError):
     operators: Mapping[str, Sequence[str]] = {}  # If operators are the cause, where each is used.
 
     @classmethod
-    def listing(cls, uses: Iterable[tuple[str, str]]) -> Self:
-        """From pairs of what is unsupported, and where."""
+    def listing(cls, uses: Iterable[tuple[str, str]], undefined: Iterable[str] = ()) -> Self:
+        """From pairs of what is unsupported and where, and the names that `custom_op` would take."""
         places: dict[str, list[str]] = {}
         for what, where in dict.fromkeys(uses):
             places.setdefault(what, []).append(where)
         lines = (f"\n  {what}: {some(found)}" for what, found in sorted(places.items()))
-        error = cls("the model uses operators that are not supported:" + "".join(lines))
+        advice = "".join(_DEFINING.format(json.dumps(name)) for name in islice(undefined, 1))
+        error = cls("the model uses operators that are not supported:" + "".join(lines) + advice)
         error.operators = places
         return error
 

@@ -108,6 +108,29 @@ class Builder(Statements):
             raise Divergent(cut if sz.symbols(cut) <= self.sizes else None)
         return self.choose(self.integer(i) < self.integer(at), low, high)
 
+    def repeat(
+        self, count: Size, first: Sequence[Term], step: Callable[..., Sequence[Term]]
+    ) -> list[Term]:
+        if sz.at_most(count, 0):
+            return list(first)
+        if (given := self.integer(count)).lanes > 1:
+            raise Divergent
+        i, end, zero = Variable(self, "int64"), Variable(self, "int64"), self.integer(0)
+        carried = [Variable(self, term.dtype, self.width) for term in first]
+        for variable, term in zip((i, end, *carried), (zero, given, *first), strict=True):
+            variable.set(term)
+        with self.block() as body:
+            before = [Variable(self, term.dtype, self.width) for term in first]
+            for copy, variable in zip(before, carried, strict=True):
+                copy.set(variable.get())
+            index = self.name(i.get(), 0, count - 1)
+            after = step(index, [copy.get() for copy in before], lambda: end.set(zero))
+            for variable, term in zip(carried, after, strict=True):
+                variable.set(term)
+            i.set(i.get().apply(tirx.Add, 1))
+        self.add(tirx.While((i.get() < end.get()).expr, sequence(body)))
+        return [variable.get() for variable in carried]
+
     def call(self, function: str, dtype: str, *arguments: Term) -> Term:
         lanes = max(term.lanes for term in arguments)
         if lanes == 1:

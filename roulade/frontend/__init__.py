@@ -8,10 +8,15 @@ from typing import Any
 from ..errors import InputError, ModelError, RouladeError
 from ..runtime.foreign import recognize
 from .source import Call, Source
+from .te.source import TeModel, TeSource
 
 
 def open_model(model: Any, example: Call | None, sizes: dict[str, int], **options: Any) -> Source:
     """`options` are `dynamic_shapes`, `shapes` and `constants`, each None unless it was given."""
+    if isinstance(model, TeModel):
+        if given := [name for name, value in options.items() if value is not None]:
+            raise InputError(f"{given[0]}= does not apply to tensor expressions")
+        return TeSource(model, example, sizes)
     if isinstance(model, str | os.PathLike):
         model = Path(model)
         if "\0" in str(model):

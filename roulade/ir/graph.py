@@ -185,6 +185,7 @@ class Program:
     signature: Signature
     sizes: dict[Symbol, int]  # The typical value of each symbolic size.
     state: list[np.ndarray] = field(default_factory=list)  # The state's first values.
+    examples: dict[Value, np.ndarray] = field(default_factory=dict)  # Of inputs, to tune on.
 
 
 _graph: ContextVar[Graph] = ContextVar("graph")
@@ -208,6 +209,10 @@ def building(graph: Graph) -> Any:
 def originating(origin: str) -> Any:
     """Within this context, new nodes are said to come from `origin`."""
     return _setting(_origin, origin)
+
+
+def current_origin() -> str:
+    return _origin.get()
 
 
 def append(node: Node) -> None:

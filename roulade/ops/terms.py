@@ -6,7 +6,7 @@ Terms are built from TIR's node constructors and never from its operators, which
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -40,6 +40,11 @@ class Scope(Protocol):
 
     def split(self, i: Size, at: Size, low: Callable[[], Term], high: Callable[[], Term]) -> Term:
         """`choose` on `i < at`, which a schedule may resolve by cutting its loop there."""
+
+    def repeat(
+        self, count: Size, first: Sequence[Term], step: Callable[..., Sequence[Term]]
+    ) -> list[Term]:
+        """A loop that carries terms through `step(i, terms, stop)`. `stop()` makes a trip the last."""
 
     def call(self, function: str, dtype: str, *arguments: Term) -> Term:
         """Calls a C function."""

@@ -4,14 +4,19 @@ from collections import defaultdict
 
 import networkx as nx
 
-from ..ir import Node, Size, Value
-from ..ir.sizes import at_most
+from ..ir import Node, Shape, Size, Value
+from ..ir.sizes import at_most, product
 from ..ops.elementwise import Pointwise
+from ..ops.formulas import Formula
 from ..ops.joins import Concat
 from ..ops.lookups import Gather
-from ..ops.primitive import Kind
+from ..ops.primitive import Kind, Primitive
 from ..ops.views import Copy, base_of
 from .groups import NODE_LIMIT, Group, kind_of
+
+# A map computes a scalar for itself if LLVM can move that out of the loop, which is so for less
+# than a call of a C function, or if doing it for each element takes few operations in all.
+_CHEAP_FLOPS, _REPEATED_FLOPS = 100, 1 << 19
 
 
 def fuse(nodes: list[Node], needed: set[Value]) -> list[Group]:
@@ -52,10 +57,18 @@ def _fuse_into_consumers(graph: nx.DiGraph, needed: set[Value]) -> None:
         if group.kind is not Kind.MAP or graph.out_degree(group) != 1:
             continue
         (reader,) = graph.successors(group)
-        if needed.isdisjoint(group.values) and _worth_inlining(group, reader):
+        kept = needed & group.values
+        # A map can write another's results beside its own, as an optimiser does with its moments.
+        writable = reader.kind is Kind.MAP and all(x.shape == _shape(reader) for x in kept)
+        if (writable or not kept) and _worth_inlining(group, reader):
             reader.nodes += group.nodes
+            reader.values |= kept
             graph.add_edges_from((source, reader) for source in list(graph.predecessors(group)))
             graph.remove_node(group)
+
+
+def _shape(group: Group) -> Shape:
+    return group.nodes[0].output.shape
 
 
 def _worth_inlining(group: Group, reader: Group) -> bool:
@@ -71,7 +84,14 @@ def _worth_inlining(group: Group, reader: Group) -> bool:
         for place, x in enumerate(node.inputs):
             if base_of(x) not in group.values:
                 continue
-            if kind_of(node) is Kind.PRODUCT or (isinstance(node.op, Gather) and place == 0):
+            at_any_index = isinstance(node.op, Gather) and place == 0
+            if kind_of(node) is Kind.PRODUCT or at_any_index or isinstance(node.op, Formula):
                 return False
             reads[base_of(x)][x] = (node.output if isinstance(node.op, Pointwise) else x).count
+    if reader.kind is Kind.MAP and all(node.output.count == 1 for node in group.nodes):
+        flops = sum(n.op.flops(n) for n in group.nodes if isinstance(n.op, Primitive))
+        if at_most(flops, _CHEAP_FLOPS) or at_most(
+            flops * product(_shape(reader)), _REPEATED_FLOPS
+        ):
+            return True
     return all(at_most(sum(counts.values()), base.count) for base, counts in reads.items())

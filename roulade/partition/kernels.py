@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
 from ..ir import Graph, Node, Op, Shape, Size, Symbol, Type, Value
 from ..ir.control import size_symbols
 from ..ir.printer import show
 from ..ir.sizes import evaluate, product, substitute
+from ..ops.custom import Custom
 from ..ops.primitive import Kind, Primitive
 from ..ops.products import Contract
 from .groups import Group, kind_of
@@ -29,6 +32,7 @@ class Task:
     weight: int = 0  # Runs per inference: call sites times trips.
     looped: bool = False  # Whether it runs in a loop, and so finds its operands in the cache.
     constants: dict[int, Value] = field(default_factory=dict)  # By input, at the first call site.
+    examples: dict[int, np.ndarray] = field(default_factory=dict)  # By input, to tune on.
 
     def __repr__(self) -> str:
         return self.name
@@ -37,7 +41,14 @@ class Task:
     def key(self) -> str:
         bounds = [symbol.low for symbol in self.symbols]
         text = f"{show(self.graph)}\n{bounds} {self.parts} {self.packed} {self.pattern}"
+        text += "".join(f" {name!r}" for name in self.operators)
         return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+    @cached_property
+    def operators(self) -> list[str]:
+        """The names of the custom operators that it computes, in whole or in part."""
+        origins = (node.origin for node in self.graph.nodes)
+        return list(dict.fromkeys(x.operator for x in origins if isinstance(x, Custom)))
 
     @cached_property
     def anchor(self) -> Node:
@@ -48,12 +59,14 @@ class Task:
     @cached_property
     def name(self) -> str:
         anchor = self.anchor
-        steps = [node.op.name for node in self.graph.nodes if kind_of(node) is not Kind.FREE]
+        others = [node for node in self.graph.nodes if not isinstance(node.origin, Custom)]
+        steps = [node.op.name for node in others if kind_of(node) is not Kind.FREE]
         shape = (anchor.inputs[0] if self.kind is Kind.REDUCE else anchor.output).shape
         if isinstance(anchor.op, Contract):
             batch, rows, depth, columns = anchor.op.extents(anchor)
             shape = (*batch, product(rows), product(depth), columns)
-            steps.insert(0, anchor.op.name)
+            steps[:0] = [anchor.op.name] * (anchor in others)
+        steps[:0] = self.operators
         extents = "x".join(str(self.typical(extent)) for extent in shape)
         sparse = "sparse_" if self.pattern else ""
         return f"{sparse}{'_'.join(list(dict.fromkeys(steps))[:5])}[{extents}]"

@@ -24,7 +24,19 @@ def partition(program: Program) -> list[Task]:
     _partition(program.graph, {})
     tasks: dict[Task, None] = {}
     _weigh(program.graph, defaultdict(lambda: GUESSED_FROM_DATA, program.sizes), 1, False, tasks)
+    _find_examples(program)
     return list(tasks)
+
+
+def _find_examples(program: Program) -> None:
+    """Gives tasks the example inputs that they read, where those have the typical sizes."""
+    examples = program.examples
+    for node in program.graph.walk() if examples else ():
+        if isinstance(node.op, Kernel):
+            task = node.op.task
+            for k, (x, own) in enumerate(zip(node.inputs, task.graph.inputs, strict=True)):
+                if x in examples and examples[x].size == task.typical(own.count):
+                    task.examples.setdefault(k, examples[x])
 
 
 def _partition(graph: Graph, tasks: dict[str, Task]) -> None:

@@ -8,6 +8,7 @@ from ..codegen import Target
 from ..errors import UnsupportedError
 from ..partition import Task
 from ..schedules import Knobs, Template, template_for
+from ..schedules.user import User
 from .records import Store, best_of, cpu_model
 from .transfer import NEAR, borrowed, was_tuned
 from .tuning import Budget, Tuning
@@ -45,10 +46,11 @@ def choose_schedules(
 
 
 def _recall(template: Template, store: Store, trials: int) -> Choice:
-    records = store.of(template)
+    records, is_users = store.of(template), isinstance(template, User)
+    untuned = "user" if is_users else "default"
     if best := best_of(records):
-        source = "tuned" if was_tuned(records) else "default"
+        source = "tuned" if was_tuned(records) else untuned
         return Choice(best.knobs, source, best.latency, trials)
-    if knobs := next(borrowed(template, store, NEAR), None):
+    if not is_users and (knobs := next(borrowed(template, store, NEAR), None)):
         return Choice(knobs, "transferred", trials=trials)
-    return Choice(template.default(), trials=trials)
+    return Choice(template.default(), untuned, trials=trials)

@@ -23,7 +23,7 @@ class Operand(NamedTuple):
 
 
 class Operands:
-    """Files in the workers' folder: the model's real constants, and made-up activations."""
+    """Files in the workers' folder: the model's constants, and examples or made-up activations."""
 
     def __init__(self, template: Template, folder: Path, seed: int) -> None:
         self._template, self._folder, self._seed = template, folder, seed
@@ -43,7 +43,9 @@ class Operands:
             name += f"-{self._layouts.setdefault(layout, len(self._layouts))}"
         path = self._folder / name
         if not path.exists():
-            if data is None:
+            if data is None and place in task.examples:
+                _write(path, [task.examples[place]])
+            elif data is None:
                 _write(path, [made_up(task, x, np.random.default_rng([self._seed, place]))])
             else:
                 _write(path, self._template.pack(knobs, data) if place == task.packed else [data])

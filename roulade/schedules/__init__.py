@@ -4,6 +4,7 @@ The default values need no search. Tuning starts from them, and tries others.
 """
 
 from ..codegen import Target
+from ..ops.custom import Scheduled
 from ..ops.primitive import Kind
 from ..partition import Task
 from .gpu import grid_template
@@ -13,6 +14,7 @@ from .rows import Rows
 from .sparse import Sparse
 from .template import Knobs, Template
 from .transpose import Transpose
+from .user import User
 from .winograd import Winograd
 
 _WINOGRAD_FROM = 0.2  # The density above which it saves a convolution more than skipping zeros.
@@ -24,7 +26,7 @@ def template_for(task: Task, target: Target) -> Template:
     if task.kind is Kind.PRODUCT:
         return _product(task, target)
     if task.kind is Kind.OPAQUE:
-        return Opaque(task, target)
+        return (User if isinstance(task.anchor.op, Scheduled) else Opaque)(task, target)
     transpose = Transpose(task, target)
     return transpose if transpose.axes else Rows(task, target)
 

@@ -9,12 +9,21 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    TypeProto,
+    ValueInfoProto,
+    helper,
+)
 
 from ... import ops
 from ...errors import ModelError, UnsupportedError
 from ...ir import Value, originating
-from . import knowledge
+from ..te.custom import CustomOp
+from . import custom, knowledge
 from .registry import Item
 from .support import Opsets, Schema, Standard, Support, describe, opsets_of
 from .tensors import CODES, array_of
@@ -53,6 +62,7 @@ class Scope:
     values: ChainMap[str, Item] = field(default_factory=ChainMap)
     # Those of the call to the function that this lies in, each with the scope where it is written.
     attributes: Mapping[str, tuple[AttributeProto, Scope]] = field(default_factory=dict)
+    declared: Mapping[str, ValueInfoProto] = field(default_factory=dict)  # Types, by name.
     callers: tuple[FunctionProto, ...] = ()
     depth: int = 0
     is_standard: bool = False  # Whether the nodes are ONNX's own, whose names tell a user nothing.
@@ -73,7 +83,8 @@ class Scope:
                 with _blaming(f"the initializer {name!r}"):
                     self.values[name] = ops.constant(array_of(tensor))
         self.values.update(inputs)
-        return self._convert_nodes(graph.node, outputs)
+        declared = {entry.name: entry for entry in (*graph.value_info, *graph.output)}
+        return replace(self, declared=declared)._convert_nodes(graph.node, outputs)
 
     def _convert_nodes(self, nodes: Iterable[NodeProto], outputs: Iterable[str]) -> list[Item]:
         for node in nodes:
@@ -87,11 +98,15 @@ class Scope:
                 self._convert_node(node, found)
         return [self._lookup(name) for name in outputs]
 
-    def _convert_node(self, node: NodeProto, found: Standard | FunctionProto) -> None:
+    def _convert_node(self, node: NodeProto, found: Standard | FunctionProto | CustomOp) -> None:
         inputs = [self._lookup(name) if name else None for name in node.input]
         attributes = self._attributes_of(node)
         if isinstance(found, FunctionProto):
             results = self._expand(found, inputs, attributes, self.is_standard)
+        elif isinstance(found, CustomOp):
+            decoded = {name: _decode(*attribute) for name, attribute in attributes.items()}
+            with found.blamed():
+                results = custom.convert(found, node, inputs, decoded, self.declared)
         else:
             results = self._apply(found, node, inputs, attributes)
         if any(node.output[len(results) :]):
@@ -147,6 +162,7 @@ class Scope:
             opsets={**self.opsets, **opsets_of(function.opset_import)},
             values=ChainMap({}, values),
             attributes=defaults | dict(attributes),
+            declared={entry.name: entry for entry in function.value_info},
             callers=(*self.callers, function),
             is_standard=is_standard,
         )

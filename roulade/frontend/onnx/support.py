@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, defs
 
 from ...errors import ModelError, UnsupportedError
+from ..te.custom import CUSTOM_OPS, CustomOp
 from .registry import CONVERTERS, Converter
 
 OLDEST = 9
@@ -44,18 +45,31 @@ class Support:
     def __init__(self, model: ModelProto) -> None:
         self.model = model
         self.functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self._undefined: dict[str, None] = {}
 
-    def find(self, node: NodeProto, opsets: Opsets) -> Standard | FunctionProto | list[str]:
+    def find(
+        self, node: NodeProto, opsets: Opsets
+    ) -> Standard | FunctionProto | CustomOp | list[str]:
         """What implements the node, or else what about it is not supported."""
         domain, name = _domain(node.domain), node.op_type
+        custom_name = f"{domain or 'ai.onnx'}::{name}"
+        if custom := CUSTOM_OPS.get(custom_name):
+            unknown = [
+                attribute.name for attribute in node.attribute if not custom.takes(attribute.name)
+            ]
+            return [
+                f"the attribute {attribute!r} of {custom_name}" for attribute in unknown
+            ] or custom
         if function := self.functions.get((domain, name, node.overload)):
             return function
         if domain:
-            return [f"{domain}::{name}"]
+            self._undefined[custom_name] = None
+            return [custom_name]
         if "" not in opsets:
             raise ModelError(f"{describe(node)}: the model does not import the default opset")
         found = _standard(name, opsets[""])
         if found is None:
+            self._undefined[custom_name] = None
             elsewhere = _standard(name, defs.onnx_opset_version())
             return [f"{name} in opset {opsets['']}" if elsewhere else name]
         handled = set(found.schema.attributes)
@@ -70,7 +84,8 @@ class Support:
             raise self.refusal()
 
     def refusal(self) -> UnsupportedError:
-        return UnsupportedError.listing((what, where) for what, where, _ in self._gaps())
+        uses = [(what, where) for what, where, _ in self._gaps()]
+        return UnsupportedError.listing(uses, self._undefined)
 
     def _gaps(self) -> Iterator[tuple[str, str, bool]]:
         """What is unsupported, where, and whether that is inside a branch."""

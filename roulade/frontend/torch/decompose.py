@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ...errors import UnsupportedError, some
+from .custom import definition_of
 from .dtypes import is_supported
 from .nodes import describe, operations, place_of
 from .recurrent_layers import DECOMPOSITIONS
@@ -28,7 +29,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
             program = program.run_decompositions(_table())
         nodes = list(operations(program.graph_module))
     if uses := list(_unsupported(nodes)):
-        raise UnsupportedError.listing(uses)
+        raise UnsupportedError.listing(uses, _undefined(nodes))
     return program
 
 
@@ -36,7 +37,8 @@ def _table() -> dict[Any, Callable[..., Any]]:
     beyond_core = [getattr(torch.ops.aten, name) for name in _BEYOND_CORE]
     table: dict[Any, Any] = dict(get_decompositions(beyond_core))
     table |= torch.export.default_decompositions().materialize()
-    return {op: rule for op, rule in table.items() if op not in CONVERTERS} | DECOMPOSITIONS
+    kept = {op for op in table if op in CONVERTERS or definition_of(op)}
+    return {op: rule for op, rule in table.items() if op not in kept} | DECOMPOSITIONS
 
 
 def _refuse_training(nodes: list[Node]) -> None:
@@ -58,6 +60,12 @@ def _is_training(node: Node) -> bool:
     if "norm" in str(node.target):
         return given.get("running_mean") is not None
     return bool(given.get("p", given.get("dropout", 1))) and given.get("num_layers") != 1
+
+
+def _undefined(nodes: list[Node]) -> Iterator[str]:
+    for node in nodes:
+        if isinstance(node.target, torch._ops.OpOverload) and converter_of(node) is None:
+            yield node.target.name()
 
 
 def _unsupported(nodes: list[Node]) -> Iterator[tuple[str, str]]:

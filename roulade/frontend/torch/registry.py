@@ -16,6 +16,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from . import custom
 from .dtypes import Complex, name_of
 from .scalars import Number, Truth, as_size
 
@@ -93,12 +94,27 @@ class ByParts(Converter):
         return list(map(Complex, real, imag)) if isinstance(real, list) else Complex(real, imag)
 
 
+class Defined(Converter):
+    """For an operator that the user has defined. Its function is the `CustomOp`."""
+
+    function: Any
+
+    def refused(self, node: Node) -> list[str]:
+        return custom.refused(self.function, _schema(node), arguments_of(node))
+
+    def __call__(self, node: Node, read: Callable[[Any], Any]) -> Any:
+        with self.function.blamed():
+            return custom.convert(self.function, node, _schema(node), arguments_of(node), read)
+
+
 CONVERTERS: dict[Any, Converter] = {}
 _ON_COMPLEX: dict[Any, Converter] = {}
 
 
 def converter_of(node: Node) -> Converter | None:
     is_complex = node.target is not operator.getitem and any(x.is_complex for x in dtypes_in(node))
+    if not is_complex and (op := custom.definition_of(node.target)):
+        return Defined(op, 0, frozenset(), False)
     return (_ON_COMPLEX if is_complex else CONVERTERS).get(node.target)
 
 

@@ -1,0 +1,295 @@
+"""One `te.compute` as nodes: views, maps, a reduction or a product, and else one `Formula`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+from ... import ops
+from ...errors import UnsupportedError
+from ...ir import Index, Shape, Size, Symbol, Value, emit
+from ...ir import sizes as sz
+from ...ir.indexing import any_index, is_axis, strides
+from ...ops.bits import bit_cast
+from ...ops.formulas import Formula, Tree, axis, branches, may_trap, number_of, sizes_in, walk
+from ...ops.reductions import identity
+from ...ops.views import base_of, position
+
+NODE_LIMIT = 50_000  # Of one expression, with what it shares written out.
+DEPTH_LIMIT = 250  # Of one that becomes a `Formula`. A guard counts as 4.
+
+_REDUCTIONS = {"add": "sum", "mul": "prod", "maximum": "max", "minimum": "min"}
+_ON_BOOLS = {"or": "max", "and": "min"}
+_FUNCTIONS = {"floordiv": ops.floor_divide, "floormod": ops.remainder}
+
+
+class Irregular(Exception):
+    """Views cannot express the expression."""
+
+
+def compute(shape: Shape, tree: Tree, operands: Sequence[Value], names: Sequence[str]) -> Value:
+    """`names` are the operands', for errors."""
+    if any(count > NODE_LIMIT for count, _ in enumerate(walk(tree))):
+        raise UnsupportedError(f"its expression has more than {NODE_LIMIT:,} operations")
+    if 0 in shape:
+        return ops.full(shape, 0, tree[1])
+    box = Box(operands, names, (0,) * len(shape), shape)
+    try:
+        result = _reduction(box, tree) if tree[0] == "reduce" else box.value(tree)
+        return ops.broadcast_to(result, shape)
+    except (Irregular, RecursionError):
+        return _formula(shape, tree, operands)
+
+
+@dataclass(frozen=True)
+class Box:
+    """A range of each index. A value over it has extent 1 along the axes that it ignores."""
+
+    operands: Sequence[Value]
+    names: Sequence[str]
+    starts: Index
+    shape: Shape
+    guarded: bool = False  # Whether only some of the elements computed here are used.
+
+    @cached_property
+    def indices(self) -> dict[Symbol, Size]:
+        return self._indices(any_index(self.shape))
+
+    def value(self, tree: Tree) -> Value:
+        kind, dtype, *parts = tree
+        if kind == "load":
+            return self.load(tree)
+        if kind == "if":
+            return self._pieces(tree)
+        if kind == "literal":
+            return self._ranked(ops.constant(number_of(tree), dtype))
+        if kind in ("size", "holds"):
+            number = self._integers(parts[0])
+            return ops.cast(number, dtype) if kind == "size" else number >= 0
+        if kind == "total" or (self.guarded and may_trap(tree)):
+            raise Irregular
+        values = [self.value(part) for part in parts]
+        if kind in ("cast", "bits"):
+            return (ops.cast if kind == "cast" else bit_cast)(values[0], dtype)
+        function: Any = ops.power if kind == "pow" else _FUNCTIONS.get(kind)
+        return (function or partial(ops.apply, kind))(*values)
+
+    def load(self, tree: Tree) -> Value:
+        _, _, place, *entries = tree
+        if any(entry[0] != "size" for entry in entries):
+            raise Irregular
+        x, index = self.operands[place], [entry[2] for entry in entries]
+        for k, (i, extent) in enumerate(zip(index, x.shape, strict=True)):
+            self._keep_inside(sz.substitute(i, self.indices), extent, place, k)
+        used = sz.symbols(*index)
+        shape = [n if axis(k) in used else 1 for k, n in enumerate(self.shape)]
+        return ops.view(x, shape, lambda *at: (sz.substitute(i, self._indices(at)) for i in index))
+
+    def _indices(self, index: Index) -> dict[Symbol, Size]:
+        return {axis(k): self.starts[k] + i for k, i in enumerate(index)}
+
+    def _ranked(self, scalar: Value) -> Value:
+        return ops.reshape(scalar, (1,) * len(self.shape))
+
+    def _keep_inside(self, i: Size, extent: Size, place: int, number: int) -> None:
+        if sz.at_most(0, i) and sz.at_most(i + 1, extent):
+            return
+        affine, surely = strides(i, self.shape), all(sz.at_most(1, n) for n in self.shape)
+        if self.guarded or not surely or not affine:
+            raise Irregular
+        low = high = affine[0]
+        for step, count in zip(affine[1], self.shape, strict=True):
+            low += sz.minimum(step, 0) * (count - 1)
+            high += sz.maximum(step, 0) * (count - 1)
+        message = (
+            f"axis {number} of {self.names[place]} has {extent} elements, "
+            f"but is read from {low} to {high}"
+        )
+        ops.require(0, low, message)
+        ops.require(high + 1, extent, message)
+
+    def _integers(self, size: Size) -> Value:
+        numbers = {axis(k): k for k in range(len(self.shape))}
+
+        def leaf(x: int | Symbol) -> Value:
+            if isinstance(x, int) or x not in numbers:
+                return self._ranked(ops.as_value(x if isinstance(x, int) else x.size, "int64"))
+            k = numbers[x]
+            shape = (n if a == k else 1 for a, n in enumerate(self.shape))
+            return ops.reshape(ops.arange(self.shape[k], self.starts[k]), shape)
+
+        algebra = {"//": ops.floor_divide, "%": ops.remainder}
+        return sz.fold(size, leaf, sz.ALGEBRA | algebra | {"min": ops.minimum, "max": ops.maximum})
+
+    def _pieces(self, tree: Tree) -> Value:
+        """Conditions on one index cut its axis, so that padding and joining become a `Concat`."""
+        along, pieces, pending = None, list[tuple[Box, Value]](), [(self, tree)]
+        while pending:
+            box, tree = pending.pop()
+            verdict = box._verdict(tree[2]) if tree[0] == "if" else None
+            if isinstance(verdict, bool):
+                pending.append((box, tree[3 if verdict else 4]))
+            elif verdict and along in (None, verdict[0]):
+                along, cut = verdict
+                pending += [(half, tree) for half in box._halves(along, cut)]
+            elif verdict or tree[0] != "if":
+                pieces.append((box, box.value(tree)))
+            else:
+                sides = map(replace(box, guarded=True).value, tree[3:])
+                pieces.append((box, ops.where(box.value(tree[2]), *sides)))
+        if along is None:
+            return pieces[0][1]
+        used = [
+            k == along or any(x.shape[k] != 1 for _, x in pieces) for k in range(len(box.shape))
+        ]
+        parts = [
+            ops.broadcast_to(x, (n if used[k] else 1 for k, n in enumerate(box.shape)))
+            for box, x in pieces
+        ]
+        return ops.concat(parts, along)
+
+    def _halves(self, k: int, cut: Size) -> list["Box"]:
+        """The later one first."""
+        return [
+            replace(
+                self,
+                starts=(*self.starts[:k], self.starts[k] + skipped, *self.starts[k + 1 :]),
+                shape=(*self.shape[:k], count, *self.shape[k + 1 :]),
+            )
+            for skipped, count in ((cut, self.shape[k] - cut), (0, cut))
+        ]
+
+    def _verdict(self, condition: Tree) -> bool | tuple[int, Size] | None:
+        """The condition's truth in all the box, or else an axis and a place to cut it, or None."""
+        kind, _, *parts = condition
+        if kind in ("not", "and", "or"):
+            found = [self._verdict(part) for part in parts]
+            if kind == "not":
+                return not found[0] if isinstance(found[0], bool) else found[0]
+            if any(verdict is (kind == "or") for verdict in found):
+                return kind == "or"
+            undecided = [verdict for verdict in found if not isinstance(verdict, bool)]
+            return kind == "and" if not undecided else None if None in undecided else undecided[0]
+        if kind != "holds":
+            return None
+        slack = sz.substitute(parts[0], self.indices)
+        if sz.at_most(0, slack) or sz.at_most(slack, -1):
+            return sz.at_most(0, slack)
+        offset, steps = strides(slack, self.shape) or (0, [])
+        moving = [k for k, step in enumerate(steps) if step != 0]
+        if len(moving) != 1 or steps[moving[0]] not in (1, -1):
+            return None
+        cut, extent = -offset if steps[moving[0]] == 1 else offset + 1, self.shape[moving[0]]
+        inside = cut not in (0, extent) and sz.at_most(0, cut) and sz.at_most(cut, extent)
+        return (moving[0], cut) if inside else None
+
+
+def _reduction(box: Box, tree: Tree) -> Value:
+    dtype, rank = tree[1], len(box.shape)
+    extents, (first, *others), (update, *_) = (part[2:] for part in tree[3:])
+    total, condition = ("total", dtype, 0), None
+    if update[0] == "if" and update[4] == total:
+        condition, update = update[2:4]
+    function = (_ON_BOOLS if dtype == "bool" else _REDUCTIONS).get(update[0])
+    fixed = all(n[0] == "size" and not any(map(is_axis, sz.symbols(n[2]))) for n in extents)
+    if others or not function or not fixed or total not in update[2:]:
+        raise Irregular
+    source, neutral = update[3 if update[2] == total else 2], identity(function, dtype)
+    if condition:
+        source = "if", dtype, condition, source, ("literal", dtype, repr(neutral * 1))
+    depth = tuple(sz.maximum(n[2], 0) for n in extents)
+    if 0 in depth:
+        return box.value(first)
+    inner = replace(box, starts=(0,) * (rank + len(depth)), shape=(*box.shape, *depth))
+    result = None
+    if function == "sum" and source[0] == "mul" and depth:
+        result = _product(*map(inner.value, source[2:]), depth)
+    if result is None:
+        x = inner.value(source)
+        x = ops.broadcast_to(x, (*x.shape[:rank], *depth))
+        result = ops.reduce(function, x, range(rank, x.rank))
+    start = box.value(first)
+    is_neutral = start.data is not None and start.count == 1 and start.data.item() == neutral
+    return result if is_neutral else ops.apply(update[0], result, start)
+
+
+def _product(a: Value, b: Value, depth: Shape) -> Value | None:
+    """The sum of `a * b` over the last axes as a `Contract`, unless a reduction does better."""
+    rank = a.rank - len(depth)
+    if a.shape[rank:] != depth or b.shape[rank:] != depth:
+        return None
+
+    def suits_the_right(x: Value, other: Value) -> tuple[bool, bool, int]:
+        own = [k for k in range(rank) if x.shape[k] != 1 and other.shape[k] == 1]
+        is_no_window = sz.at_most(x.count, base_of(x).count)
+        return is_no_window, base_of(x).data is not None and bool(own), max(own, default=-1)
+
+    if suits_the_right(a, b) > suits_the_right(b, a):
+        a, b = b, a
+    batch, rows, columns = (
+        [k for k in range(rank) if (a.shape[k] != 1, b.shape[k] != 1) == uses]
+        for uses in ((True, True), (True, False), (False, True))
+    )
+    if not columns:
+        return None
+    summed, shape = list(range(rank, a.rank)), ops.broadcast_shapes(a.shape, b.shape)[:rank]
+    right = _arranged(b, batch + summed + columns)
+    right = ops.reshape(right, (*right.shape[: -len(columns)], -1))
+    affine = strides(position(right, any_index(right.shape)), right.shape)
+    if right.data is None and not (affine and affine[1][-1] == 1):
+        if not rows:
+            return None
+        right = ops.copy(right)  # Now, so that a loop around it makes the copy once.
+    order = batch + rows + columns
+    result = ops.contract(_arranged(a, batch + rows + summed), right, len(batch))
+    result = ops.reshape(result, [shape[k] for k in order])
+    return ops.view(result, shape, lambda *index: (index[k] for k in order))
+
+
+def _arranged(x: Value, order: list[int]) -> Value:
+    """These axes of `x`. The others have extent 1."""
+    return ops.view(
+        x,
+        [x.shape[k] for k in order],
+        lambda *index: (index[order.index(k)] if k in order else 0 for k in range(x.rank)),
+    )
+
+
+def check_depth(tree: Tree) -> None:
+    pending = [(tree, 0)]
+    while pending:
+        tree, depth = pending.pop()
+        if depth > DEPTH_LIMIT:
+            raise UnsupportedError(f"its expression nests more than {DEPTH_LIMIT} deep")
+        pending += [(part, depth + (4 if tree[0] == "if" else 1)) for part in branches(tree)]
+
+
+def _formula(shape: Shape, tree: Tree, operands: Sequence[Value]) -> Value:
+    """Vectors need loops of one length, so the axes that set a loop's length go outermost."""
+    check_depth(tree)
+    setting = sz.symbols(*sizes_in(tree[3])) if tree[0] == "reduce" else frozenset()
+    order = sorted(range(len(shape)), key=lambda k: shape[k] != 1 and axis(k) not in setting)
+    moves = [k for k in order if shape[k] != 1] != [k for k, n in enumerate(shape) if n != 1]
+    if not moves:
+        return emit(Formula(shape, tree), operands)[0]
+    renamed = {axis(old): axis(new).size for new, old in enumerate(order)}
+    lanes, turned = ("size", axis(order[-1]).size), list(operands)
+    places: dict[tuple[int, int], int] = {}
+
+    def visit(tree: Tree) -> Tree:
+        """Operands that vectors would read across their rows are transposed."""
+        if tree[0] in ("size", "holds"):
+            return *tree[:2], sz.substitute(tree[2], renamed)
+        parts = [visit(part) if isinstance(part, tuple) else part for part in tree[2:]]
+        entries = [(entry[0], entry[2]) for entry in tree[3:-1]] if tree[0] == "load" else []
+        if lanes in entries:
+            place, k = parts[0], entries.index(lanes)
+            if (place, k) not in places:
+                places[place, k] = len(turned)
+                turned.append(ops.copy(ops.move_axis(operands[place], k, -1)))
+            parts = [places[place, k], *parts[1 : k + 1], *parts[k + 2 :], parts[k + 1]]
+        return *tree[:2], *parts
+
+    formula = Formula(tuple(shape[k] for k in order), visit(tree))
+    result = emit(formula, turned)[0]
+    return ops.transpose(result, [order.index(k) for k in range(len(shape))])

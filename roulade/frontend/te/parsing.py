@@ -1,0 +1,207 @@
+"""Reads TVM's expressions as trees: see ops/formulas.py. Index arithmetic folds into sizes."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tvm import ir, te, tirx
+
+from ...errors import ModelError, UnsupportedError
+from ...ir import DTYPES, Size
+from ...ir import sizes as sz
+from ...ops.elementwise import FUNCTIONS
+from ...ops.formulas import Tree, axis
+from ...ops.terms import is_float
+
+_NODES = {
+    **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "FloorDiv", "FloorMod")},
+    **{"And": "and", "Or": "or", "Not": "not", "Mod": "fmod", "Min": "minimum", "Max": "maximum"},
+    **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor", "Not")},
+    **{"LShift": "shift_left", "RShift": "shift_right", "Select": "if", "Cast": "cast"},
+    **{name: name for name in ("EQ", "NE", "LT", "LE", "GT", "GE")},
+}
+_CALLS = {"if_then_else": "if", "fabs": "abs", "nearbyint": "round", "reinterpret": "bits"}
+_ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "minimum": sz.minimum,
+    "maximum": sz.maximum,
+    **dict.fromkeys(("floordiv", "div"), lambda a, b: a // b),
+    **dict.fromkeys(("floormod", "fmod"), lambda a, b: a % b),
+}
+_INDICES = ("int32", "int64")
+
+
+def key_of(thing: Any) -> Any:
+    """TVM's objects overload `==`, and one tensor may be many objects."""
+    if isinstance(thing, te.Tensor):
+        return thing.op.__chandle__(), int(thing.value_index)
+    return thing.__chandle__()
+
+
+def dtype_of(thing: Any) -> str:
+    dtype = str((thing.dtype if isinstance(thing, te.Tensor) else thing.ty).dtype)
+    if dtype not in DTYPES:
+        raise UnsupportedError(f"values of {dtype} are not supported")
+    return dtype
+
+
+def children(expr: Any) -> list[Any]:
+    if isinstance(expr, ir.Call):
+        return [x for x in expr.args if not isinstance(x, te.Tensor | ir.StringImm)]
+    if isinstance(expr, ir.TensorLoad):
+        return list(expr.indices)
+    if isinstance(expr, tirx.Select):
+        return [expr.condition, expr.true_value, expr.false_value]
+    if isinstance(expr, tirx.Cast):
+        return [expr.value]
+    return [getattr(expr, name) for name in "ab" if hasattr(expr, name)]
+
+
+def postorder(roots: Iterable[Any], below: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    """Each of TVM's objects once, after all that is below it, however deep that is."""
+    found, seen, pending = [], set(), [(x, False) for x in reversed(list(roots))]
+    while pending:
+        thing, is_done = pending.pop()
+        if is_done:
+            found.append(thing)
+        elif key_of(thing) not in seen:
+            seen.add(key_of(thing))
+            pending += [(thing, True), *((x, False) for x in reversed(list(below(thing))))]
+    return found
+
+
+class Parser:
+    """`sizes` gives the variables that are sizes, by key. Any other free one is an operand."""
+
+    def __init__(self, sizes: dict[Any, Size]) -> None:
+        self.sizes = sizes
+        self.bound: dict[Any, Tree] = {}
+        self.operands: list[Any] = []  # Tensors, buffers and variables, by place.
+        self._places: dict[Any, int] = {}
+
+    def place(self, operand: Any) -> int:
+        if key_of(operand) not in self._places:
+            self._places[key_of(operand)] = len(self.operands)
+            self.operands.append(operand)
+        return self._places[key_of(operand)]
+
+    def bind_index(self, variable: Any, number: int, start: Any) -> None:
+        dtype = dtype_of(variable)
+        first = combine("cast", dtype, self.tree(start))
+        self.bound[key_of(variable)] = combine(
+            "add", dtype, first, ("size", dtype, axis(number).size)
+        )
+
+    def size(self, expr: Any) -> Size:
+        tree = self.tree(expr)
+        if tree[0] != "size":
+            raise UnsupportedError(f"the extent {expr} is not a sum, product or quotient of sizes")
+        return tree[2]
+
+    def body(self, op: Any, which: int) -> Tree:
+        """One result of a `te.compute`."""
+        expr = op.body[which]
+        loops = list(expr.axis) if isinstance(expr, tirx.Reduce) else []
+        for number, loop in enumerate([*op.axis, *loops]):
+            self.bind_index(loop.var, number, loop.dom.min)
+        if not isinstance(expr, tirx.Reduce):
+            return self.tree(expr)
+        reducer, condition = expr.combiner, self.tree(expr.condition)
+        totals = [("total", dtype_of(x), k) for k, x in enumerate(reducer.lhs)]
+        self.bound.update(zip(map(key_of, reducer.lhs), totals, strict=True))
+        self.bound.update(zip(map(key_of, reducer.rhs), map(self.tree, expr.source), strict=True))
+        lists: list[Iterable[Tree]] = [
+            (self.tree(loop.dom.extent) for loop in loops),
+            map(self.tree, expr.init or reducer.identity_element),
+            (
+                combine("if", total[1], condition, self.tree(result), total)
+                for result, total in zip(reducer.result, totals, strict=True)
+            ),
+        ]
+        return "reduce", dtype_of(expr), int(expr.value_index), *(("list", "", *x) for x in lists)
+
+    def tree(self, root: Any) -> Tree:
+        trees: dict[Any, Tree] = {}
+        for expr in postorder([root], children):
+            trees[key_of(expr)] = self._node(expr, [trees[key_of(x)] for x in children(expr)])
+        return trees[key_of(root)]
+
+    def _node(self, expr: Any, parts: Sequence[Tree]) -> Tree:
+        kind = type(expr).__name__
+        if isinstance(expr, ir.Call):
+            kind = expr.op.name.rpartition(".")[2]
+            if kind not in (*_CALLS, *FUNCTIONS, *_COMPOSITES, "tensor_load"):
+                raise UnsupportedError(f"the function {expr.op.name} is not supported")
+        elif kind not in (*_NODES, "Var", "IntImm", "FloatImm", "TensorLoad"):
+            raise UnsupportedError(f"an expression of the kind {kind} is not supported")
+        dtype = dtype_of(expr)
+        if kind in ("IntImm", "FloatImm"):
+            return literal(expr.value, dtype)
+        if kind in ("tensor_load", "TensorLoad"):
+            if any(is_float(index[1]) for index in parts):
+                raise ModelError("an index is a float")
+            source = expr.source if kind == "TensorLoad" else expr.args[0]
+            return "load", dtype, self.place(source), *parts
+        if kind == "Var":
+            if key_of(expr) in self.sizes:
+                return "size", dtype, self.sizes[key_of(expr)]
+            return self.bound.get(key_of(expr)) or ("load", dtype, self.place(expr))
+        return combine(_NODES.get(kind) or _CALLS.get(kind, kind), dtype, *parts)
+
+
+def literal(number: float, dtype: str) -> Tree:
+    if dtype in _INDICES:
+        return "size", dtype, int(number)
+    return "literal", dtype, repr(float(number) if is_float(dtype) else int(number))
+
+
+def combine(kind: str, dtype: str, *parts: Tree) -> Tree:
+    """A tree, folded if its parts are sizes."""
+    if kind in _COMPOSITES:
+        return _COMPOSITES[kind](dtype, *parts)
+    if kind == "if" and parts[0][0] == "literal":
+        return parts[1] if int(parts[0][2]) else parts[2]
+    if kind == "cast" and parts[0][1] == dtype:
+        return parts[0]
+    if all(part[0] == "size" for part in parts):
+        a, b = parts[0][2], parts[-1][2]
+        if kind == "cast" and dtype in _INDICES:
+            return "size", dtype, a
+        if kind in ("less", "less_equal"):
+            return "holds", "bool", b - a - (kind == "less")
+        if kind == "equal":
+            return "and", "bool", ("holds", "bool", a - b), ("holds", "bool", b - a)
+        if kind in _ON_SIZES and _rounds_alike(kind, a, b):
+            return "size", dtype, _ON_SIZES[kind](a, b)
+    return kind, dtype, *parts
+
+
+def _rounds_alike(kind: str, a: Size, b: Size) -> bool:
+    """Sizes round down, and only divide by what is positive."""
+    if kind in ("div", "fmod") and not sz.at_most(0, a):
+        return False
+    return not kind.endswith(("div", "mod")) or sz.at_most(1, b)
+
+
+def _power_of(base: float) -> Callable[[str, Tree], Tree]:
+    return lambda t, x: ("pow", t, literal(base, t), x)
+
+
+_COMPOSITES: dict[str, Callable[..., Tree]] = {
+    "EQ": lambda t, a, b: combine("equal", t, a, b),
+    "NE": lambda t, a, b: ("not", t, combine("equal", t, a, b)),
+    "LT": lambda t, a, b: combine("less", t, a, b),
+    "LE": lambda t, a, b: combine("less_equal", t, a, b),
+    "GT": lambda t, a, b: combine("less", t, b, a),
+    "GE": lambda t, a, b: combine("less_equal", t, b, a),
+    "likely": lambda t, x: x,
+    "isnan": lambda t, x: ("not", t, ("equal", t, x, x)),
+    "isinf": lambda t, x: ("equal", t, ("abs", x[1], x), literal(math.inf, x[1])),
+    "isfinite": lambda t, x: ("less", t, ("abs", x[1], x), literal(math.inf, x[1])),
+    "rsqrt": lambda t, x: ("div", t, literal(1, t), ("sqrt", t, x)),
+    "fma": lambda t, a, b, c: ("add", t, ("mul", t, a, b), c),
+    "exp2": _power_of(2),
+    "exp10": _power_of(10),
+}
