@@ -72,7 +72,9 @@ def build(
                 "name": name,
                 "dtype": x.dtype,
                 "rank": x.rank,
-                "shape": [n if isinstance(n, int) else {"text": str(n)} for n in x.shape],
+                "shape": [n if isinstance(n, int) else {"text": str(n)} for n in x.shape]
+                if steps.planned  # Sizes from data have names that differ between compiles.
+                else None,
             }
             for name, x in zip(program.output_names, outputs, strict=True)
         ],

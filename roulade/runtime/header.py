@@ -9,6 +9,7 @@ from typing import Any
 
 from .elf import NAME_LIMIT
 
+MARK = "written by Roulade"
 SUFFIXES = ("_create", "_run", "_error", "_reset", "_destroy")
 
 # The names for which the C library already has NAME_t or NAME_create, or which C reserves.
@@ -21,7 +22,7 @@ _TAKEN = re.compile(
 )
 
 _TEMPLATE = """\
-/* The C interface of {file}, written by Roulade.
+/* The C interface of {file}, {mark}.
  *
  * The library holds its weights. It needs libc, libm and OpenMP.
  * It runs on {cpu}.
@@ -97,6 +98,7 @@ def header(library: Path, description: dict[str, Any]) -> str:
     features = "\n *   ".join(textwrap.wrap(", ".join(description["features"]), 65))
     return _TEMPLATE.format(
         name=name,
+        mark=MARK,
         file=_quoted(library.name),
         cpu=f"{description['architecture']} CPUs" + f" with {features}" * bool(features),
         state=", and the model's state" if description["state"] else "",

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 from ..errors import ModelError, RouladeError
 from .elf import Elf
-from .header import SUFFIXES, c_name, header, header_path
+from .header import MARK, SUFFIXES, c_name, header, header_path
 
 FORMAT = 1  # Of the description, and of the functions in backend/c/interface.h.
 DESCRIPTION = ".roulade"  # Its section.
@@ -71,6 +71,7 @@ class Library:
         try:
             with ExitStack() as files:
                 if self.description["standalone"]:
+                    _check_ours(header_path(path))
                     text = header(path, self.description).encode()
                     files.enter_context(_replacing(header_path(path))).write(text)
                 copy = files.enter_context(_replacing(path))
@@ -100,6 +101,15 @@ def _describe(elf: Elf) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError) as error:
         raise ModelError("its description is damaged") from error
     return description
+
+
+def _check_ours(path: Path) -> None:
+    """The user has named the library, but may not expect a header of theirs to be replaced."""
+    if path.is_file() and (text := path.read_bytes()) and MARK.encode() not in text:
+        raise RouladeError(
+            f"cannot write {str(path)!r}: a header that Roulade did not write is there. "
+            "Remove it, or give the library another name."
+        )
 
 
 def _open_native(file: BinaryIO) -> ctypes.CDLL:

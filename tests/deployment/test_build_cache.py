@@ -49,6 +49,12 @@ def test_an_unchanged_model_is_not_built_again(built):
     assert len(list_builds()) == len(clear_builds()) == 2 and not list_builds()
 
 
+def test_nor_is_one_with_sizes_from_data(built):
+    for _ in range(2):
+        model = roulade.compile(lambda x: x[x > 0].softmax(0), (torch.ones(3),))
+    assert len(built) == 1 and model(torch.tensor([1.0, -1, 1])).tolist() == [0.5, 0.5]
+
+
 def test_whatever_changes_the_library_builds_it_again(built, monkeypatch):
     nudged = WEIGHT.copy()
     nudged[77, 5] += 1
@@ -61,7 +67,7 @@ def test_whatever_changes_the_library_builds_it_again(built, monkeypatch):
         ({}, {"sizes": {"N": 50}}),
         ({}, {"weights": "float16"}),
         ({}, {"executor": "vm"}),
-        ({}, {"threads": 7}),
+        ({}, {"threads": 37}),
         ({}, {"target": {"kind": "llvm"}}),
     ]
     for count, (parts, options) in enumerate(changes, 1):
@@ -81,20 +87,22 @@ def test_whatever_changes_the_library_builds_it_again(built, monkeypatch):
 
 
 def test_records_change_the_code_or_only_the_report(built, monkeypatch, tmp_path):
-    def recorded(change=None, **measured):
+    def recorded(threads=1, **measured):
         def choose(tasks, target, *_):
-            knobs = {task: template_for(task, target).default() | (change or {}) for task in tasks}
+            knobs = {
+                task: template_for(task, target).default() | {"threads": threads} for task in tasks
+            }
             return {task: Choice(knobs[task], **measured) for task in tasks}
 
         monkeypatch.setattr(compiler, "choose_schedules", choose)
-        return roulade.compile(product(), sizes={"N": 4})
+        return roulade.compile(product(), threads=2)
 
     recorded()
     model = recorded(source="transferred", latency=1.2345678901234567e-05, trials=12345)
     model.export(tmp_path / "net.so")
     assert len(built) == 1 and model.report.tasks[0].trials == 12345
     assert roulade.load(tmp_path / "net.so").report == model.report
-    np.testing.assert_allclose(recorded({"rows": 1})(X), X @ WEIGHT + 1, atol=1e-4)
+    np.testing.assert_allclose(recorded(threads=2)(X), X @ WEIGHT + 1, atol=1e-4)
     assert len(built) == 2
 
 
@@ -102,7 +110,7 @@ def test_a_damaged_entry_is_replaced_and_harms_no_model(built, caplog):
     models = [roulade.compile(product()) for _ in range(2)]
     (entry,) = list_builds()
     whole = entry.path.read_bytes()
-    for damaged in b"", whole[:5000], whole.replace(WEIGHT[9, :4].tobytes(), bytes(16)):
+    for damaged in b"", whole[:5000], whole[:-30000] + bytes(4) + whole[-29996:]:
         assert damaged != whole
         list_builds()[0].path.write_bytes(damaged)
         models.append(roulade.compile(product()))

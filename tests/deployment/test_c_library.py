@@ -273,6 +273,13 @@ def test_a_stripped_library_loads_and_exports(model, tmp_path):
     assert hasattr(library, "other_run") and not hasattr(library, "net_run")
 
 
+def test_a_header_of_the_users_own_is_kept(model, tmp_path):
+    (tmp_path / "net.h").write_text("int mine;")
+    with pytest.raises(roulade.RouladeError, match=r"net\.h.*did not write"):
+        model.export(tmp_path / "net.so")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["int mine;"]
+
+
 def test_the_vm_has_no_c_interface(tmp_path):
     totals(executor="vm").export(tmp_path / "net.so")
     assert [path.name for path in tmp_path.iterdir()] == ["net.so"]

@@ -12,6 +12,7 @@ from torch import nn
 
 import roulade
 from roulade.codegen import make_target, target
+from roulade.scheduler.records import Store
 
 ARM_COMPILER = "aarch64-linux-gnu-gcc"
 ARM = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"
@@ -86,7 +87,7 @@ def test_c_is_told_what_the_cpu_lacks(tmp_path, spec, compiler, launcher, featur
     ("spec", "cause"),
     [
         pytest.param("aarch64", "aarch64", marks=on_arm),
-        # AMD gave these instructions up before it had AVX2's full width, and Intel never had them.
+        # AMD dropped these instructions with Zen, and Intel never had them.
         pytest.param({"kind": "llvm", "mattr": ["+tbm"]}, "tbm", marks=needs()),
     ],
 )
@@ -100,6 +101,8 @@ def test_a_model_for_another_cpu_exports_but_does_not_run(tmp_path, spec, cause)
         roulade.load(tmp_path / "net.so")
     with pytest.raises(roulade.UnsupportedError, match=f"needs {cause}.*rpc"):
         roulade.compile(torch.exp, (X,), target=spec, tune=True)
+    machine = make_target(spec)
+    assert Store(None, machine, "a server's CPU").folder == Store(None, machine, "ours").folder
 
 
 @needs()
