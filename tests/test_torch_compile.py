@@ -67,6 +67,28 @@ def test_lengths_share_a_library_once_they_vary(reports):
     assert first == [5] and isinstance(*second, str)
 
 
+def test_dynamic_from_the_first_call(reports):
+    model = nn.GRU(4, 8, dropout=0.5, num_layers=2).eval()
+    fast = compiled(model, dynamic=True)
+    for length, batch in (5, 3), (9, 6):
+        agree(fast, model, torch.randn(length, batch, 4), torch.randn(2, batch, 8))
+    assert len(reports()) == 1
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fast_paths_of_attention(reports, norm_first):
+    options = {"activation": "gelu" if norm_first else "relu", "norm_first": norm_first}
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **options).eval()
+    padding, causal = torch.arange(5) >= torch.tensor([[3], [5]]), torch.ones(5, 5).triu(1) > 0
+
+    def function(x):
+        y = layer(x, causal if norm_first else None, padding)
+        return layer.self_attn(y, y, y, padding, average_attn_weights=norm_first)
+
+    agree(compiled(function), function, torch.randn(2, 5, 8))
+    assert len(reports()) == 1
+
+
 def test_another_thread_gets_whole_layers_too(reports):
     model, x = nn.RNN(4, 8), torch.randn(6, 1, 4)
     fast = compiled(model)

@@ -47,7 +47,7 @@ def compile_file(options: Namespace, tuning: Any = None) -> Any:
 
 def refuse_missing(missing: str | None) -> None:
     if missing:
-        raise InputError(f"compiling needs {missing}: give --inputs, --constant or --shape")
+        raise InputError(f"compiling needs {missing.replace('inputs', 'inputs (--inputs)', 1)}")
 
 
 def open_file(options: Namespace) -> Model:

@@ -18,13 +18,17 @@ def declared_inputs(path: Path) -> list[dict[str, Any]]:
 
         inputs = declared_inputs(read_model(path).graph).values()
         return [spec(x.name, x.dtype, x.dims) for x in inputs if not x.has_default]
+    from ..frontend.torch.dimensions import default_name
     from ..frontend.torch.exported import load
+
+    def shape(name: str, x: Any) -> list[int | str]:
+        return [n if isinstance(n, int) else default_name(name, k) for k, n in enumerate(x.shape)]
 
     program = load(path)
     names = program.graph_signature.user_inputs
     fakes = {x.name: x.meta["val"] for x in program.graph.nodes if x.name in names}
     return [
-        spec(name, str(x.dtype).removeprefix("torch."), x.shape)
+        spec(name, str(x.dtype).removeprefix("torch."), shape(name, x))
         for name, x in fakes.items()
         if hasattr(x, "shape")
     ]

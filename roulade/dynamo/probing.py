@@ -30,7 +30,7 @@ def culprits(rehearsal: Rehearsal) -> dict[Node, str]:
 
 
 def name_of(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
+    return str(getattr(node.target, "__name__", node.target)).removesuffix(".default")
 
 
 def _refusal(node: Node, rehearsal: Rehearsal) -> str | None:
@@ -50,5 +50,7 @@ def _refusal(node: Node, rehearsal: Rehearsal) -> str | None:
     try:
         open_model(alone, Call(examples, {}), {}).convert(None)
     except RouladeError as error:
+        if operators := getattr(error, "operators", None):
+            return f"{name_of(node)}, as there is no support for {', '.join(operators)}"
         return f"{name_of(node)}: {' '.join(str(error).split())}"
     return None

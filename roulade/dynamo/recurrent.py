@@ -18,7 +18,10 @@ from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from ..frontend.torch.recurrent_layers import DECOMPOSITIONS
 
 _ours = ContextVar("ours", default=False)
-_allow = torch._dynamo.config._make_closure_patcher(allow_rnn=True)  # type: ignore[attr-defined]
+# With `dynamic=True`, Dynamo would make a tensor of each float, such as a layer's dropout.
+_allow = torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
+    allow_rnn=True, specialize_float=True
+)
 
 
 @contextmanager

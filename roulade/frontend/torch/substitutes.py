@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import packing
+from . import fused_layers, packing
 from .recurrent_layers import MODES, from_aten
 from .sparse import dense
 
@@ -53,6 +53,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch._pack_padded_sequence: packing.pack,
     torch._pad_packed_sequence: packing.unpack,
     torch.as_tensor: _as_tensor,
+    torch._native_multi_head_attention: fused_layers.attention,
+    torch._transformer_encoder_layer_fwd: fused_layers.encoder_layer,
     torch._C._sparse._sparse_mm: torch.mm,  # type: ignore[attr-defined]
     torch._C._sparse._sparse_addmm: torch.addmm,  # type: ignore[attr-defined]
     **{getattr(torch, mode): partial(_layer, mode) for mode in MODES},
