@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+TARGET ?= opencl
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint onnx real package bench docs
+.PHONY: demo test lint onnx gpu real package bench docs
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -18,6 +19,13 @@ lint: $(VENV)/installed
 # ONNX's own node tests.
 onnx: $(VENV)/installed
 	$(BIN)/python tests/onnx_frontend/node_suite.py
+
+# The tests of schedules, executors and models, on TARGET in place of the CPU.
+gpu: $(VENV)/installed
+	EXAMPLES=8 $(BIN)/pytest -q tests/gpu
+	$(BIN)/pytest -q --target $(TARGET) -k 'not million' tests/test_schedules.py \
+		tests/test_executors.py tests/test_random_graphs.py tests/test_weights.py \
+		tests/torch_frontend/test_torch_recurrent.py
 
 # Published models, which are downloaded.
 real: $(VENV)/installed

@@ -10,6 +10,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 def pytest_addoption(parser):
     parser.addoption("--mcpu", help="take this machine for an older CPU, such as haswell")
+    parser.addoption("--target", help="compile for this in place of the CPU, such as opencl")
 
 
 def pytest_configure(config):
@@ -19,6 +20,14 @@ def pytest_configure(config):
         from tvm.target import codegen
 
         codegen.llvm_get_system_cpu = lambda: name
+    if device := config.getoption("target"):
+        roulade.import_tvm()
+        from roulade import codegen, compiler
+
+        def make_target(target="cpu", threads=None, make=codegen.make_target):
+            return make(device if target == "cpu" else target, threads)
+
+        codegen.make_target = compiler.make_target = make_target
 
 
 @pytest.fixture(autouse=True, scope="session")
