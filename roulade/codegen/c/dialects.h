@@ -90,7 +90,7 @@ FUNCTION u64 rank_of(u64 key, i64 kind) {
  * so those beyond the row's end can be left out. */
 #define roulade_argsort(keys, indices, row, width, kind, descending) \
   sort_row((GLOBAL const u64 *)keys + row * width, indices + row * width, width, kind, descending)
-FUNCTION void sort_row(IN(u64) keys, OUT(i64) indices, i64 width, i64 kind, i64 descending) {
+FUNCTION void sort_row(GLOBAL const u64 *keys, OUT(i64) indices, i64 width, i64 kind, i64 descending) {
   for (i64 i = work_item(); i < width; i += work_items()) indices[i] = i;
   for (i64 run = 1, gap = 1; run < width; gap = gap > 1 ? gap / 2 : (run *= 2)) {
     synchronise_globally();
