@@ -116,6 +116,7 @@ def test_inspect_lists_every_unsupported_operator(roulade):
 def test_an_input_that_is_a_shape(roulade):
     save("shaped.onnx", "g (float[6] x, int64[2] to) => (float[] y) { y = Reshape(x, to) }")
     assert "--constant" in roulade("compile shaped.onnx -o a.so", code=2)
+    assert re.search(r"(?s)int64\[2\].*--constant", roulade("inspect shaped.onnx"))
     checked = roulade("verify shaped.onnx --constant to=[2,3] --json")
     assert checked["outputs"][0]["shape"] == [2, 3]
     np.savez("unnamed.npz", np.ones(6, "float32"), np.array([3, 2]))

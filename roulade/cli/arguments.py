@@ -19,6 +19,7 @@ _EPILOG = """examples:
 
 exit codes: 0 done, 1 results differ, 2 wrong arguments or inputs, 3 broken file,
 4 unsupported model, 5 other failure"""
+_FLAGS = {"shapes=": "--shape", "sizes=": "--size", "constants=": "--constant"}
 _MODEL = "an .onnx or .pt2 file"
 _EITHER = f"a library, or {_MODEL} to compile first"
 
@@ -82,6 +83,11 @@ def parser() -> ArgumentParser:
     add("action", nargs="?", choices=("show", "clear"), default="show")
     add("--records", action="store_true", help="clear the tuning records too")
     return top
+
+
+def in_flags(message: str) -> str:
+    """A message about the keywords of `compile`, in the command's words."""
+    return re.sub(rf"\b({'|'.join(_FLAGS)})", lambda found: _FLAGS[found[0]], message)
 
 
 def _add_model_options(own: ArgumentParser) -> None:

@@ -27,7 +27,7 @@ def read_call(path: Path) -> Call:
     except Exception as error:  # Those of zipfile, zlib, NumPy and the system.
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read inputs from {str(path)!r}: {cause}") from error
-    args = []
+    args: list[np.ndarray] = []
     while (name := f"arr_{len(args)}") in arrays:
         args.append(arrays.pop(name))
     return Call(tuple(args), arrays)

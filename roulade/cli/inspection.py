@@ -17,7 +17,7 @@ from .models import (
     frontend_options,
     is_model,
     refuse_compiling,
-    refuse_missing,
+    needs,
 )
 from .originals import declared_inputs
 from .outcome import Exit, Outcome, facts_of
@@ -51,7 +51,12 @@ def _of_model(options: Namespace, page: Path | None) -> Outcome:
 
     target, sizes = make_target(options.target or "cpu", options.threads), dict(options.size)
     source = open_model(options.file, example_of(options), sizes, **frontend_options(options))
-    refuse_missing(source.missing)
+    if source.missing and page:
+        raise InputError(needs(source.missing))
+    if source.missing:  # The inputs are what one has to see to supply it.
+        inputs, lack = declared_inputs(options.file), needs(source.missing)
+        text = f"{listed('Input', inputs)}\n\nThe kernels are not known yet: {printable(lack)}"
+        return Outcome({"inputs": inputs, "unsupported": [], "missing": lack}, text)
     program = source.convert(None)
     tasks = pipeline.lower(program, options.weights)
     executor = choose_executor(program, options.executor or "auto")

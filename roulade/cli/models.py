@@ -9,6 +9,7 @@ import roulade
 from ..errors import InputError
 from ..frontend.source import Call
 from ..runtime.model import Model, load
+from .arguments import in_flags
 from .arrays import feeds_of, made_up, read_call
 
 
@@ -41,13 +42,13 @@ def compile_file(options: Namespace, tuning: Any = None) -> Any:
         cache_dir=options.cache_dir,
         **frontend_options(options),
     )
-    refuse_missing(getattr(compiled, "missing", None))
+    if missing := getattr(compiled, "missing", None):
+        raise InputError(needs(missing))
     return compiled
 
 
-def refuse_missing(missing: str | None) -> None:
-    if missing:
-        raise InputError(f"compiling needs {missing.replace('inputs', 'inputs (--inputs)', 1)}")
+def needs(missing: str) -> str:
+    return in_flags(f"compiling needs {missing.replace('inputs', 'inputs (--inputs)', 1)}")
 
 
 def open_file(options: Namespace) -> Model:

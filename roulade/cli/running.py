@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import re
 import signal
 import sys
 import traceback
@@ -13,13 +12,16 @@ from importlib import import_module
 
 from ..errors import InputError, ModelError, RouladeError, UnsupportedError
 from ..runtime.report import printable
-from .arguments import parser
+from .arguments import in_flags, parser
 from .outcome import Exit, Outcome
 
 FORMAT = 1  # Of the JSON.
 
-_CODES = {InputError: Exit.USAGE, ModelError: Exit.MODEL, UnsupportedError: Exit.UNSUPPORTED}
-_FLAGS = {"shapes=": "--shape", "sizes=": "--size", "constants=": "--constant"}
+_CODES: dict[type, Exit] = {
+    InputError: Exit.USAGE,
+    ModelError: Exit.MODEL,
+    UnsupportedError: Exit.UNSUPPORTED,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,7 +56,7 @@ def _outcome(words: list[str]) -> Outcome:
 
 
 def _failure(error: Exception, code: Exit) -> Outcome:
-    message = re.sub(rf"\b({'|'.join(_FLAGS)})", lambda found: _FLAGS[found[0]], str(error))
+    message = in_flags(str(error))
     print(f"roulade: error: {_safe(message)}", file=sys.stderr)
     facts = {"kind": type(error).__name__, "message": message}
     return Outcome({"error": facts}, "", code)

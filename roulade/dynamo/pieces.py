@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -157,7 +157,7 @@ class Piece:
         return compiler.compile(function, examples, dynamic_shapes=dynamic, **self.options)
 
 
-def _is_symbolic(x: Any) -> bool:
+def _is_symbolic(x: Any) -> TypeGuard[torch.SymInt]:
     return isinstance(x, torch.SymInt) and not x.node.expr.is_number
 
 
@@ -165,7 +165,7 @@ def _order(x: Tensor) -> list[int] | None:
     """The axes from the outermost in memory to the innermost, unless that is their own order."""
     if x.is_contiguous() or not all(isinstance(n, int) for n in x.stride()):
         return None
-    return sorted(range(x.ndim), key=lambda axis: -x.stride(axis))
+    return sorted(range(x.ndim), key=lambda axis: -x.stride()[axis])
 
 
 def _laid_out(x: Tensor, order: list[int] | None) -> Tensor:

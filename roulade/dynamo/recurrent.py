@@ -19,9 +19,7 @@ from ..frontend.torch.recurrent_layers import DECOMPOSITIONS
 
 _ours = ContextVar("ours", default=False)
 # With `dynamic=True`, Dynamo would make a tensor of each float, such as a layer's dropout.
-_allow = torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
-    allow_rnn=True, specialize_float=True
-)
+_allow = torch._dynamo.config._make_closure_patcher(allow_rnn=True, specialize_float=True)
 
 
 @contextmanager

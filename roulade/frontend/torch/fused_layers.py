@@ -1,4 +1,4 @@
-"""The fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`, which Dynamo takes."""
+"""The fast paths that Dynamo takes in `nn.MultiheadAttention` and `TransformerEncoderLayer`."""
 
 from typing import Any
 
@@ -35,12 +35,12 @@ def attention(
 
 
 def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    projections, (gelu, norm_first, eps), norms = rest[:4], rest[4:7], (rest[7:9], rest[9:11])
+    (gelu, norm_first, eps), norms = rest[4:7], (rest[7:9], rest[9:11])
     up, down, (mask, mask_type) = rest[11:13], rest[13:15], (*rest[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        options = mask, False, False, mask_type
-        return attention(x, x, x, width, heads, *projections, *options)[0]
+        arguments = x, x, x, width, heads, *rest[:4], mask, False, False, mask_type
+        return attention(*arguments)[0]
 
     def feed(x: Tensor) -> Tensor:
         return F.linear((F.gelu if gelu else F.relu)(F.linear(x, *up)), *down)
