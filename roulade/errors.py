@@ -28,7 +28,7 @@ class UnsupportedError(RouladeError):
 
     @classmethod
     def listing(cls, uses: Iterable[tuple[str, str]], undefined: Iterable[str] = ()) -> Self:
-        """From pairs of what is unsupported and where, and the names that `custom_op` would take."""
+        """From pairs of what is unsupported and where, and names for `custom_op` to take."""
         places: dict[str, list[str]] = {}
         for what, where in dict.fromkeys(uses):
             places.setdefault(what, []).append(where)

@@ -44,7 +44,7 @@ class Scope(Protocol):
     def repeat(
         self, count: Size, first: Sequence[Term], step: Callable[..., Sequence[Term]]
     ) -> list[Term]:
-        """A loop that carries terms through `step(i, terms, stop)`. `stop()` makes a trip the last."""
+        """Carries terms through each `step(i, terms, stop)`. `stop()` makes a trip the last."""
 
     def call(self, function: str, dtype: str, *arguments: Term) -> Term:
         """Calls a C function."""
