@@ -244,7 +244,7 @@ def main():
     add("--seconds", type=float, default=900, help="for MetaSchedule")
     add("--our-seconds", type=float, help="for Roulade; by default a fifth of that")
     add("--round", type=int, default=16, help="MetaSchedule's trials a round; stock is 64")
-    add("--population", type=int, default=128, help="of its evolution; stock is 512")
+    add("--population", type=int, default=64, help="of its evolution; stock is 512")
     add("--seed", type=int, default=0)
     add("--turns", type=int, default=7, help="of the final timing")
     add("--results", type=Path, default=results.FOLDER / "metaschedule.json")

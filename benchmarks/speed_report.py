@@ -119,7 +119,10 @@ def chart(rows, path):
         if not places:
             continue
         name = NAMES[label] if label in PEERS else f"Roulade, {label}"
-        heights = [ratio(rows[at], label) for at in places]
+        settings = label, f"{label}, 1 thread"  # Whichever is faster.
+        heights = [
+            max(ratio(rows[at], k) for k in settings if k in rows[at]["engines"]) for at in places
+        ]
         centres = [at + (k - len(BARS) // 2) * width for at in places]
         bars = axes.bar(centres, heights, width, color=colour, label=name)
         if label == "tuned":
