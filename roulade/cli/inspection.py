@@ -16,8 +16,8 @@ from .models import (
     example_of,
     frontend_options,
     is_model,
-    refuse_compiling,
     needs,
+    refuse_compiling,
 )
 from .originals import declared_inputs
 from .outcome import Exit, Outcome, facts_of

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, RouladeError
+from ..frontend.source import check_names
 from .arrays import spec
 
 
@@ -58,7 +59,7 @@ def _run_onnx(
     import onnxruntime
 
     from ..frontend.onnx.files import read_model
-    from ..frontend.onnx.inputs import check_names, declared_inputs
+    from ..frontend.onnx.inputs import declared_inputs
 
     inputs = declared_inputs(read_model(path).graph)
     check_names("constants", constants, "inputs", inputs)

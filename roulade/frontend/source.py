@@ -1,8 +1,9 @@
 """What a frontend gives the rest of the compiler."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from ..errors import InputError
 from ..ir import Program
 
 # The typical value of a symbolic size that neither `sizes=` nor an example gives.
@@ -30,6 +31,13 @@ class Source(Protocol):
 
     def convert(self, call: Call | None) -> Program:
         """The program for a call, or for None if nothing is missing."""
+
+
+def check_names(option: str, given: Any, kind: str, known: Collection[str]) -> None:
+    if not isinstance(given, Mapping):
+        raise InputError(f"{option}= must be a dict by name, got a {type(given).__name__}")
+    if unknown := [name for name in given if name not in known]:
+        raise InputError(f"{option}= names {unknown}, but the model's {kind} are {list(known)}")
 
 
 def guess_size(name: str) -> int:

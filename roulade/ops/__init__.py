@@ -52,6 +52,17 @@ from .layers import (
     softplus,
 )
 from .lookups import bounded, put, take, take_along
+from .places import (
+    add_patches,
+    corner,
+    max_pool_places,
+    numbered,
+    pad_then_cut,
+    place_of_max,
+    places_along,
+    ravel,
+    triangle,
+)
 from .primitive import constant
 from .products import contract, linear, matmul
 from .recurrent import Weights, gru_cell, lstm_cell, recur, rnn_cell

@@ -134,6 +134,8 @@ def put(
     """A copy of `x` after `x[*indices] = updates`, or `+=` and the like: see `Scatter`."""
     if updates.dtype != x.dtype:
         raise ModelError(f"{updates.dtype} cannot be written into a tensor of {x.dtype}")
+    if x.dtype == "bool":
+        combine = {"add": "maximum", "mul": "minimum"}.get(combine, combine)
     extents, after = x.shape[: len(indices)], x.shape[len(indices) :]
     rows = _linear(indices, extents, wrap)
     updates = broadcast_to(updates, (*rows.shape, *after))

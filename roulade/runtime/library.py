@@ -2,21 +2,20 @@
 
 import ctypes
 import json
-import os
 import platform
 import secrets
 import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from ctypes import c_char_p, c_int, c_void_p
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..errors import ModelError, RouladeError
 from .elf import Elf
+from .files import replacing
 from .header import MARK, SUFFIXES, c_name, header, header_path
 
 FORMAT = 1  # Of the description, and of the functions in backend/c/interface.h.
@@ -73,8 +72,8 @@ class Library:
                 if self.description["standalone"]:
                     _check_ours(header_path(path))
                     text = header(path, self.description).encode()
-                    files.enter_context(_replacing(header_path(path))).write(text)
-                copy = files.enter_context(_replacing(path))
+                    files.enter_context(replacing(header_path(path))).write(text)
+                copy = files.enter_context(replacing(path))
                 with self._copying:
                     self._file.seek(0)
                     shutil.copyfileobj(self._file, copy)
@@ -121,17 +120,3 @@ def _open_native(file: BinaryIO) -> ctypes.CDLL:
             return ctypes.CDLL(str(alias))
         except OSError as error:
             raise ModelError(str(error).replace(f"{alias}: ", "")) from error
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    temporary = path.parent / f".roulade-{secrets.token_hex(8)}"
-    try:
-        with temporary.open("x+b") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        if temporary.is_file():
-            temporary.unlink()

@@ -1,6 +1,6 @@
 """A model's inputs as it declares them, and as `shapes=`, `constants=` and a call change them."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, TypeAlias
@@ -9,7 +9,7 @@ import numpy as np
 from onnx import GraphProto, TensorShapeProto, ValueInfoProto
 
 from ...errors import InputError, ModelError, UnsupportedError
-from ..source import Call
+from ..source import Call, check_names
 from .tensors import dtype_of
 
 Dims: TypeAlias = tuple[int | str, ...]  # A string names a symbolic size.
@@ -62,13 +62,6 @@ def declared_inputs(graph: GraphProto) -> dict[str, Input]:
 
 def size_names(inputs: Iterable[Input]) -> list[str]:
     return list(dict.fromkeys(d for x in inputs for d in x.dims or () if isinstance(d, str)))
-
-
-def check_names(option: str, given: Any, kind: str, known: Collection[str]) -> None:
-    if not isinstance(given, Mapping):
-        raise InputError(f"{option}= must be a dict by name, got a {type(given).__name__}")
-    if unknown := [name for name in given if name not in known]:
-        raise InputError(f"{option}= names {unknown}, but the model's {kind} are {list(known)}")
 
 
 def reshaped(inputs: dict[str, Input], shapes: Mapping[str, Any]) -> dict[str, Input]:

@@ -109,7 +109,7 @@ def measured(x: Value) -> Size:
 
 def shape_of(x: Value, signed: bool = False) -> list[Size]:
     """The elements of a tensor that serves as a shape. Only `signed` data may be negative."""
-    x = ops.reshape(ops.cast(x, "int64"), (x.count,))
+    x = ops.ravel(ops.cast(x, "int64"))
     if x.data is not None:
         return x.data.tolist()
     if not is_small(x):

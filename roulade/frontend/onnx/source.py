@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from ...errors import InputError, UnsupportedError
 from ...ir import Graph, Program, Size, Symbol, Value, building, originating
 from ...ir import sizes as sz
 from ...runtime.signature import Signature, Tree
-from ..source import Call, guess_size
+from ..source import Call, check_names, guess_size
 from . import inputs as declared
 from .converters.branches import refuse_if
 from .files import check_complete, read_model
@@ -52,7 +51,7 @@ class OnnxSource:
         original = declared.declared_inputs(self._model.graph)
         inputs = declared.reshaped(original, {} if shapes is None else shapes)
         constants = {} if constants is None else constants
-        declared.check_names("constants", constants, "inputs", inputs)
+        check_names("constants", constants, "inputs", inputs)
         self._constants = {name: inputs[name].array(value) for name, value in constants.items()}
         self._constant_sizes = declared.sizes_in(inputs, self._constants)
         self._inputs = {name: x for name, x in inputs.items() if name not in constants}
@@ -88,10 +87,7 @@ class OnnxSource:
             if self._inputs[name].dims is None:
                 names += map(str, self._inputs[name].dims_for(len(declared.shape_of(name, value))))
         known = [name for name in dict.fromkeys(names) if not name.isdigit()]
-        declared.check_names("sizes", self._sizes, "symbolic sizes", known)
-        for name, size in self._sizes.items():
-            if not isinstance(size, Integral) or size < 1:
-                raise InputError(f"sizes= must give {name!r} a positive integer, got {size!r}")
+        check_names("sizes", self._sizes, "symbolic sizes", known)
 
     def _feeds(self, call: Call | None) -> dict[str, Any] | None:
         call = call or self._example

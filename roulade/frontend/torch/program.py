@@ -8,6 +8,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from ... import ops
 from ...errors import InputError, ModelError, UnsupportedError
 from ...ir import Expr, Graph, Program, Size, Symbol, Value, building
+from ..source import check_names
 from .capture import Captured
 from .dimensions import limit
 from .dtypes import Complex, name_of
@@ -121,9 +122,8 @@ class _Inputs:
 
 def _typical_sizes(found: dict[Symbol, int], given: Mapping[str, int]) -> dict[Symbol, int]:
     symbols = {symbol.name: symbol for symbol in found}
+    check_names("sizes", given, "symbolic sizes", symbols)
     for name, size in given.items():
-        if name not in symbols:
-            raise InputError(f"sizes= names {name!r}, but the symbolic sizes are {list(symbols)}")
         low, high = symbols[name].interval
         if not low <= size <= high:
             raise InputError(f"sizes= gives {name} = {size}, but it must be from {low} to {high}")

@@ -25,9 +25,7 @@ def gather(data: Value, indices: Value, *, axis: int = 0) -> Value:
 def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = ops.axis_of(axis, data.rank)
     _check_ranks(data, indices)
-    for k in set(range(data.rank)) - {axis}:
-        data = ops.narrow(data, k, 0, indices.shape[k])
-    return ops.take_along(data, indices, axis)
+    return ops.take_along(ops.corner(data, indices.shape, but=axis), indices, axis)
 
 
 @converts("GatherND")
@@ -44,9 +42,7 @@ def scatter_elements(
     data: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
     _check_ranks(data, indices)
-    places = [ops.positions(indices.shape, k) for k in range(data.rank)]
-    places[ops.axis_of(axis, data.rank)] = indices
-    return _scatter(data, places, updates, reduction)
+    return _scatter(data, ops.places_along(indices, axis), updates, reduction)
 
 
 @converts("ScatterND")
@@ -102,13 +98,13 @@ def non_zero(x: Value) -> Value:
 
 @converts("Compress")
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    rows = ops.reshape(x, (x.count,)) if axis is None else x
+    rows = ops.ravel(x) if axis is None else x
     return ops.take(rows, _chosen(condition), axis or 0)
 
 
 @converts("Unique")
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
-    rows = ops.reshape(x, (x.count,)) if axis is None else ops.move_axis(x, axis, 0)
+    rows = ops.ravel(x) if axis is None else ops.move_axis(x, axis, 0)
     count = rows.shape[0]
     matrix = ops.reshape(rows, (count, sz.product(rows.shape[1:])))
     order = _row_order(matrix)
@@ -138,7 +134,7 @@ def _row_order(matrix: Value) -> Value:
 
 
 def _chosen(mask: Value) -> Value:
-    return ops.select(non_zero(ops.reshape(mask, (mask.count,))), 0, 0)
+    return ops.select(non_zero(ops.ravel(mask)), 0, 0)
 
 
 def _columns(indices: Value) -> list[Value]:
@@ -153,9 +149,8 @@ def _scatter(data: Value, places: Sequence[Value], updates: Value, reduction: st
         count = ops.put(ones[0], places, ones[1], "add")
         mean = total / count if ops.is_float(data.dtype) else ops.floor_divide(total, count)
         return ops.cast(mean, data.dtype)
-    add, mul = ("maximum", "minimum") if data.dtype == "bool" else ("add", "mul")
     combine = one_of(
-        "reduction", reduction, none="replace", add=add, mul=mul, max="maximum", min="minimum"
+        "reduction", reduction, none="replace", add="add", mul="mul", max="maximum", min="minimum"
     )
     return ops.put(data, places, updates, combine)
 

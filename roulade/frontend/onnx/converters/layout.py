@@ -146,8 +146,7 @@ def pad(
     if one_of("mode", mode, constant=True, reflect=False, edge=False, wrap=False):
         # What is cut from one end may reach into what is added to the other.
         fill = 0 if isinstance(value, Value) and not value.count else value
-        data = ops.pad(data, [(sz.maximum(a, 0), sz.maximum(b, 0)) for a, b in widths], fill=fill)
-        return ops.pad(data, [(sz.minimum(a, 0), sz.minimum(b, 0)) for a, b in widths])
+        return ops.pad_then_cut(data, widths, mode, fill)
     return ops.pad(data, widths, mode)
 
 
@@ -174,6 +173,4 @@ def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     if x.rank < 2:
         raise ModelError(f"expected matrices, got {x.type}")
-    diagonal = ops.positions(x.shape, -1) - ops.positions(x.shape, -2)
-    edge = 0 if k is None else ops.reshape(k, ())
-    return ops.where(diagonal >= edge if upper else diagonal <= edge, x, 0)
+    return ops.triangle(x, 0 if k is None else ops.reshape(k, ()), bool(upper))

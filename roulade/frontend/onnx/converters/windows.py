@@ -6,7 +6,6 @@ from .... import ops
 from ....errors import ModelError, UnsupportedError
 from ....ir import Size, Value
 from ....ir import sizes as sz
-from ....ops.reductions import identity
 from ....ops.resampling import sample
 from ..registry import Sizes, converts, one_of
 from .layers import lp_norm
@@ -139,14 +138,7 @@ def columns_to_image(
     strides: Numbers = None,
 ) -> Value:
     window = window_of(image_shape, block_shape, strides, pads, dilations)
-    steps = [count for count, _ in window.steps(image_shape)]
-    batch, channels = x.shape[0], x.shape[1] // sz.product(block_shape)
-    blocks = ops.move_axis(ops.reshape(x, (batch * channels, *block_shape, *steps)), 0, -1)
-    padded = [n + a + b for n, (a, b) in zip(image_shape, window.padding, strict=True)]
-    places = [p + a for p, (a, _) in zip(_places(window, steps), window.padding, strict=True)]
-    image = ops.put(ops.full((*padded, batch * channels), 0, x.dtype), places, blocks, "add")
-    image = ops.pad(image, [(-a, -b) for a, b in window.padding])
-    return ops.reshape(ops.move_axis(image, -1, 0), (batch, channels, *image_shape))
+    return ops.add_patches(x, window, image_shape)
 
 
 def _places(window: ops.Window, steps: Sequence[Size]) -> list[Value]:
@@ -174,22 +166,17 @@ def max_pool(
 ) -> tuple[Value, ...]:
     window = window_of(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     y = ops.max_pool(x, window)
-    return (y,) if outputs == 1 else (y, _max_indices(x, y, window, bool(storage_order)))
+    return (y,) if outputs == 1 else (y, _max_indices(x, window, bool(storage_order)))
 
 
-def _max_indices(x: Value, y: Value, window: ops.Window, column_major: bool) -> Value:
+def _max_indices(x: Value, window: ops.Window, column_major: bool) -> Value:
     """Where in the flattened `x` the first maximum of each window lies."""
-    rank = x.rank - 2
-    values = ops.patches(x, window, identity("max", x.dtype))
-    places = ops.patches(ops.reshape(ops.arange(x.count), x.shape), window, -1)
-    taps = range(rank + 1, 2 * rank + 1)
-    is_best = ops.equal(values, ops.unsqueeze(ops.move_axis(y, 1, -1), taps)) | ops.is_nan(values)
-    first = ops.min_of(ops.where(is_best & (places >= 0), places, x.count), taps)
-    if column_major:
-        order = [0, 1, *range(x.rank - 1, 1, -1)]
-        stored = ops.reshape(ops.arange(x.count), (x.shape[axis] for axis in order))
-        first = ops.take(ops.reshape(ops.transpose(stored, order), (x.count,)), first)
-    return ops.move_axis(first, -1, 1)
+    first = ops.max_pool_places(x, ops.numbered(x.shape), window)
+    if not column_major:
+        return first
+    order = [0, 1, *range(x.rank - 1, 1, -1)]
+    stored = ops.numbered([x.shape[axis] for axis in order])
+    return ops.take(ops.ravel(ops.transpose(stored, order)), first)
 
 
 @converts("MaxUnpool")

@@ -33,14 +33,13 @@ def gather(x: Value, dim: int, indices: Value) -> Value:
     if 0 in indices.shape:
         return ops.full(indices.shape, 0, x.dtype)
     x, wanted = at_least_1d(x), at_least_1d(indices)
-    dim = ops.axis_of(dim, x.rank)
-    x = _corner(x, (*wanted.shape[:dim], x.shape[dim], *wanted.shape[dim + 1 :]))
+    x = ops.corner(x, wanted.shape, but=ops.axis_of(dim, x.rank))
     return ops.reshape(ops.take_along(x, wanted, dim, wrap=False), indices.shape)
 
 
 @converts("take")
 def take(x: Value, indices: Value) -> Value:
-    return ops.take(_flat(x), indices)
+    return ops.take(ops.ravel(x), indices)
 
 
 @converts("index.Tensor", "_unsafe_index.Tensor")
@@ -70,13 +69,14 @@ def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumula
     values = ops.transpose(
         values, axes[before : before + rank] + axes[:before] + axes[before + rank :]
     )
-    y = _put(ops.transpose(x, order), list(found.values()), values, "add" if accumulate else None)
+    combine = "add" if accumulate else "replace"
+    y = ops.put(ops.transpose(x, order), list(found.values()), values, combine)
     return ops.transpose(y, [order.index(axis) for axis in range(x.rank)])
 
 
 @converts("scatter.src", "scatter.value")
 def scatter(x: Value, dim: int, indices: Value, source: Operand) -> Value:
-    return _scatter(x, dim, indices, source, None)
+    return _scatter(x, dim, indices, source, "replace")
 
 
 @converts("scatter.reduce", "scatter.value_reduce")
@@ -95,7 +95,7 @@ def scatter_reduce(
 ) -> Value:
     if not include_self:
         neutral = identity({"mean": "sum"}.get(reduce, reduce.removeprefix("a")), x.dtype)
-        x = _scatter(x, dim, indices, neutral, None)
+        x = _scatter(x, dim, indices, neutral, "replace")
     y = _scatter(x, dim, indices, source, _COMBINATIONS[reduce])
     if reduce != "mean":
         return y
@@ -109,7 +109,7 @@ def index_reduce(
     x: Value, dim: int, indices: Value, source: Value, reduce: str, *, include_self: bool
 ) -> Value:
     source = at_least_1d(source)
-    spread = ops.take(_flat(indices), ops.positions(source.shape, dim))
+    spread = ops.take(ops.ravel(indices), ops.positions(source.shape, dim))
     spread = ops.broadcast_to(spread, source.shape)
     return scatter_reduce(x, dim, spread, source, reduce, include_self=include_self)
 
@@ -130,7 +130,7 @@ def slice_scatter(
         return ops.concat([before, source, after], dim)
     offset = ops.positions(x.shape, dim) - first
     written = (offset >= 0) & (offset < count * step) & ops.equal(ops.fmod(offset, step), 0)
-    spread = ops.take(source, _flat(ops.clamp(offset / step, 0, as_tensor(count - 1))), dim)
+    spread = ops.take(source, ops.ravel(ops.clamp(offset / step, 0, as_tensor(count - 1))), dim)
     return ops.where(written, spread, x)
 
 
@@ -145,7 +145,7 @@ def select_scatter(x: Value, source: Value, dim: int, place: Size | Number) -> V
 
 @converts("diagonal_scatter")
 def diagonal_scatter(x: Value, source: Value, offset: int, first: int, second: int) -> Value:
-    return _write(x, views.diagonal(_places(x), offset, first, second), source)
+    return _write(x, views.diagonal(ops.numbered(x.shape), offset, first, second), source)
 
 
 @converts("as_strided_scatter")
@@ -158,7 +158,9 @@ def as_strided_scatter(
     *,
     node: Node,
 ) -> Value:
-    return _write(x, views.as_strided(_places(x), shape, strides, offset, node=node), source)
+    return _write(
+        x, views.as_strided(ops.numbered(x.shape), shape, strides, offset, node=node), source
+    )
 
 
 @converts("masked_scatter")
@@ -167,14 +169,14 @@ def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     mask = ops.broadcast_to(mask, shape)
     if 0 in source.shape:
         source = ops.full((1,), 0, x.dtype)
-    ranks = ops.reshape(ops.cumulative("sum", _flat(ops.cast(mask, "int64")), 0), shape)
-    return ops.where(mask, ops.take(_flat(source), ops.where(mask, ranks - 1, 0)), x)
+    ranks = ops.reshape(ops.cumulative("sum", ops.ravel(ops.cast(mask, "int64")), 0), shape)
+    return ops.where(mask, ops.take(ops.ravel(source), ops.where(mask, ranks - 1, 0)), x)
 
 
 @converts("masked_select")
 def masked_select(x: Value, mask: Value) -> Value:
     shape = ops.broadcast_shapes(x.shape, mask.shape)
-    return index(_flat(ops.broadcast_to(x, shape)), [_flat(ops.broadcast_to(mask, shape))])
+    return index(ops.ravel(ops.broadcast_to(x, shape)), [ops.ravel(ops.broadcast_to(mask, shape))])
 
 
 @converts("nonzero")
@@ -220,12 +222,12 @@ def embedding_bag(
 
 @converts("tril")
 def tril(x: Value, diagonal: Size) -> Value:
-    return ops.where(ops.positions(x.shape, -1) <= ops.positions(x.shape, -2) + diagonal, x, 0)
+    return ops.triangle(x, diagonal, upper=False)
 
 
 @converts("triu")
 def triu(x: Value, diagonal: Size) -> Value:
-    return ops.where(ops.positions(x.shape, -1) >= ops.positions(x.shape, -2) + diagonal, x, 0)
+    return ops.triangle(x, diagonal, upper=True)
 
 
 def _by_axis(x: Value, indices: Sequence[Value | None]) -> dict[int, Value]:
@@ -259,26 +261,13 @@ def _indexed_first(x: Value, found: dict[int, Value]) -> list[int]:
     return [*found, *(axis for axis in range(x.rank) if axis not in found)]
 
 
-def _put(x: Value, at: list[Value], values: Value, combine: str | None, wrap: bool = True) -> Value:
-    if x.dtype == "bool" and combine:
-        combine = {"add": "maximum", "mul": "minimum"}.get(combine, combine)
-    return ops.put(x, at, values, combine or "replace", wrap)
-
-
-def _scatter(x: Value, dim: int, indices: Value, source: Operand, combine: str | None) -> Value:
+def _scatter(x: Value, dim: int, indices: Value, source: Operand, combine: str) -> Value:
     if 0 in indices.shape:
         return x
     rows, indices, values = at_least_1d(x), at_least_1d(indices), as_tensor(source, x.dtype)
-    at = [ops.positions(indices.shape, axis) for axis in range(indices.rank)]
-    at[dim] = indices
-    values = _corner(values, indices.shape) if values.rank else values
-    return ops.reshape(_put(rows, at, values, combine, wrap=False), x.shape)
-
-
-def _corner(x: Value, shape: Sequence[Size]) -> Value:
-    for axis, extent in enumerate(shape):
-        x = ops.narrow(x, axis, 0, extent)
-    return x
+    at = ops.places_along(indices, dim)
+    values = ops.corner(values, indices.shape) if values.rank else values
+    return ops.reshape(ops.put(rows, at, values, combine, wrap=False), x.shape)
 
 
 def _segments(starts: Value, length: Size) -> Value:
@@ -287,13 +276,5 @@ def _segments(starts: Value, length: Size) -> Value:
     return ops.narrow(ops.cumulative("sum", marks, 0), 0, 0, length)
 
 
-def _flat(x: Value) -> Value:
-    return ops.reshape(x, (x.count,))
-
-
-def _places(x: Value) -> Value:
-    return ops.reshape(ops.arange(x.count), x.shape)
-
-
 def _write(x: Value, places: Value, source: Value) -> Value:
-    return ops.reshape(ops.put(_flat(x), [places], ops.cast(source, x.dtype)), x.shape)
+    return ops.reshape(ops.put(ops.ravel(x), [places], ops.cast(source, x.dtype)), x.shape)

@@ -42,7 +42,7 @@ def median_along(x: Value, dim: int, keep: bool) -> list[Value]:
 
 @converts("median")
 def median(x: Value) -> Value:
-    return median_along(ops.reshape(x, (x.count,)), 0, False)[0]
+    return median_along(ops.ravel(x), 0, False)[0]
 
 
 @converts("searchsorted.Tensor", "searchsorted.Scalar")

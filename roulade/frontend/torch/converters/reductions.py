@@ -40,7 +40,7 @@ def extreme(function: str, x: Value, dims: Dims = None, keep: bool = False) -> V
 def place_of(function: str, x: Value, dim: int | None, keep: bool) -> Value:
     if dim is not None and x.rank:
         return ops.arg_reduce(function, x, dim, keep)
-    place = ops.arg_reduce(function, ops.reshape(x, (x.count,)), 0)
+    place = ops.arg_reduce(function, ops.ravel(x), 0)
     return ops.reshape(place, (1,) * x.rank if keep else ())
 
 

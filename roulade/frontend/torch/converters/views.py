@@ -22,8 +22,7 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
 @converts("resize")
 def resize(x: Value, shape: Sequence[Size]) -> Value:
     """Elements beyond the old end are undefined in PyTorch, and 0 here."""
-    flat = ops.reshape(x, (x.count,))
-    return ops.reshape(ops.pad(flat, [(0, sz.product(shape) - x.count)]), shape)
+    return ops.reshape(ops.pad(ops.ravel(x), [(0, sz.product(shape) - x.count)]), shape)
 
 
 @converts("view_as", "reshape_as")
@@ -169,8 +168,7 @@ def pad(x: Value, widths: Sequence[Size], mode: str, fill: Operand | None = None
                 message = f"an axis of {extent} is too short to be reflected by {pair}"
                 ops.require(sz.maximum(*pair) + 1, extent, message)
     # These modes read the whole tensor, even the part that a negative width removes.
-    grown = ops.pad(x, [(sz.maximum(a, 0), sz.maximum(b, 0)) for a, b in pairs], mode)
-    return ops.pad(grown, [(sz.minimum(a, 0), sz.minimum(b, 0)) for a, b in pairs])
+    return ops.pad_then_cut(x, pairs, mode)
 
 
 @converts("constant_pad_nd")
@@ -218,7 +216,7 @@ def as_strided(
     if 0 not in shape:
         (last,) = position(*(n - 1 for n in shape))
         ops.require(last + 1, x.count, f"as_strided reads beyond the end of {x.type}")
-    return ops.view(ops.reshape(ops.transpose(x, order), (x.count,)), shape, position)
+    return ops.view(ops.ravel(ops.transpose(x, order)), shape, position)
 
 
 def fixed(size: Size, what: str) -> int:

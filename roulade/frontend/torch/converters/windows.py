@@ -6,8 +6,7 @@ from functools import partial
 
 from .... import ops
 from ....ir import Size, Value
-from ....ir.sizes import ceildiv, product
-from ....ops.reductions import identity
+from ....ir.sizes import ceildiv
 from ..registry import converts
 
 Sizes = Sequence[Size]
@@ -90,9 +89,8 @@ def max_pool_with_indices(
     rank: int, x: Value, size: Sizes, stride: Sizes, padding: Sizes, gaps: list[int], ceil: bool
 ) -> list[Value]:
     window, batch = window_of(rank, size, stride, padding, gaps, ceil), _batched(x, rank)
-    taps = ops.patches(batch, window, identity("max", x.dtype))
-    places = _place_of_max(taps, ops.patches(_places(batch), window, -1), range(-rank - 1, -1))
-    return [_like(x, y) for y in (ops.max_pool(batch, window), ops.move_axis(places, -1, 1))]
+    places = ops.max_pool_places(batch, _places(batch), window)
+    return [_like(x, y) for y in (ops.max_pool(batch, window), places)]
 
 
 def average_pool(
@@ -131,7 +129,7 @@ def adaptive_max_pool(rank: int, x: Value, shape: Sizes) -> list[Value]:
         bins, _ = _bins(taps.shape[k + 2], count)
         taps, places = (ops.take(v, bins, k + 2) for v in (taps, places))
     axes = range(3, taps.rank, 2)
-    return [_like(x, y) for y in (ops.max_of(taps, axes), _place_of_max(taps, places, axes))]
+    return [_like(x, y) for y in (ops.max_of(taps, axes), ops.place_of_max(taps, places, axes))]
 
 
 for _rank in 1, 2, 3:
@@ -148,14 +146,7 @@ for _rank in 2, 3:
 def col2im(
     x: Value, shape: Sizes, size: Sizes, dilation: list[int], padding: Sizes, stride: Sizes
 ) -> Value:
-    """Adds each patch back to where it came from. What was padding goes to one spare place."""
-    window, area = window_of(2, size, stride, padding, dilation), product(shape)
-    places = ops.patches(ops.reshape(ops.arange(area), (1, 1, *shape)), window, -1)
-    places = ops.reshape(places, (-1, product(window.size)))
-    outer = (*x.shape[:-2], x.shape[-2] // places.shape[1])
-    columns = ops.swap_axes(ops.reshape(x, (product(outer), *places.shape[::-1])), 0, 2)
-    image = ops.put(ops.full((area + 1, product(outer)), 0, x.dtype), [places], columns, "add")
-    return ops.reshape(ops.swap_axes(ops.narrow(image, 0, 0, area)), (*outer, *shape))
+    return ops.add_patches(x, window_of(2, size, stride, padding, dilation), shape)
 
 
 def _each(sizes: Sizes, rank: int) -> list[Size]:
@@ -172,14 +163,7 @@ def _like(x: Value, y: Value) -> Value:
 
 def _places(x: Value) -> Value:
     """Each element's place in its channel."""
-    return ops.reshape(ops.arange(product(x.shape[2:])), (1, 1, *x.shape[2:]))
-
-
-def _place_of_max(taps: Value, places: Value, axes: Sequence[int]) -> Value:
-    """The last NaN, or else the first of the largest. Padding has the place -1."""
-    largest = ops.equal(taps, ops.max_of(taps, axes, keep=True)) & (places >= 0)
-    gap = ops.max_of(ops.where(ops.is_nan(taps), places, -1), axes)
-    return ops.where(gap >= 0, gap, ops.min_of(ops.where(largest, places, 2**62), axes))
+    return ops.numbered((1, 1, *x.shape[2:]))
 
 
 def _bins(extent: Size, count: Size) -> tuple[Value, Value]:
