@@ -1,5 +1,8 @@
 """Operators that a user defines, for PyTorch and for ONNX, with and without a schedule."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -121,6 +124,29 @@ def test_results_may_be_several_and_of_different_types(schedule):
     torch.testing.assert_close(compiled(X), best(X.T), rtol=0, atol=0)
 
 
+def test_lists_absent_operands_and_sizes_reach_the_definition_inside_a_while_loop():
+    schema = "(Tensor[] xs, Tensor? bias, SymInt count, str mode='add') -> Tensor"
+
+    @torch.library.custom_op("tests::total", mutates_args=(), schema=schema)
+    def total(xs, bias, count, mode="add"):
+        return sum(xs) / count
+
+    def model(x):
+        def step(k, y):
+            return k + 1, total([x, y], None, x.shape[0])
+
+        return torch.while_loop(lambda k, y: k < 3, step, (torch.tensor(0), x * 2))[1]
+
+    def definition(xs, bias=None, *, count):
+        assert bias is None
+        return te.compute(xs[0].shape, lambda *i: sum(x[i] for x in xs) / count)
+
+    total.register_fake(lambda xs, bias, count, mode="add": torch.empty_like(xs[0]))
+    define("total", definition)
+    compiled = roulade.compile(model, (X,), dynamic_shapes=({0: torch.export.Dim("n")},))
+    torch.testing.assert_close(compiled(X[:2]), X[:2] * 9 / 8)
+
+
 def tiled(sch):
     block = sch.get_sblock("mix")
     i, j, k = sch.get_loops(block)
@@ -165,8 +191,32 @@ def test_a_template_is_tuned_and_its_records_last_until_the_definition_changes()
     assert (changed.source, changed.latency) == ("user", None)
 
 
+def test_a_tile_of_a_symbolic_extent_has_a_small_temporary():
+    def schedule(sch):
+        block = sch.get_sblock("mix")
+        i, j, k = sch.get_loops(block)
+        (i0, i1), (j0, j1) = sch.split(i, sch.sample_perfect_tile(i, 2)), sch.split(j, [None, 16])
+        sch.reorder(i0, j0, k, i1, j1)
+        sch.reverse_compute_at(sch.cache_write(block, 0, "global"), j0)
+        sch.parallel(sch.fuse(i0, j0))
+        sch.vectorize(j1)
+
+    define("mix", mix_te, schedule)
+    compiled, x = check(mixed, X, dynamic_shapes=({0: torch.export.Dim("m")},)), torch.randn(35, 70)
+    torch.testing.assert_close(compiled(x), mixed(x), rtol=1e-4, atol=1e-4)
+
+
+def test_the_example_runs(capsys):
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/custom_operator.py"))["main"](trials=1)
+    assert "example::distances" in capsys.readouterr().out
+
+
 def transposing(sch):
     sch.transform_layout(sch.get_sblock("smooth"), ("read", 0), lambda r, i: (i, r))
+
+
+def binding(sch):
+    sch.bind(sch.get_loops(sch.get_sblock("smooth"))[0], "threadIdx.x")
 
 
 FAULTS = {
@@ -177,6 +227,7 @@ FAULTS = {
     "definition failed: ZeroDivisionError": (lambda x, width: 1 / 0, None),
     "not among its operands": (lambda x, width: x + te.placeholder(x.shape), None),
     "(?s)schedule failed.*absent": (smooth_te, lambda sch: sch.get_sblock("absent")),
+    "threads of a GPU": (smooth_te, binding),
     "changes the layout": (smooth_te, transposing),
     "is read from 1 to 70": (lambda x, width: te.compute(x.shape, lambda r, i: x[r, i + 1]), id),
 }

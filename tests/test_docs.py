@@ -10,7 +10,15 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/interface.md", "docs/torch-compile.md", "docs/from-tvm.md"]
+    "page",
+    [
+        "README.md",
+        "docs/interface.md",
+        "docs/te.md",
+        "docs/custom_ops.md",
+        "docs/torch-compile.md",
+        "docs/from-tvm.md",
+    ],
 )
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

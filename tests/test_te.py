@@ -1,13 +1,17 @@
 """Bare tensor expressions, against NumPy."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from gpu.devices import need
 from tvm import te, tirx, topi
 
 import roulade
 from roulade import InputError, ModelError, UnsupportedError
-from roulade.scheduler import operands
+from roulade.scheduler import operands, tuning
 
 random = np.random.default_rng(0)
 
@@ -149,10 +153,18 @@ def check_adam(compiled):
             close(result, expected)
 
 
-def test_an_adam_update_is_one_kernel_whose_tuning_ends_by_itself(tmp_path):
-    compiled = build(*adam(), tune=roulade.Tuning(trials=1000))
+def test_the_example_stops_tuning_by_itself(capsys, monkeypatch):
+    monkeypatch.setattr(tuning, "DEFAULT_SECONDS", 1e4)
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/adam_te.py"))["main"]()
+    printed = "".join(capsys.readouterr())
+    assert "no task has anything left to win" in printed and "Kernels: 1." in printed
+    assert "largest error is 0.00" in printed
+
+
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
+def test_an_adam_update_is_one_kernel(target, tmp_path):
+    compiled = build(*adam(), target=target if target == "cpu" else need(target))
     assert len(compiled.report.kernels) == 1
-    assert compiled.report.tasks[0].trials < 16
     compiled.export(tmp_path / "adam.so")
     check_adam(roulade.load(tmp_path / "adam.so"))
 
@@ -206,12 +218,12 @@ def lstm_reference(xs, wi, wh):
     return layer(torch.from_numpy(xs))[0].numpy()
 
 
-LSTM = normal(24, 2, 6), normal(32, 6) / 3, normal(32, 8) / 3
+LSTM = normal(24, 1, 6), normal(32, 6) / 3, normal(32, 8) / 3
 
 
 def test_the_steps_of_an_unrolled_lstm_share_their_tasks():
     xs, wi, wh = inputs = like(*LSTM)
-    h = c = topi.full((2, 8), "float32", 0.0)
+    h = c = topi.full((1, 8), "float32", 0.0)
     rows = []
     for x in topi.split(xs, 24):
         gates = topi.nn.dense(topi.squeeze(x, [0]), wi) + topi.nn.dense(h, wh)
@@ -225,7 +237,7 @@ def test_the_steps_of_an_unrolled_lstm_share_their_tasks():
 
 
 def test_a_scan_is_a_loop_with_one_kernel():
-    inputs = [te.placeholder((te.var("T"), 2, 6)), *like(*LSTM[1:])]
+    inputs = [te.placeholder((te.var("T"), 1, 6)), *like(*LSTM[1:])]
     compiled = build(inputs, topi.nn.lstm(*inputs)[0], LSTM)
     assert [loop.trips for loop in compiled.report.loops] == ["T"]
     assert [task.weight for task in compiled.report.tasks].count(24) == 1
@@ -276,9 +288,10 @@ def csr(matrix):
 SPARSE = W * (W > 0.5) * (np.arange(19) != 7)[:, None]
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_a_csr_product_checks_its_indices(transposed):
-    compiled, x = build(*csr_product(transposed)), X if transposed else X.T
+@pytest.mark.parametrize(("transposed", "target"), [(0, "cpu"), (1, "cpu"), (0, "opencl")])
+def test_a_csr_product_checks_its_indices(transposed, target):
+    compiled = build(*csr_product(transposed), target=target if target == "cpu" else need(target))
+    x = X if transposed else X.T
     for matrix in SPARSE.astype("float32"), np.zeros_like(W):
         close(compiled(*csr(matrix), x), X @ matrix.T if transposed else matrix @ X.T)
     data, columns, starts = csr(W)

@@ -38,8 +38,8 @@ class Custom(str):
 
 
 class Loops(Protocol):
-    space: Mapping[str, list[int]]  # A knob for each decision that the schedule samples.
-    default: Mapping[str, int]
+    space: dict[str, list[int]]  # A knob for each decision that the schedule samples.
+    default: dict[str, int]
 
     def allows(self, knobs: Mapping[str, int]) -> bool: ...
 

@@ -234,7 +234,8 @@ class Formula(Primitive):
 
 def work(shape: Shape, tree: Tree, shapes: Sequence[Shape]) -> Size:
     """Estimates the operations. Loops whose lengths vary are taken to cover one axis together."""
-    each = sum(FUNCTIONS[part[0]].flops for part in walk(tree) if part[0] in FUNCTIONS)
+    steps = (part[0] for part in walk(tree) if is_float(part[1]) == is_float(tree[1]))
+    each = sum(FUNCTIONS[step].flops for step in steps if step in FUNCTIONS)
     count = sz.product(shape)
     for k, extent in enumerate(tree[3][2:] if tree[0] == "reduce" else (), len(shape)):
         rows = [n for a, n in enumerate(shape) if axis(a) in sz.symbols(*sizes_in(extent))]

@@ -78,6 +78,8 @@ def _worth_inlining(group: Group, reader: Group) -> bool:
     barred = (Copy, Concat) if reader.kind is Kind.PRODUCT else Copy
     if any(isinstance(node.op, barred) for node in group.nodes):
         return False
+    if any(isinstance(n.op, Formula) and n.op.tree[0] == "reduce" for n in group.nodes):
+        return False  # Its loops need the lanes along its own last axis.
     # For each value, how many elements are read through each view of it.
     reads = defaultdict[Value, dict[Value, Size]](dict)
     for node in reader.nodes:

@@ -27,15 +27,17 @@ class Irregular(Exception):
     """Views cannot express the expression."""
 
 
-def compute(shape: Shape, tree: Tree, operands: Sequence[Value], names: Sequence[str]) -> Value:
-    """`names` are the operands', for errors."""
+def compute(
+    shape: Shape, tree: Tree, operands: Sequence[Value], names: Sequence[str], repeated: bool
+) -> Value:
+    """`names` are the operands', for errors. `repeated` is whether this is one of many steps."""
     if any(count > NODE_LIMIT for count, _ in enumerate(walk(tree))):
         raise UnsupportedError(f"its expression has more than {NODE_LIMIT:,} operations")
     if 0 in shape:
         return ops.full(shape, 0, tree[1])
     box = Box(operands, names, (0,) * len(shape), shape)
     try:
-        result = _reduction(box, tree) if tree[0] == "reduce" else box.value(tree)
+        result = _reduction(box, tree, repeated) if tree[0] == "reduce" else box.value(tree)
         return ops.broadcast_to(result, shape)
     except (Irregular, RecursionError):
         return _formula(shape, tree, operands)
@@ -184,7 +186,7 @@ class Box:
         return (moving[0], cut) if inside else None
 
 
-def _reduction(box: Box, tree: Tree) -> Value:
+def _reduction(box: Box, tree: Tree, repeated: bool) -> Value:
     dtype, rank = tree[1], len(box.shape)
     extents, (first, *others), (update, *_) = (part[2:] for part in tree[3:])
     total, condition = ("total", dtype, 0), None
@@ -203,7 +205,7 @@ def _reduction(box: Box, tree: Tree) -> Value:
     inner = replace(box, starts=(0,) * (rank + len(depth)), shape=(*box.shape, *depth))
     result = None
     if function == "sum" and source[0] == "mul" and depth:
-        result = _product(*map(inner.value, source[2:]), depth)
+        result = _product(inner.value(source[2]), inner.value(source[3]), depth, repeated)
     if result is None:
         x = inner.value(source)
         x = ops.broadcast_to(x, (*x.shape[:rank], *depth))
@@ -213,7 +215,7 @@ def _reduction(box: Box, tree: Tree) -> Value:
     return result if is_neutral else ops.apply(update[0], result, start)
 
 
-def _product(a: Value, b: Value, depth: Shape) -> Value | None:
+def _product(a: Value, b: Value, depth: Shape, repeated: bool) -> Value | None:
     """The sum of `a * b` over the last axes as a `Contract`, unless a reduction does better."""
     rank = a.rank - len(depth)
     if a.shape[rank:] != depth or b.shape[rank:] != depth:
@@ -237,7 +239,7 @@ def _product(a: Value, b: Value, depth: Shape) -> Value | None:
     right = ops.reshape(right, (*right.shape[: -len(columns)], -1))
     affine = strides(position(right, any_index(right.shape)), right.shape)
     if right.data is None and not (affine and affine[1][-1] == 1):
-        if not rows:
+        if not rows and not repeated:
             return None
         right = ops.copy(right)  # Now, so that a loop around it makes the copy once.
     order = batch + rows + columns
@@ -283,7 +285,7 @@ def _formula(shape: Shape, tree: Tree, operands: Sequence[Value]) -> Value:
         parts = [visit(part) if isinstance(part, tuple) else part for part in tree[2:]]
         entries = [(entry[0], entry[2]) for entry in tree[3:-1]] if tree[0] == "load" else []
         if lanes in entries:
-            place, k = parts[0], entries.index(lanes)
+            place, k = tree[2], entries.index(lanes)
             if (place, k) not in places:
                 places[place, k] = len(turned)
                 turned.append(ops.copy(ops.move_axis(operands[place], k, -1)))

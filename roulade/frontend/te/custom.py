@@ -2,18 +2,18 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import update_wrapper
 from typing import Any, TypeVar
 
-from tvm import te
+from tvm import te, tirx
 
 from ... import ops
-from ...errors import InputError, ModelError, UnsupportedError
+from ...errors import InputError, ModelError, UnsupportedError, within
 from ...ir import Expr, Graph, Require, Size, Value, building, emit, originating
 from ...ir.graph import append, current_origin
-from ...ops.custom import Custom, Scheduled, argument
+from ...ops.custom import Custom, Scheduled
 from ...ops.formulas import Formula
 from ...ops.primitive import Primitive
 from .parsing import key_of
@@ -50,12 +50,8 @@ class CustomOp:
         is_open = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
         return is_open or attribute in self.parameters
 
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except (ModelError, UnsupportedError) as error:
-            raise type(error)(f"the custom operator {self.name}: {error}") from error.__cause__
+    def blamed(self) -> AbstractContextManager[None]:
+        return within(f"the custom operator {self.name}")
 
     def convert(self, operands: Sequence[Any], attributes: Mapping[str, Any]) -> list[Value]:
         """Operands are values, lists of them, or None."""
@@ -96,8 +92,11 @@ class CustomOp:
     def _scheduled(
         self, schedule: Callable[[Any], Any], tracer: "_Tracer", expressions: Expressions
     ) -> list[Value]:
-        if any(isinstance(op, te.ScanOp) for op in expressions.operations):
-            raise UnsupportedError("TVM cannot schedule a te.scan: leave its schedule out")
+        if any(isinstance(op, te.ScanOp | te.ExternOp) for op in expressions.operations):
+            raise UnsupportedError("TVM cannot schedule a te.scan or a te.extern")
+        bodies = (x for op in expressions.operations for x in getattr(op, "body", ()))
+        if any(isinstance(body, tirx.Reduce) and body.init for body in bodies):
+            raise UnsupportedError("TVM's schedules drop a reduction's init=: add it afterwards")
         # The plain translation gives the types, the rules about sizes, and the work.
         with building(Graph()) as plain:
             stand_ins = {key: Value(*x.type) for key, x in tracer.values.items()}
@@ -110,18 +109,20 @@ class CustomOp:
 
         tensors = list(tracer.placeholders)
         for x in expressions.outputs:  # Each parameter needs memory of its own.
-            is_taken = key_of(x) in map(key_of, tensors)
-            tensors.append(te.compute(x.shape, x.__call__, "copy") if is_taken else x)
+            tensors.append(_copy(x) if key_of(x) in map(key_of, tensors) else x)
         try:
             function = te.create_prim_func(tensors)
         except Exception as error:
             raise UnsupportedError(f"TVM cannot schedule it: {str(error)[-1000:]}") from error
-        sizes = {key: argument(k).size for k, key in enumerate(tracer.sizes)}
-        loops = UserLoops(function, schedule, sizes)
+        loops = UserLoops(function, schedule, list(tracer.variables.values()))
         shapes, dtypes = zip(*types, strict=True)
-        arguments = tuple(tracer.sizes.values())
+        arguments = tuple(tracer.variables)
         op = Scheduled(self.name, loops.digest, shapes, dtypes, arguments, work, is_regular, loops)
         return list(op.results(emit(op, list(tracer.values.values()))[0]))
+
+
+def _copy(x: Any) -> Any:
+    return te.compute(x.shape, lambda *index: x(*index), "copy")
 
 
 class _Tracer:
@@ -131,16 +132,17 @@ class _Tracer:
         self.placeholders: list[Any] = []
         self.values: dict[Any, Value] = {}  # By key.
         self.sizes: dict[Any, Size] = {}
-        self._variables: dict[Expr, Any] = {}
+        self.variables: dict[Expr, Any] = {}
 
     def wrap(self, thing: Any, name: str) -> Any:
         if isinstance(thing, list | tuple):
             return [self.wrap(x, f"{name}{k}") for k, x in enumerate(thing)]
         if isinstance(thing, Expr):
-            if thing not in self._variables:
-                self._variables[thing] = te.var(f"n{len(self._variables)}")
-                self.sizes[key_of(self._variables[thing])] = thing
-            return self._variables[thing]
+            if thing not in self.variables:
+                # TVM would bound a temporary whose extent is an int32 by 2^31.
+                self.variables[thing] = te.var(f"n{len(self.variables)}", "int64")
+                self.sizes[key_of(self.variables[thing])] = thing
+            return self.variables[thing]
         if not isinstance(thing, Value):
             return thing
         self.placeholders.append(te.placeholder(self.wrap(thing.shape, ""), thing.dtype, name))

@@ -10,7 +10,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from ...errors import ModelError, RouladeError, UnsupportedError
-from ...ir import Size
+from ...ops.custom import argument
 from ...ops.formulas import Tree
 from .computes import check_depth
 from .parsing import Parser, dtype_of, key_of
@@ -78,13 +78,16 @@ class Sampling(s_tir.Schedule):
 
 
 class UserLoops:
-    """A schedule for one function, whose parameters are the operands and then the results."""
+    """A schedule for one function, whose parameters are the operands and then the results.
 
-    def __init__(self, function: Any, schedule: Callable[[Any], Any], sizes: dict[Any, Size]):
+    `sizes` are the function's free variables.
+    """
+
+    def __init__(self, function: Any, schedule: Callable[[Any], Any], sizes: Sequence[Any]):
         self._function, self._schedule, self._sizes = function, schedule, sizes
         self._known: dict[frozenset[tuple[str, int]], bool] = {}
         options, usual, chance = dict[str, set[int]](), dict[str, int](), random.Random(0)
-        traces, working, errors = [], [], list[RouladeError]()
+        traces, working, errors = [], list[dict[str, int]](), list[RouladeError]()
         for run in range(_EXPLORATIONS):
             taken: dict[str, int] = {}
 
@@ -150,7 +153,7 @@ class UserLoops:
             function = tvm.transform.Sequential(passes)(schedule.mod)["main"]
         except Exception as error:
             raise _failure(error) from error
-        parser = Parser(self._sizes)
+        parser = Parser({key_of(x): argument(k).size for k, x in enumerate(self._sizes)})
         for parameter in function.params:
             parser.place(parameter)
         tree = _statement(parser, [function.body], 0)
@@ -176,8 +179,6 @@ def _statement(parser: Parser, statements: Sequence[Any], depth: int) -> Tree:
             found.append(_statement(parser, list(statement.seq), depth))
         elif isinstance(statement, tirx.For):
             kind = tirx.ForKind(statement.kind).name
-            if kind == "THREAD_BINDING":
-                raise UnsupportedError("its schedule binds a loop to threads, which a CPU lacks")
             parser.bind_index(statement.loop_var, depth, statement.min)
             extent = parser.tree(statement.extent)
             found.append(("for", "", kind, extent, _statement(parser, [statement.body], depth + 1)))
@@ -188,7 +189,9 @@ def _statement(parser: Parser, statements: Sequence[Any], depth: int) -> Tree:
         elif isinstance(statement, tirx.BufferStore):
             target = parser.tree(tirx.BufferLoad(statement.buffer, list(statement.indices)))
             found.append(("store", "", target, parser.tree(statement.value)))
-        elif isinstance(statement, tirx.AttrStmt):  # Hints, such as pragmas.
+        elif isinstance(statement, tirx.AttrStmt):  # A hint, such as a pragma.
+            if "thread" in statement.attr_key:
+                raise UnsupportedError("its schedule binds a loop to the threads of a GPU")
             found.append(_statement(parser, [statement.body], depth))
         elif isinstance(statement, tirx.Evaluate):
             parser.tree(statement.value)  # Refuses a call that has an effect.

@@ -12,7 +12,7 @@ from ...ir import Expr, Graph, Program, Size, Symbol, Value, building, originati
 from ...ir import sizes as sz
 from ...runtime.inputs import as_array
 from ...runtime.signature import Signature, Tree
-from ..source import Call, guess_size
+from ..source import Call, check_names, guess_size
 from .parsing import Parser, dtype_of, key_of
 from .tensors import Expressions, describe, variables_in
 
@@ -109,16 +109,16 @@ class TeSource:
         }
 
     def _typical(self, symbols: list[Symbol], examples: dict[Value, Any]) -> dict[Symbol, int]:
-        names = [symbol.name for symbol in symbols]
-        if unknown := sorted(self.sizes.keys() - set(names)):
-            raise InputError(f"sizes= names {unknown}, but the model's sizes are {names}")
+        check_names("sizes", self.sizes, "sizes", [symbol.name for symbol in symbols])
         found: dict[Symbol, int] = {}
         for name, (x, array) in zip(self.names, examples.items(), strict=False):
             for extent, actual in zip(x.shape, array.shape, strict=False):
                 for symbol in sz.symbols(extent):
                     offset = sz.evaluate(extent, {symbol: 0})
                     scale = sz.evaluate(extent, {symbol: 1}) - offset
-                    found.setdefault(symbol, max(symbol.interval[0], (actual - offset) // scale))
+                    found.setdefault(
+                        symbol, max(int(symbol.interval[0]), (actual - offset) // scale)
+                    )
             if x.rank != array.ndim or tuple(sz.evaluate(n, found) for n in x.shape) != array.shape:
                 got = list(array.shape)
                 raise InputError(f"input {name!r} must have the shape {list(x.shape)}, got {got}")

@@ -1,5 +1,6 @@
 """Walks the operations behind some tensors, and emits each. A `te.scan` becomes a `Loop`."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 from tvm import te, tirx
 
 from ... import ops
-from ...errors import ModelError, UnsupportedError
+from ...errors import ModelError, UnsupportedError, within
 from ...ir import Shape, Size, Value, originating
 from ...ir import sizes as sz
 from ...ir.indexing import is_axis
@@ -17,6 +18,7 @@ from .computes import Box, Irregular, compute
 from .parsing import Parser, children, combine, key_of, literal, postorder
 
 _READERS_SHOWN = 3
+_STEPS = 4  # A tensor with this many readers is taken to be the weight of an unrolled loop.
 _TREES = {"+": "add", "*": "mul", "//": "floordiv", "%": "floormod"}
 
 
@@ -116,7 +118,7 @@ class Expressions:
         return f"{op.name!r} of ({', '.join(names)})"
 
     def emit(self, values: dict[Any, Value], sizes: dict[Any, Size], named: bool) -> list[Value]:
-        """`values` and `sizes` are by key. With `named`, nodes take their origin from TE's names."""
+        """`values` and `sizes` are by key. With `named`, TE's names are the nodes' origins."""
         emitter = _Emitter(self, values, sizes, named)
         unknown = [op for op in self.operations if isinstance(op, te.ExternOp)]
         if unknown:
@@ -133,14 +135,13 @@ class _Emitter:
         self, graph: Expressions, values: dict[Any, Value], sizes: dict[Any, Size], named: bool
     ) -> None:
         self.graph, self.values, self.sizes, self.named = graph, values, sizes, named
+        self.readers = Counter(key_of(x) for reads in graph.reads.values() for x in reads)
 
     @contextmanager
     def blaming(self, op: Any) -> Iterator[None]:
         try:
-            with originating(op.name) if self.named else nullcontext():
+            with within(repr(op.name)), originating(op.name) if self.named else nullcontext():
                 yield
-        except (ModelError, UnsupportedError) as error:
-            raise type(error)(f"{op.name!r}: {error}") from None
         except RecursionError:
             raise UnsupportedError(f"{op.name!r}: its expression nests too deep") from None
 
@@ -161,7 +162,9 @@ class _Emitter:
         parser = Parser(self.sizes)
         tree = parser.body(x.op, int(x.value_index))
         operands = [self.values[key_of(operand)] for operand in parser.operands]
-        return compute(self.shape(x), tree, operands, [repr(y.name) for y in parser.operands])
+        names = [repr(y.name) for y in parser.operands]
+        repeated = any(self.readers[key_of(y)] >= _STEPS for y in parser.operands)
+        return compute(self.shape(x), tree, operands, names, repeated)
 
 
 class _Scan:
@@ -196,7 +199,7 @@ class _Scan:
             for x, shape, tree, keys, names in steps:
                 operands = [values[k] if k in values else self.outer.values[k] for k in keys]
                 with self.outer.blaming(x.op):
-                    values[key_of(x), 0] = compute(shape, tree, operands, names)
+                    values[key_of(x), 0] = compute(shape, tree, operands, names, repeated=True)
             new = [values[key_of(x), 0] for x in self.op.update]
             after = [new[self.states[k]] if lag == 1 else values[k, lag - 1] for k, lag in rows]
             return after, [ops.select(x, 0, 0) for x in new]
