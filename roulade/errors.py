@@ -1,7 +1,8 @@
 """Every error that a user can cause."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Self
 
@@ -41,6 +42,15 @@ class UnsupportedError(RouladeError):
 
 class InputError(RouladeError):
     """An argument, or its shape or dtype, is wrong."""
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    """Says where in the model the errors that are raised in this context come from."""
+    try:
+        yield
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"{place}: {error}") from error.__cause__
 
 
 def some(places: Sequence[str]) -> str:

@@ -27,7 +27,8 @@ def test_a_folder_imports_only_from_those_before_it():
         own = path.relative_to(ROOT / "roulade").with_suffix("").parts
         for first, *rest in imports(path):
             if first == "roulade":
-                assert ORDER.index(rest[0]) <= ORDER.index(own[0]), f"{path} imports {rest}"
+                folder = rest[0] if rest else "__init__"
+                assert ORDER.index(folder) <= ORDER.index(own[0]), f"{path} imports {rest}"
             elif first in ("torch", "onnx"):
                 allowed = [("frontend", first), *USERS[first]]
                 assert own[:1] in allowed or own[:2] in allowed, f"{path} imports {first}"

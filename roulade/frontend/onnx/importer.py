@@ -20,7 +20,7 @@ from onnx import (
 )
 
 from ... import ops
-from ...errors import ModelError, UnsupportedError
+from ...errors import ModelError, UnsupportedError, within
 from ...ir import Value, originating
 from ..te.custom import CustomOp
 from . import custom, knowledge
@@ -187,10 +187,8 @@ class Scope:
 def _blaming(label: str) -> Iterator[None]:
     """Says that the nodes emitted and the errors raised within this context come from `label`."""
     try:
-        with originating(label):
+        with originating(label), within(label):
             yield
-    except (ModelError, UnsupportedError) as error:
-        raise type(error)(f"{label}: {error}") from error.__cause__
     except _SYMPTOMS as error:
         raise ModelError(f"{label}: its inputs and attributes do not fit ({error})") from error
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import GraphProto, TensorShapeProto, ValueInfoProto
 
-from ...errors import InputError, ModelError, UnsupportedError
+from ...errors import InputError, ModelError, UnsupportedError, within
 from ..source import Call, check_names
 from .tensors import dtype_of
 
@@ -137,10 +137,8 @@ def _declared(entry: ValueInfoProto, has_default: bool) -> Input:
         kind = kind.removesuffix("_type")
         raise UnsupportedError(f"the input {name!r} is of the kind {kind}, and not a tensor")
     declared = entry.type.tensor_type
-    try:
+    with within(f"the input {name!r}"):
         dtype = dtype_of(declared.elem_type)
-    except (ModelError, UnsupportedError) as error:
-        raise type(error)(f"the input {name!r}: {error}") from None
 
     def dim(axis: int, proto: TensorShapeProto.Dimension) -> int | str:
         if proto.HasField("dim_value") and proto.dim_value >= 0:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_origin
 
-from ...errors import ModelError, UnsupportedError
+from ...errors import ModelError, UnsupportedError, within
 from ...ir import Size, Value
 from .knowledge import array_of, integers_of, shape_of
 
@@ -120,7 +120,5 @@ def _read(parameter: inspect.Parameter, item: Item) -> Any:
         return parameter.default
     choices = parameter.annotation, *get_args(parameter.annotation)
     readers = [get_args(choice)[1] for choice in choices if get_origin(choice) is Annotated]
-    try:
+    with within(f"its input {parameter.name!r}"):
         return (readers[0] if readers else tensor)(item)
-    except (ModelError, UnsupportedError) as error:
-        raise type(error)(f"its input {parameter.name!r}: {error}") from error

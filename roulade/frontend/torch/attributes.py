@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ...errors import RouladeError, UnsupportedError
+from ...errors import UnsupportedError, within
 from .nodes import user_path
 from .sparse import dense
 
@@ -46,10 +46,8 @@ def make_plain(root: nn.Module) -> None:
                     and not is_lazy(x)
                     and (x.layout != torch.strided or x.is_inference())
                 ):
-                    try:
+                    with within(repr(user_path(f"{path}.{name}"))):
                         plain = torch.from_numpy(dense(x))
-                    except RouladeError as error:
-                        raise type(error)(f"{user_path(f'{path}.{name}')!r}: {error}") from None
                     table[name] = (
                         nn.Parameter(plain, False) if isinstance(x, nn.Parameter) else plain
                     )

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from ... import ops
-from ...errors import ModelError, UnsupportedError
+from ...errors import ModelError, UnsupportedError, within
 from ...ir import Shape, Value, originating
 from .dtypes import Complex, name_of
 from .nodes import describe, live_nodes, module_path
@@ -38,11 +38,8 @@ def interpret(module: GraphModule, *inputs: Any) -> list[Any]:
         elif node.op == "call_function":
             converter = converter_of(node)
             assert converter, "an operator with no converter was not refused"
-            with originating(module_path(node) or node.name):
-                try:
-                    values[node] = _checked(converter(node, read), node.meta.get("val"))
-                except (ModelError, UnsupportedError) as error:
-                    raise type(error)(f"{describe(node)}: {error}") from None
+            with originating(module_path(node) or node.name), within(describe(node)):
+                values[node] = _checked(converter(node, read), node.meta.get("val"))
     results = read(output.args[0])
     return list(results) if isinstance(results, list | tuple) else [results]
 
