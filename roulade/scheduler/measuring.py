@@ -20,7 +20,7 @@ _LONG_RUN = 0.05  # Seconds. Runs this long average out noise by themselves.
 _HOPELESS = 3  # Times the holder's latency.
 _FIRST_RUN_SECONDS = 0.005  # What page faults and waking threads may add to a first run.
 _OWN_CORES = 0.8  # The least share of their time, on a machine that counts as idle.
-_LOAD_SECONDS = 20.0
+_LOAD_SECONDS = 60.0  # An OpenCL driver compiles a kernel as it is loaded.
 _HANG_SECONDS, _HANG_FACTOR = 1.0, 10
 
 

@@ -9,6 +9,7 @@ import torch
 from devices import every_kind, every_kind_of_input, need
 from graphs import T, any_knobs, close, compiled, normal, program_of
 from torch import nn
+from tvm import te
 
 import roulade
 from roulade import ops, pipeline
@@ -156,3 +157,17 @@ def test_the_manual_s_code_runs(tmp_path, monkeypatch):
     page, names = (Path(__file__).parents[2] / "docs/gpu.md").read_text(), {}
     exec(page.split("```python\n")[1].split("```")[0], names)
     torch.testing.assert_close(names["y"], names["lstm"](names["x"])[0], rtol=1e-4, atol=1e-4)
+
+
+def test_tensor_expressions_take_scalars_and_loops_of_any_length(target):
+    values, starts = te.placeholder((6,)), te.placeholder((4,), "int32")
+    rate = te.var("rate", "float32")
+
+    def row(i):
+        k = te.reduce_axis((starts[i], starts[i + 1]))
+        return te.sum(values[k] * rate, axis=k)
+
+    x, offsets = normal(6), np.array([0, 2, 2, 6], "int32")
+    model = roulade.from_te([values, starts, rate], [te.compute((3,), row)])
+    (result,) = roulade.compile(model, (x, offsets, 0.5), target=target)(x, offsets, 3.0)
+    close(result, np.array([3 * part.sum() for part in np.split(x, [2, 2])]))
