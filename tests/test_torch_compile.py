@@ -10,8 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
+from roulade import InputError
 from roulade.dynamo import pieces
 
 
@@ -192,6 +194,24 @@ def test_gradients_are_kept(reports):
     assert len(reports()) == 1
 
 
+def test_tangents_are_kept():
+    fast, x = compiled(torch.sin), torch.randn(3)
+    fast(x)
+    with forward_ad.dual_level(), pytest.warns(UserWarning, match="forward-mode"):
+        y = fast(forward_ad.make_dual(x, torch.ones(3)))
+        assert_close(forward_ad.unpack_dual(y).tangent, x.cos())
+
+
+def test_a_tensor_that_dynamo_freezes_is_never_stale():
+    weight, x = torch.ones(3), torch.ones(3)
+    torch._dynamo.mark_static_address(weight, guard=True)
+    fast = compiled(lambda x: x * weight)
+    with pytest.warns(UserWarning, match="froze"):
+        fast(x)
+    weight += 1
+    assert fast(x).tolist() == [2, 2, 2]
+
+
 def test_a_frozen_part_is_compiled_while_the_rest_trains(reports):
     model = Tagger()
     model.rnn.requires_grad_(False)
@@ -233,5 +253,7 @@ def test_autocast_stays_eager():
 def test_options(reports):
     compiled(torch.sin, options={"executor": "vm"})(torch.ones(3))
     assert reports()[0].executor == "vm"
+    with pytest.raises(InputError, match="threads"):
+        compiled(torch.tanh, options={"threads": 0})(torch.ones(3))
     with pytest.raises(Exception, match=r"options has \['thread'\]"):
         compiled(torch.cos, options={"thread": 1})(torch.ones(3))

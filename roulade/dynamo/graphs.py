@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 from torch._guards import CompileContext
+from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 
 from ..errors import InputError, RouladeError
@@ -59,6 +60,8 @@ class _Graph:
         self.lock = threading.Lock()
 
     def run(self, *args: Any) -> Any:
+        if forward_ad._current_level >= 0:  # Dynamo does not guard on this.
+            return self._eager(self.module, "under forward-mode differentiation")(*args)
         if self.forward is None:
             with self.lock:
                 self.forward = self.forward or self._divide(self.module, args)

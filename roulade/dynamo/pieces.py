@@ -126,7 +126,7 @@ class Piece:
             inputs = [k for k, x in enumerate(args) if isinstance(x, Tensor) and k not in weights]
             try:
                 model = self._compile(args, weights, inputs)
-            except (ModelError, RouladeError, UnsupportedError) as error:
+            except (ModelError, UnsupportedError) as error:
                 self.instead = self.retry(args, error)
                 return None
             log.info("compiled a graph\n%s", model.report)

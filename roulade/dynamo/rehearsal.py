@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
+from ..errors import UnsupportedError
 from .recurrent import whole_layers
 
 GRADIENTS = "all that needs gradients (for inference, call the model under torch.no_grad())"
@@ -37,6 +38,8 @@ class Rehearsal(Interpreter):
         return list(map(_storage, tensors_in(self.env[node])))
 
     def run_node(self, n: Node) -> Any:
+        if n.op == "get_attr" and isinstance(self.fetch_attr(str(n.target)), Tensor):
+            raise UnsupportedError(f"Dynamo froze {n.target!r}, whose changes would be missed")
         operands = tensors_in([self.env[x] for x in n.all_input_nodes])
         if not operands and not tensors_in(n.meta.get("example_value")):
             return super().run_node(n)  # A size, or a change of mode.
