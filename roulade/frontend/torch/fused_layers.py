@@ -39,7 +39,7 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     up, down, (mask, mask_type) = rest[11:13], rest[13:15], (*rest[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        arguments = x, x, x, width, heads, *rest[:4], mask, False, False, mask_type
+        arguments: Any = x, x, x, width, heads, *rest[:4], mask, False, False, mask_type
         return attention(*arguments)[0]
 
     def feed(x: Tensor) -> Tensor:
