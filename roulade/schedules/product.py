@@ -6,7 +6,8 @@ unit of work is a panel times a `block` of rows: it is summed `rows` at a time i
 terms at a time, into a tile on the stack, and the maps then read the tile.
 
 A panel may be stored as several `streams`, since a core reads faster from a few places than from
-one. The next panel, and the maps' operands, may be fetched while the sum runs.
+one. The next weights, and the maps' operands, may be fetched while the sum runs. With `balance`,
+threads share the units out as they go.
 
 Columns that do not fill a vector are not padded: the last vector moves back to end at the end.
 """
@@ -28,6 +29,7 @@ from .template import Knobs, Template
 from .tiles import Tiles
 
 STACK_BYTES = 3 << 18  # The most stack that any form of a product takes.
+_WORTH_BALANCE = 2e5  # Operations in a unit, beside which an atomic addition is nothing.
 _TILE_BYTES = 1 << 17  # The most that a dense one does.
 CACHE_BYTES = 1 << 19  # What a core may expect to find again in its own cache.
 
@@ -117,15 +119,21 @@ class Product(Template):
         )
         # The smaller operand is the one to read again and again.
         knobs["rows_first"] = int(m > n * self.task.parts)
-        fitting = CACHE_BYTES // 4 // max(1, k * knobs["rows"] * self.itemsize)
-        knobs = best({"block": b} for b in space["block"][::-1] if b <= max(1, min(fitting, 16)))
+        reused, most = m >= 2 * knobs["rows"], 16
+        if reused and 2 * self.features(knobs)["panel_bytes"] >= CACHE_BYTES:
+            # It would be gone from the cache before the next rows came, so they take it in parts.
+            knobs["depth"], most = max(n for n in space["depth"] if n <= 256), 32
+        fitting = CACHE_BYTES // 4 // max(1, (knobs["depth"] or k) * knobs["rows"] * self.itemsize)
+        knobs = best({"block": b} for b in space["block"][::-1] if b <= max(1, min(fitting, most)))
+        unit_flops = self.task.flops / self.features(knobs)["units"]
+        knobs["balance"] = int(reused and knobs["threads"] > 1 and unit_flops >= _WORTH_BALANCE)
         knobs["fetch_maps"] = 1
         weight_bytes = self.task.typical(self.node.inputs[1].nbytes)
         if self.task.packed is None or (
             self.task.looped and weight_bytes <= CACHE_BYTES * knobs["threads"]
         ):
             return knobs
-        if m < 2 * knobs["rows"]:  # Each weight is used once or so: all depends on reading them.
+        if not reused:  # Each weight is used once or so: all depends on reading them.
             return best({"streams": streams} for streams in (4, 3, 2, 1))
         return knobs | {"fetch_weights": int(not knobs["rows_first"] or weight_bytes > CACHE_BYTES)}
 
@@ -151,8 +159,8 @@ class Product(Template):
     def term_cycles(rows: int, vectors: int) -> float:
         """For one term of a sum: multiplying, loading, or waiting for the term before."""
         spilled = 0.5 * max(0, rows - 10)  # Addresses of rows that no register is left for.
-        bound = max(rows * vectors / 2, (rows + vectors) / 2 + spilled, 2.0 * vectors, 4)
-        return bound + 0.1 * (rows + 2 * vectors) + 0.25 if rows else 0
+        bound = max(rows * vectors / 2, (rows + vectors) / 2, 2.5 * vectors, 4)
+        return bound + spilled + 0.1 * (rows + 2 * vectors) + 0.25 if rows else 0
 
     def layout(self, knobs: Knobs) -> tuple[int, ...]:
         return (

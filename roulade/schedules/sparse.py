@@ -24,7 +24,7 @@ from .sparse_tiles import SparseTiles
 from .template import Knobs
 
 _NEAREST_BYTES = 3 << 13  # What the copied terms may take of the first-level cache.
-_WORTH_BLOCKS = 8  # The fewest steps in a block of terms that pay for loading the sums again.
+_WORTH_BLOCKS = 16  # The fewest steps in a block of terms that pay for loading the sums again.
 
 
 class Sparse(Product):
@@ -84,7 +84,8 @@ class Sparse(Product):
 
     def rivals(self) -> list[Knobs]:
         ranked = sorted(self._formats, key=self._cost)
-        return [knobs for knobs in ranked if self._cost(knobs) < 3 * self._cost(ranked[0])][:4]
+        near = [knobs for knobs in ranked if self._cost(knobs) < 3 * self._cost(ranked[0])]
+        return [*near[:4], *(knobs | {"depth": 0} for knobs in near[:2])]
 
     @cached_property
     def _formats(self) -> list[Knobs]:
@@ -108,6 +109,7 @@ class Sparse(Product):
             else max(width, min(self.lanes, 8 // 2 ** (rows - 1).bit_length())),
             "vectors": min(space["vectors"][-1], 2 if m > self.lanes else 1),
             "fetch_maps": int(m > self.lanes),
+            "balance": int(m > self.lanes and threads > 1),
         }
         near = _NEAREST_BYTES // (self.height(knobs) * self.itemsize)
         near = max(near, math.ceil(_WORTH_BLOCKS / max(1e-6, self._stored(width, width))))
@@ -129,7 +131,7 @@ class Sparse(Product):
             return max(reading, m * stored / (2 * self.lanes))
         rows, units = knobs["rows"], -(-m // self.height(knobs))
         loads = (1 + rows) / width + (1 if self.row_lanes > 1 else 1 / knobs["together"])
-        summing = 0.65 * stored * max(loads, rows if self.row_lanes > 1 else 0)
+        summing = stored * (0.8 * max(loads, rows) if self.row_lanes > 1 else loads)
         return max(reading, units * summing) + 0.7 * m * (k + n)
 
     @cached_property

@@ -76,7 +76,7 @@ class Tiles(Panels):
                 for step in range(unroll):
                     term = start + code.name(terms[0] + j * unroll + step, 0, shape.run - 1)
                     if self.knobs["fetch_weights"]:
-                        self._fetch_weights(unit, first, term)
+                        self._fetch_weights(unit, first, term, (start + terms[0], terms[1]))
                     weights = [partial(self._weights, unit, term, v) for v in range(self.vectors)]
                     a, depth = shape.node.inputs[0], unflatten(term, shape.depth_shape)
                     factors = [partial(code.read, a, index + depth) for index in indices]
@@ -100,14 +100,17 @@ class Tiles(Panels):
         """Where a panel starts."""
         return (unit.batch * self.panels + unit.panel + panels_on) * self.shape.k * self.width
 
-    def _fetch_weights(self, unit: Unit, first: Size, term: Size) -> None:
-        """Fetches the next panel, at a pace that spreads it over all the work on this one."""
+    def _fetch_weights(self, unit: Unit, first: Size, term: Size, terms: Span) -> None:
+        """Fetches the next terms, or panel, at a pace that spreads it over all the work on these."""
         shape, code, rows = self.shape, self.code, self.knobs["rows"]
         together, row = shape.task.typical(shape.m), unit.first + first
-        if self.knobs["rows_first"]:
+        if self.knobs["rows_first"] or self.knobs["depth"]:
             together, row = min(together, self.block), row % self.block
+        begin, count = terms if self.knobs["depth"] else (0, shape.k)
         groups = max(1, together // rows)
-        step, done = -(-self.width // groups), minimum(row // rows, groups - 1) * shape.k + term
-        start = self._packed(unit, 1 - 2 * self.backwards) + done * step
+        step = -(-self.width // groups)
+        done = minimum(row // rows, groups - 1) * count + term - begin
+        back = 2 * self.backwards * ((begin + count) // shape.k)
+        start = self._packed(unit, -back) + (begin + count) * self.width + done * step
         for offset in range(0, step, LINE // shape.weight_size):
             code.prefetch(code.memory[shape.node.inputs[1]], start + offset)

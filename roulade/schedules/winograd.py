@@ -27,7 +27,7 @@ from .winograd_tiles import WinogradTiles
 # For a side of 4 these round about twice as much as a plain sum. The usual ones, 1 and 2, round
 # seven times as much.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
-_COLD_BYTES = 4  # A cycle, for a core that reads weights from memory.
+_COLD_BYTES = 6  # A cycle, for a core that reads weights from memory.
 _WARM_BYTES = 16
 
 
@@ -48,6 +48,10 @@ def transforms(side: int) -> Transforms:
     scale = np.array([*(np.prod(x - points[points != x]) for x in points), 1])[:, None]
     patch = np.round(np.linalg.inv(evaluation(side + 2)).T * scale, 12)
     return Transforms(patch, evaluation(3) / scale, evaluation(side).T)
+
+
+def _overlapped(a: float, b: float) -> float:
+    return max(a, b) + 0.3 * min(a, b)
 
 
 class Winograd(Product):
@@ -114,12 +118,13 @@ class Winograd(Product):
         """A good schedule for each side that has one."""
         space, plain = self.space(), super().guess()
         start = {name: values[0] for name, values in space.items()}
-        start |= {"threads": plain["threads"], "fetch_weights": 1, "fetch_maps": 1}
+        start |= {"threads": plain["threads"], "balance": plain["balance"]}
+        start |= {"fetch_weights": 1, "fetch_maps": 1}
         forms = [plain]
         for side in _POINTS:
             options = (
                 start | {"winograd": side, "rows": r, "vectors": v, "block": b, "pieces": n}
-                for v in space["vectors"][:4]
+                for v in space["vectors"][3::-1]
                 for r in space["rows"][:12]
                 for b in space["block"]
                 for n in {1, plain["threads"]}
@@ -134,7 +139,8 @@ class Winograd(Product):
     def _cost(self, knobs: Knobs) -> float:
         """Rough cycles for the slowest thread."""
         if not knobs["winograd"]:
-            return super().features(knobs)["cycles"]
+            reading = self.task.typical(self.node.inputs[1].nbytes) / knobs["threads"] / _COLD_BYTES
+            return _overlapped(super().features(knobs)["cycles"], reading)
         rows, vectors = knobs["rows"], knobs["vectors"] * self.task.parts
         planes, channels = (knobs["winograd"] + 2) ** 2, self.task.typical(self.depth_shape[-1])
         groups = -(-self._squares(knobs) // rows)
@@ -145,7 +151,7 @@ class Winograd(Product):
         turning = groups * rows * planes * 7 * (channels / self.lanes + panels * vectors)
         nbytes = panels * planes * channels * vectors * self.lanes * self.itemsize
         reading = nbytes / _COLD_BYTES + (turns - 1) * nbytes / _WARM_BYTES
-        return turning + max(summing, reading) + 0.3 * min(summing, reading)
+        return turning + _overlapped(summing, reading)
 
     def features(self, knobs: Knobs) -> dict[str, float]:
         return super().features(knobs) | {"cycles": self._cost(knobs)}

@@ -71,7 +71,7 @@ int roulade_run_frame(frame *f, const int64_t *arguments, int threads, double *p
   for (int k = 0; k < TENSORS; k++) f->tensor[k] = (char *)(intptr_t)arguments[GIVEN_SIZES + k];
   f->profile = profile;
   if (PLANNED && !f->measured && !(f->measured = plan(f))) return f->fault.code;
-  roulade_with_team(threads, &f->fault, PLANNED ? (int (*)(void *))execute : driver, f);
+  roulade_with_team_if_free(threads, &f->fault, PLANNED ? (int (*)(void *))execute : driver, f);
   settle(f);
   return f->fault.code;
 }

@@ -8,6 +8,7 @@
 #include "runtime.h"
 
 #include <dlfcn.h>
+#include <math.h>
 #include <omp.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -22,6 +23,7 @@ typedef struct {
 typedef int (*slice_function)(int slice, launch_env *env, void *closure);
 
 enum { IDLE, POSTED, RUNNING, DISMISSED };
+enum { SPINS = 2000 };
 
 /* Two cache lines each, since the hardware fetches them in pairs. */
 typedef struct {
@@ -33,6 +35,7 @@ typedef struct {
 static __thread mailbox *team;
 static __thread int team_size;
 static __thread roulade_fault *current_fault;
+static __thread double worked, stalled; /* Seconds in the last region, and of them in long waits. */
 
 /* OpenMP's threads outlive a call, so their code must outlive the library that brought it. */
 static __attribute__((constructor)) void keep_openmp_loaded(void) {
@@ -43,7 +46,7 @@ static __attribute__((constructor)) void keep_openmp_loaded(void) {
 
 /* Spins at first, then lets other threads run, then sleeps. */
 static void wait_a_little(int *waits, int may_sleep) {
-  if (*waits < 2000) {
+  if (*waits < SPINS) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -93,11 +96,14 @@ static int launch(slice_function function, void *closure, int requested) {
       atomic_store_explicit(&boxes[k].state, IDLE, memory_order_relaxed);
     }
   }
+  double since = 0;
   for (int k = 1, waits = 0; k < env.slices; k++) {
     while (atomic_load_explicit(&boxes[k].state, memory_order_acquire) != IDLE) {
+      if (waits == SPINS) since = roulade_seconds();
       wait_a_little(&waits, 0);
     }
   }
+  if (since) stalled += roulade_seconds() - since;
   return 0;
 }
 
@@ -119,13 +125,29 @@ int roulade_with_team(int threads, roulade_fault *fault, int (*work)(void *), vo
     if (member == 0) {
       team = boxes;
       team_size = members;
+      stalled = 0, worked = -roulade_seconds();
       result = work(argument);
+      worked += roulade_seconds();
       team = NULL;
       for (int k = 1; k < members; k++) atomic_store(&boxes[k].state, DISMISSED);
     } else {
       serve(&boxes[member], member, members);
     }
   }
+  return result;
+}
+
+/* A region ends only once every member has had a core, which on a busy machine takes many times as
+ * long as a small model. So a caller earns credit by working with its team, and spends it on waiting
+ * for it. In debt, it works alone until that is a small share of its time. */
+int roulade_with_team_if_free(int threads, roulade_fault *fault, int (*work)(void *), void *argument) {
+  static __thread double credit = 0.005, alone_until;
+  double start = threads > 1 ? roulade_seconds() : 0;
+  if (threads <= 1 || start < alone_until) return roulade_with_team(1, fault, work, argument);
+  int result = roulade_with_team(threads, fault, work, argument);
+  double end = roulade_seconds(), busy = worked - stalled;
+  credit = fmin(credit + busy * (threads - 1) - (end - start - busy), 0.05);
+  if (credit < 0) alone_until = end + fmin(-20 * credit, 0.5), credit = 0;
   return result;
 }
 

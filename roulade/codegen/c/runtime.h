@@ -11,6 +11,8 @@ typedef struct {
 /* Runs work(argument) on this thread, with up to threads - 1 others standing by for its kernels.
  * Kernels report to `fault`. Returns what `work` returns. */
 int roulade_with_team(int threads, roulade_fault *fault, int (*work)(void *), void *argument);
+/* The same, but with fewer threads while other programs keep the cores from them. */
+int roulade_with_team_if_free(int threads, roulade_fault *, int (*work)(void *), void *argument);
 
 /* Records the call's first fault. Returns 0. */
 int64_t roulade_fail(int64_t code, int64_t value, int64_t limit);
