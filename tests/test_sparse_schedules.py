@@ -64,10 +64,27 @@ def test_csr_keeps_nan_from_the_columns_that_skip_it(m):
     model = compiled(
         lambda x: ops.matmul(x, ops.constant(weight)),
         x,
-        knobs=lambda t: t.default() | {"sparse": 1},
+        knobs=lambda t: t.default() | {"sparse": 1, "window": 0},
     )
     with np.errstate(invalid="ignore"):
         close(model(x), np.where(weight != 0, x[:, :, None] * weight, 0).sum(1))
+
+
+@pytest.mark.parametrize(("k", "density", "depth"), [(32, 0.5, 0), (151, 0.1, 48), (300, 0.01, 0)])
+@pytest.mark.parametrize("widest", [False, True])
+def test_a_single_row_picks_from_windows(k, density, depth, widest):
+    weight, x = pruned(k, 3 * 21, density=density), normal(1, k)
+    weight[:, :16], weight[-1, 20] = 0, 1
+
+    def knobs(template):
+        if not (windows := template.space()["window"][1:]):
+            pytest.skip("this CPU has no instruction to pick by")
+        own = {"sparse": 1, "together": template.lanes, "window": windows[-widest], "depth": depth}
+        assert template.valid(chosen := template.default() | own)
+        return chosen
+
+    model = compiled(lambda x: gated(x, ops.constant(weight)), x, knobs=knobs)
+    close(model(x), gated_in_numpy(x, weight))
 
 
 def task_of(weight, m=200):

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from ..codegen import Target
 from ..ops.terms import Term
+
+# By lanes of float32, and by how many vectors they choose among.
+_PICKS = {
+    (8, 1): "x86.avx2.permps",
+    (16, 1): "x86.avx512.permvar.sf.512",
+    (16, 2): "x86.avx512.vpermi2var.ps.512",
+}
 
 
 def shuffled(terms: Sequence[Term], lanes: Sequence[int]) -> Term:
@@ -33,3 +41,15 @@ def transposed(vectors: list[Term], rows: int, lanes: int) -> list[Term]:
 def widened(term: Term, lanes: int) -> Term:
     """A term that is the same in all lanes, as a real vector."""
     return Term(term.scope, term.spread(lanes), term.dtype, lanes, term.nodes)
+
+
+def pick_widths(target: Target, dtype: str) -> list[int]:
+    """Among how many vectors `picked` can choose, in one instruction."""
+    lanes = target.lanes(dtype) if dtype == "float32" and "avx2" in target.features else 0
+    return [count for own, count in _PICKS if own == lanes]
+
+
+def picked(vectors: Sequence[Term], lanes: Term) -> Term:
+    """`shuffled`, by a vector of int32 that is known only at run time."""
+    first, *others = vectors
+    return first.intrinsic(_PICKS[first.lanes, len(vectors)], lanes, *others)

@@ -7,7 +7,8 @@ padded with a term that reads a row of zeros, so padding never touches the other
 
 A unit of work is `rows` vectors of rows times one of `pieces` shares of the panels. It copies
 `depth` terms of those rows to the stack, transposed, so that a term is whole vectors. A single row
-has its vectors along the columns instead, and gathers.
+has its vectors along the columns instead, and gathers its terms. With a `window` it picks them from
+so many vectors of neighbouring terms, which takes more steps but far fewer loads.
 """
 
 import math
@@ -20,6 +21,8 @@ import numpy as np
 from ..codegen import Builder
 from .panels import LINE
 from .product import CACHE_BYTES, STACK_BYTES, Product
+from .shuffles import pick_widths
+from .sparse_packing import Steps, chained, windowed
 from .sparse_tiles import SparseTiles
 from .template import Knobs
 
@@ -55,11 +58,12 @@ class Sparse(Product):
             "sparse": [0, *powers],
             "together": powers,
             "pieces": self.pieces,
+            "window": [0, *(pick_widths(self.target, self.dtype) if self.row_lanes == 1 else ())],
         }
 
     def unused(self, knobs: Knobs) -> tuple[str, ...]:
         dense = "block", "unroll", "rows_first", "streams", "fetch_weights"
-        return dense if knobs["sparse"] else ("together", "pieces")
+        return dense if knobs["sparse"] else ("together", "pieces", "window")
 
     def fits(self, knobs: Knobs) -> bool:
         if not knobs["sparse"]:
@@ -74,7 +78,8 @@ class Sparse(Product):
             and (rows - 1) * self.lanes < max(1, self.task.typical(self.m))
             and (self.row_lanes == 1 or registers <= self.target.registers)
             and knobs["pieces"] <= self.panels(knobs)
-            and depth >= self.lanes
+            and depth >= self.lanes * max(1, knobs["window"])
+            and (not knobs["window"] or (knobs["sparse"], knobs["together"]) == (1, self.lanes))
             and copied <= np.iinfo("uint16").max
             and (copied + sums) * self.itemsize <= STACK_BYTES
         )
@@ -92,7 +97,9 @@ class Sparse(Product):
         """A good schedule for each format that has one."""
         dense = super().guess()
         options = (self._guess_for(width, dense["threads"]) for width in self.space()["sparse"][1:])
-        return [dense, *filter(None, options)]
+        formats = [dense, *filter(None, options)]
+        windows = (k | {"window": n} for k in formats[1:2] for n in self.space()["window"][1:])
+        return [*formats, *filter(self.valid, windows)]
 
     def _guess_for(self, width: int, threads: int) -> Knobs | None:
         space, m = self.space(), max(1, self.task.typical(self.m))
@@ -126,11 +133,17 @@ class Sparse(Product):
         width = knobs["sparse"]
         stored = k * n * (self._stored(width, knobs["together"]) if width else 1)
         nbytes = stored * (self.weight_size + (2 / width if width else 0))
+        if width and knobs["window"]:
+            # However few its terms, a group's window has to move over most of them.
+            moving = 0.8 / (knobs["window"] * self.lanes)
+            stored = min(k * n, 1.1 * stored + moving * k * n)
+            nbytes = stored * (self.weight_size + 1)
         reading = nbytes / (24 if nbytes <= CACHE_BYTES * knobs["threads"] else 10)
         if not width:
             return max(reading, m * stored / (2 * self.lanes))
         rows, units = knobs["rows"], -(-m // self.height(knobs))
         loads = (1 + rows) / width + (1 if self.row_lanes > 1 else 1 / knobs["together"])
+        loads = 8 / self.lanes if knobs["window"] else loads
         summing = stored * (0.8 * max(loads, rows) if self.row_lanes > 1 else loads)
         return max(reading, units * summing) + 0.7 * m * (k + n)
 
@@ -165,7 +178,7 @@ class Sparse(Product):
         if not knobs["sparse"]:
             return super().layout(knobs)
         own = knobs["sparse"], knobs["together"], self.height(knobs), self.task.typical(self.run)
-        return *super().layout(knobs), *own, *self.blocks(knobs)
+        return *super().layout(knobs), *own, knobs["window"], *self.blocks(knobs)
 
     def pack(self, knobs: Knobs, weight: np.ndarray) -> Iterator[np.ndarray]:
         """A table of int64, the steps' terms as uint16 places in the copy, and their weights.
@@ -190,19 +203,12 @@ class Sparse(Product):
         table[:2] = table.nbytes // places.itemsize, before // weights.itemsize
         yield from (table, places.ravel(), gap, weights.ravel())
 
-    def _steps(self, knobs: Knobs, terms: np.ndarray, shift: int) -> tuple[np.ndarray, ...]:
-        """For [column, term] of a block: each group's steps, and their places and weights."""
-        width, height = knobs["sparse"], self.height(knobs)
-        chains, abreast = terms.reshape(len(terms) // width, width, -1), knobs["together"] // width
-        chain, term = np.nonzero((chains != 0).any(1))
-        counts = np.bincount(chain, minlength=len(chains))
-        lengths = counts.reshape(-1, abreast).max(1)
-        rank = np.arange(len(chain)) - (np.cumsum(counts) - counts)[chain]
-        at = (np.cumsum(lengths) - lengths)[chain // abreast] + rank, chain % abreast
-        places = np.full((lengths.sum(), abreast), self.blocks(knobs)[1] * height, "uint16")
-        weights = np.zeros((*places.shape, width), terms.dtype)
-        places[at], weights[at] = (term + shift) * height, chains[chain, :, term]
-        return lengths, places, weights
+    def _steps(self, knobs: Knobs, terms: np.ndarray, shift: int) -> Steps:
+        common = terms, shift, self.blocks(knobs)[1], knobs["together"]
+        if knobs["window"]:
+            return windowed(*common, knobs["window"] * self.lanes)
+        steps = chained(*common, knobs["sparse"])
+        return steps._replace(places=steps.places * self.height(knobs))
 
     def write(self, code: Builder, knobs: Knobs) -> None:
         if knobs["sparse"]:

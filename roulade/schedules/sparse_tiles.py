@@ -11,7 +11,7 @@ from ..ir.sizes import at_most, ceildiv, minimum, stride
 from ..ops.terms import Term
 from ..ops.views import position
 from .panels import Panels, Unit
-from .shuffles import shuffled, transposed, widened
+from .shuffles import picked, shuffled, transposed, widened
 
 if TYPE_CHECKING:
     from .sparse import Sparse
@@ -29,7 +29,8 @@ class SparseTiles(Panels):
         self.blocks = shape.k // shape.run * self.per_run
         self.full = at_most(self.height, shape.m)  # Then the last rows move back to fit.
         self.weights = self.code.memory[weight]
-        self.table, self.places = (self.code.retyped(self.weights, t) for t in ("int64", "uint16"))
+        types = "int64", "uint16", "uint8"
+        self.table, self.places, self.bytes = (self.code.retyped(self.weights, t) for t in types)
 
     def write(self) -> None:
         shape, code, height = self.shape, self.code, self.height
@@ -107,6 +108,7 @@ class SparseTiles(Panels):
         code, knobs, single = self.code, self.knobs, self.row_lanes == 1
         together, width, rows = knobs["together"], knobs["sparse"], knobs["rows"]
         lanes, groups = together if single else self.row_lanes, self.width // together
+        each = 1 + together // 2 if knobs["window"] else together // width  # Places in a step.
         places_at, weights_at = (self._number(self.table, k) for k in range(2))
         with code.loop(groups) as group:
             totals = self.totals(1 if single else together * rows, lanes)
@@ -116,14 +118,15 @@ class SparseTiles(Panels):
                     total.set(self.load(sums, place, lanes))
             begin, end = (self._number(self.table, panel * groups + group + k) for k in (2, 3))
             with code.loop(end - begin) as i:
-                chains = places_at + (begin + i) * (together // width)
-                terms = [self._number(self.places, chains + k) for k in range(together // width)]
+                places = places_at + (begin + i) * each
                 weights = weights_at + (begin + i) * together
                 if single:
-                    gather = partial(self._gathered, copy, terms)
+                    gather = partial(
+                        self._picked if knobs["window"] else self._gathered, copy, places
+                    )
                     self.add_outer(totals, [gather], self.loads(self.weights, [weights], lanes))
-                for chain, term in enumerate([] if single else terms):
-                    first = chain * width
+                for first in range(0, 0 if single else together, width):
+                    term = self._number(self.places, places + first // width)
                     factors = self.loads(
                         self.weights, (weights + first + k for k in range(width)), 1
                     )
@@ -132,10 +135,18 @@ class SparseTiles(Panels):
             for total, place in zip(totals, at, strict=True):
                 self.store(sums, place, total.get(), lanes)
 
-    def _gathered(self, copy: Memory, terms: list[Size]) -> Term:
+    def _gathered(self, copy: Memory, places: Size) -> Term:
         """For each column of a group, its chain's element of the single row."""
-        chains = [widened(self.load(copy, term, 1), self.knobs["sparse"]) for term in terms]
-        return shuffled(chains, range(self.knobs["together"]))
+        width, together = self.knobs["sparse"], self.knobs["together"]
+        terms = (self._number(self.places, places + k) for k in range(together // width))
+        chains = [widened(self.load(copy, term, 1), width) for term in terms]
+        return shuffled(chains, range(together))
+
+    def _picked(self, copy: Memory, places: Size) -> Term:
+        first = self._number(self.places, places)
+        window = [self.load(copy, first + k * self.lanes) for k in range(self.knobs["window"])]
+        with self.vector() as (_, lane):
+            return picked(window, self.code.load(self.bytes, 2 * places + 2 + lane).to("int32"))
 
     def _number(self, memory: Memory, place: Size) -> Size:
         return self.code.name(self.code.load(memory, place).to("int64"), 0, 1 << 48)
