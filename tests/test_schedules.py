@@ -175,3 +175,11 @@ def test_transposing_copies(dtype):
         x = (normal(2, length, 3, 38) * 3).astype("int8").astype(dtype)
         for result, order in zip(model(x), orders, strict=True):
             np.testing.assert_array_equal(result, x[..., 1:].transpose(order))
+
+
+@pytest.mark.parametrize(("side", "kernels"), [(40, 1), (260, 2)])
+def test_a_large_transposed_operand_is_copied_first(side, kernels):
+    x, weight = normal(side, side + 1), normal(side, side) / 16
+    model = compiled(lambda x: ops.matmul(ops.swap_axes(x), ops.constant(weight)), x)
+    close(model(x), x.T @ weight)
+    assert len(model.report.kernels) == kernels

@@ -48,6 +48,21 @@ def test_any_format(seed, m, target):
         close(model(x, rows, x.T.copy()), [gated_in_numpy(a, weight) for a in (x, rows, x)])
 
 
+@pytest.mark.parametrize(("m", "sparse"), [(5, True), (40, True), (150, True), (40, False)])
+def test_a_weight_on_the_left_needs_no_copy(m, sparse):
+    weight, bias, x = pruned(40, 70, density=0.1), normal(40, 1), normal(70, m)
+
+    def function(x, square):
+        y = ops.relu(ops.matmul(ops.constant(weight), x) + ops.constant(bias))
+        z = ops.copy(ops.matmul(ops.constant(weight[:, :40]), square))
+        return y, z * square
+
+    knobs = any_sparse(m) if sparse else lambda t: t._formats[0]
+    model = compiled(function, x, x[:40], knobs=lambda t: knobs(t) if t.rivals() else t.default())
+    close(model(x, x[:40]), (np.maximum(weight @ x + bias, 0), weight[:, :40] @ x[:40] * x[:40]))
+    assert len(model.report.kernels) == 3
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_a_pruned_convolution(seed):
     weight, x, knobs = pruned(24, 20, 3, 2, density=0.1), normal(2, 20, 9, 7), any_sparse(seed)
@@ -80,8 +95,8 @@ def test_a_single_row_picks_from_windows(k, density, depth, widest):
         if not (windows := template.space()["window"][1:]):
             pytest.skip("this CPU has no instruction to pick by")
         own = {"sparse": 1, "together": template.lanes, "window": windows[-widest], "depth": depth}
-        assert template.valid(chosen := template.default() | own)
-        return chosen
+        assert template.valid(template.default() | own)
+        return template.default() | own
 
     model = compiled(lambda x: gated(x, ops.constant(weight)), x, knobs=knobs)
     close(model(x), gated_in_numpy(x, weight))

@@ -6,6 +6,7 @@ at a time, so another node can join only if each of its elements needs one piece
 - After a reduction, a piece is a row. Any number of reductions and maps over that row follow it.
 - After a product of N columns, a piece is the same few columns from each of `parts` equal ranges.
   That is the rule that makes one kernel of a product that is split into gates and recombined.
+- A sparse product sums with its rows in vectors, so it can end by writing its result transposed.
 """
 
 import math
@@ -15,6 +16,7 @@ from ..ir import Node, Size, Value
 from ..ir.indexing import any_index, broadcast_index, flatten
 from ..ir.sizes import divide
 from ..ops.elementwise import Pointwise
+from ..ops.patterns import is_thin
 from ..ops.primitive import Kind, Primitive
 from ..ops.products import PART_LIMIT
 from ..ops.views import Copy, base_of, position
@@ -26,6 +28,14 @@ def kind_of(node: Node) -> Kind | None:
     return node.op.kind if isinstance(node.op, Primitive) else None
 
 
+def turns(node: Node | None, rows: Size, columns: Size) -> bool:
+    """Whether a node copies a matrix of this shape, transposed."""
+    if node is None or not isinstance(node.op, Copy) or node.output.shape != (columns, rows):
+        return False
+    (x,), (column, row) = node.inputs, any_index(node.output.shape)
+    return base_of(x).count == x.count and position(x, (column, row)) == row * columns + column
+
+
 @dataclass(eq=False)
 class Group:
     nodes: list[Node]
@@ -33,6 +43,7 @@ class Group:
     rows: Size = 1
     columns: Size = 1  # Of one part of a product.
     parts: int = 1
+    ended: bool = False
     # Every group has a higher level than those that it reads, and so there is no cycle.
     level: int = 0
     ceiling: float = math.inf  # The lowest level among its readers.
@@ -53,6 +64,8 @@ class Group:
         reduces = kind_of(node) is Kind.REDUCE
         if not (reduces or isinstance(node.op, Pointwise | Copy)) or len(self.nodes) >= NODE_LIMIT:
             return False
+        if self.ended:
+            return False
         domain = node.inputs[0] if reduces else node.output
         if self.kind is Kind.MAP:
             fits = (
@@ -64,11 +77,17 @@ class Group:
             same_rows = not reduces or node.output.count == self.rows
             fits = same_rows and None not in self._shifts(node, domain, self.rows)
         else:
-            fits = self.kind is Kind.PRODUCT and not reduces and self._split_for(node)
+            fits = self.kind is Kind.PRODUCT and not reduces
+            fits = fits and (self._split_for(node) or self._end_with(node))
         if fits:
             self.nodes.append(node)
             self.values.update(node.outputs)
         return fits
+
+    def _end_with(self, node: Node) -> bool:
+        if self.parts == 1 and is_thin(self.nodes[0].inputs[1]):
+            self.ended = turns(node, self.rows, self.columns)
+        return self.ended
 
     def _split_for(self, node: Node) -> bool:
         shifts = self._shifts(node, node.output, self.rows)

@@ -12,10 +12,10 @@ from ..ir.control import size_symbols
 from ..ir.printer import show
 from ..ir.sizes import evaluate, product, substitute
 from ..ops.custom import Custom
+from ..ops.patterns import Pattern, pattern_of
 from ..ops.primitive import Kind, Primitive
 from ..ops.products import Contract
-from .groups import Group, kind_of
-from .patterns import Pattern, pattern_of
+from .groups import Group, kind_of, turns
 
 
 @dataclass(eq=False, repr=False)
@@ -100,6 +100,23 @@ class Task:
         """The first node that some operands make fail."""
         nodes = (n for n in self.graph.nodes if isinstance(n.op, Primitive) and n.op.may_fail(n))
         return next(nodes, None)
+
+    def is_turned(self, output: Value) -> bool:
+        """Whether an output of a product is transposed."""
+        result = self.anchor.output
+        if self.pattern is None or self.parts > 1:
+            return False
+        return turns(output.node, result.count // result.shape[-1], result.shape[-1])
+
+    def positions(self, output: Value, row: Size, column: Size) -> list[Size]:
+        """Where an output of a product has its elements for one column of each part."""
+        result = self.anchor.output
+        rows, columns = result.count // result.shape[-1], result.shape[-1] // self.parts
+        if self.is_turned(output):
+            return [column * rows + row]
+        parts = output.count // rows // columns
+        assert isinstance(parts, int)
+        return [(row * parts + part) * columns + column for part in range(parts)]
 
     def typical(self, size: Size) -> int:
         return evaluate(size, self.sizes)

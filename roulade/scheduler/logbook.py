@@ -2,13 +2,13 @@
 
 import json
 import logging
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ..errors import InputError
+from ..errors import InputError, RouladeError
+from ..runtime.files import replacing
 from .page import page
 from .policy import History, Pick
 from .progress import total_latency
@@ -67,13 +67,8 @@ class Logbook:
             return
         curve = [*self._curve, (self._budget.elapsed, total_latency(histories))]
         text = page(histories, curve, seconds, ending, self._tuning)
-        temporary = self._folder / f".roulade-{secrets.token_hex(8)}"
-        with self._writing():
-            try:
-                temporary.write_text(text, encoding="utf-8")
-                temporary.replace(self._folder / "tuning.html")
-            finally:
-                temporary.unlink(missing_ok=True)
+        with self._writing(), replacing(self._folder / "tuning.html") as file:
+            file.write(text.encode())
 
     def _point(self, histories: Sequence[History]) -> None:
         elapsed, total = self._budget.elapsed, total_latency(histories)
@@ -94,7 +89,7 @@ class Logbook:
         """A log that cannot be written is no reason to stop tuning."""
         try:
             yield
-        except OSError as error:
+        except (OSError, RouladeError) as error:
             if not self._warned:
-                log.warning("cannot write the logs in %s: %s", self._folder, error.strerror)
+                log.warning("cannot write the logs in %s: %s", self._folder, error)
             self._warned = True

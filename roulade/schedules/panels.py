@@ -117,7 +117,7 @@ class Panels:
             with self.columns(unit, v) as (column, _):
                 known, code.touched = set(code.symbols), []
                 with suppress(Divergent), code.block():
-                    self._maps(unit, row, column, 0)
+                    self.maps(unit, row, column, 0)
             for memory, position in dict.fromkeys(code.touched):
                 moves = self.shape.m == 1 or not symbols(row).isdisjoint(symbols(position))
                 if moves and memory in code.memory.values() and symbols(position) <= known:
@@ -129,15 +129,15 @@ class Panels:
             row, place = self._row(unit, r), unit.corner + r * self.width + v * self.lanes
             try:
                 with code.block() as statements, self.columns(unit, v) as (column, lane):
-                    self._maps(unit, row, column, place + lane)
+                    self.maps(unit, row, column, place + lane)
                 code.blocks[-1] += statements
             except Divergent:
                 with code.loop(self.lanes) as lane:
-                    column = code.name(self._start(unit, v) + lane, 0, self.shape.columns - 1)
-                    self._maps(unit, row, column, place + lane)
+                    column = code.name(self.start(unit, v) + lane, 0, self.shape.columns - 1)
+                    self.maps(unit, row, column, place + lane)
 
     def columns(self, unit: Unit, vector: Size) -> Any:
-        return self.code.lanes(self._start(unit, vector), self.lanes, 0, self.shape.columns - 1)
+        return self.code.lanes(self.start(unit, vector), self.lanes, 0, self.shape.columns - 1)
 
     def vector(self, lanes: int | None = None) -> Any:
         return self.code.lanes(0, lanes or self.lanes, 0, (lanes or self.lanes) - 1)
@@ -151,7 +151,7 @@ class Panels:
         first = code.name(self.panels * number // pieces, 0, self.panels)
         return first, code.name(self.panels * (number + 1) // pieces - first, 0, self.panels)
 
-    def _maps(self, unit: Unit, row: Size, column: Size, place: Size) -> None:
+    def maps(self, unit: Unit, row: Size, column: Size, place: Size) -> None:
         """Computes the outputs at one column of each part, the first of which is at `place`."""
         shape, code = self.shape, self.code
 
@@ -161,16 +161,14 @@ class Panels:
 
         code.computed[shape.node.output] = from_tile
         for x in shape.task.graph.outputs:
-            parts = x.count // (shape.batch * shape.m) // shape.columns
-            assert isinstance(parts, int)
-            for part in range(parts):
-                code.write(x, (row * parts + part) * shape.columns + column)
+            for position in shape.task.positions(x, row, column):
+                code.write(x, position)
 
     def _row(self, unit: Unit, r: Size) -> Size:
         shape = self.shape
         return self.code.name(unit.batch * shape.m + unit.first + r, 0, shape.batch * shape.m - 1)
 
-    def _start(self, unit: Unit, vector: Size) -> Size:
+    def start(self, unit: Unit, vector: Size) -> Size:
         """The first column of a vector, within its part."""
         first = (unit.panel * self.knobs["vectors"] + vector) * self.lanes
         return minimum(first, self.shape.columns - self.lanes)

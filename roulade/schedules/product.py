@@ -63,6 +63,14 @@ class Product(Template):
                 break
         return product(shape)
 
+    @cached_property
+    def rows_are_neighbours(self) -> bool:
+        """Whether the left operand lies transposed in memory."""
+        row = Symbol("row", 0, self.m - 1)
+        index = any_index(self.batch_shape) + unflatten(row.size, self.row_shape)
+        place = position(self.node.inputs[0], index + (0,) * len(self.depth_shape))
+        return self.k != 1 and stride(place, row) == 1
+
     def choices(self) -> dict[str, list[int]]:
         m, k, run, columns = map(self.task.typical, (self.m, self.k, self.run, self.columns))
         most = min(-(-columns // self.lanes), self.target.registers // 2 // self.task.parts)
@@ -117,8 +125,8 @@ class Product(Template):
         knobs = best(
             {"rows": r, "vectors": v} for v in space["vectors"][::-1] for r in space["rows"]
         )
-        # The smaller operand is the one to read again and again.
-        knobs["rows_first"] = int(m > n * self.task.parts)
+        # The smaller operand is the one to read again and again, and never one that is scattered.
+        knobs["rows_first"] = int(m > n * self.task.parts or (m > 1 and self.rows_are_neighbours))
         reused, most = m >= 2 * knobs["rows"], 16
         if reused and 2 * self.features(knobs)["panel_bytes"] >= CACHE_BYTES:
             # It would be gone from the cache before the next rows came, so they take it in parts.

@@ -12,9 +12,8 @@ so many vectors of neighbouring terms, which takes more steps but far fewer load
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, cached_property
-from typing import Any
 
 import numpy as np
 
@@ -27,6 +26,7 @@ from .sparse_tiles import SparseTiles
 from .template import Knobs
 
 _NEAREST_BYTES = 3 << 13  # What the copied terms may take of the first-level cache.
+_FEW = 0.05  # Below this share of the weight, copying rows in and out takes longer than summing.
 _WORTH_BLOCKS = 16  # The fewest steps in a block of terms that pay for loading the sums again.
 
 
@@ -103,23 +103,23 @@ class Sparse(Product):
 
     def _guess_for(self, width: int, threads: int) -> Knobs | None:
         space, m = self.space(), max(1, self.task.typical(self.m))
-        most = min(4, -(-m // self.lanes))
+        stored = max(1e-6, self._stored(width, width))
+        most = min(2 if stored < _FEW else 4, -(-m // self.lanes))
         rows = max(
             r for r in range(1, most + 1) if r == 1 or r * (width + 1) + 2 <= self.target.registers
         )
+        abreast = 8 >> (rows - 1).bit_length()  # Eight sums keep the pipelines full.
         knobs = {name: values[0] for name, values in space.items()} | {
             "threads": threads,
             "sparse": width,
             "rows": rows,
-            "together": self.lanes
-            if m == 1
-            else max(width, min(self.lanes, 8 // 2 ** (rows - 1).bit_length())),
-            "vectors": min(space["vectors"][-1], 2 if m > self.lanes else 1),
+            "together": self.lanes if m == 1 else max(width, min(self.lanes, abreast)),
+            "vectors": min(space["vectors"][-1], 4 if m > self.lanes else 1),
             "fetch_maps": int(m > self.lanes),
             "balance": int(m > self.lanes and threads > 1),
         }
         near = _NEAREST_BYTES // (self.height(knobs) * self.itemsize)
-        near = max(near, math.ceil(_WORTH_BLOCKS / max(1e-6, self._stored(width, width))))
+        near = max(near, math.ceil(_WORTH_BLOCKS / stored * (2 if stored < _FEW else 1)))
         depths = sorted(space["depth"], key=lambda n: abs((n or self.task.typical(self.k)) - near))
         # Few rows cost little to copy again, and many pieces let a thread turn round each trip.
         wanted = threads * (8 if m <= self.lanes else 1) / -(-m // self.height(knobs))
@@ -131,7 +131,7 @@ class Sparse(Product):
         """Rough cycles on one core: for arithmetic and loads, or for the weight to arrive."""
         m, k, n = map(self.task.typical, (self.m, self.k, self.columns * self.task.parts))
         width = knobs["sparse"]
-        stored = k * n * (self._stored(width, knobs["together"]) if width else 1)
+        stored: float = k * n * (self._stored(width, knobs["together"]) if width else 1)
         nbytes = stored * (self.weight_size + (2 / width if width else 0))
         if width and knobs["window"]:
             # However few its terms, a group's window has to move over most of them.
@@ -148,7 +148,7 @@ class Sparse(Product):
         return max(reading, units * summing) + 0.7 * m * (k + n)
 
     @cached_property
-    def _stored(self) -> Any:
+    def _stored(self) -> Callable[[int, int], float]:
         """The share of the weight that chains of a width hold, when so many columns go together."""
         assert self.task.packed is not None
         weight = self.task.constants[self.task.packed].data

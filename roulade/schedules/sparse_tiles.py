@@ -1,15 +1,16 @@
 """The loops of a product with a sparse weight. See sparse.py for the words."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ..codegen.statements import Memory
-from ..ir import Index, Size, Symbol
-from ..ir.indexing import any_index, unflatten
-from ..ir.sizes import at_most, ceildiv, minimum, stride
+from ..codegen.statements import Divergent, Memory
+from ..ir import Index, Size
+from ..ir.indexing import unflatten
+from ..ir.sizes import at_most, ceildiv, minimum
 from ..ops.terms import Term
-from ..ops.views import position
 from .panels import Panels, Unit
 from .shuffles import picked, shuffled, transposed, widened
 
@@ -28,6 +29,10 @@ class SparseTiles(Panels):
         self.per_run, self.depth = shape.blocks(self.knobs)
         self.blocks = shape.k // shape.run * self.per_run
         self.full = at_most(self.height, shape.m)  # Then the last rows move back to fit.
+        self.whole_vectors = self.full and self.row_lanes == self.lanes
+        self.turned = self.whole_vectors and all(
+            map(shape.task.is_turned, shape.task.graph.outputs)
+        )
         self.weights = self.code.memory[weight]
         types = "int64", "uint16", "uint8"
         self.table, self.places, self.bytes = (self.code.retyped(self.weights, t) for t in types)
@@ -57,7 +62,7 @@ class SparseTiles(Panels):
                     corner = 0 if self.blocks == 1 else i * self.width * height
                     last = partial(code.if_at_most, self.blocks - 1, block)
                     if self.knobs["fetch_maps"]:
-                        last(partial(self.fetch_maps, unit, 0, rows))
+                        last(partial(self._fetch, unit))
                     with code.apart():
                         self._sum(copy, sums, corner, block * self.panels + unit.panel)
                     last(partial(self._deliver, unit, sums, corner))
@@ -71,11 +76,13 @@ class SparseTiles(Panels):
         def read(row: Index, term: Size) -> Term:
             return code.keep(code.read(a, row + unflatten(outer + term, shape.depth_shape)))
 
-        if self._rows_are_neighbours():
+        if shape.rows_are_neighbours and self.whole_vectors:
             with code.loop(self.depth) as j, code.loop(self.knobs["rows"]) as r:
                 term = code.name(start + j, 0, shape.run - 1)
                 with code.lanes(first + r * lanes, lanes, 0, shape.m - 1) as (row, _):
-                    vector = read(self._index(row), term)
+                    vector = read(
+                        (0,) * len(shape.batch_shape) + unflatten(row, shape.row_shape), term
+                    )
                 self.store(copy, j * self.height + r * lanes, vector)
             return
         with code.loop(self.knobs["rows"]) as r:
@@ -88,15 +95,6 @@ class SparseTiles(Panels):
                 turned = transposed(vectors, self.row_lanes, lanes)
                 for place, vector in zip(self._square(j, r), turned, strict=True):
                     self.store(copy, place, vector)
-
-    def _index(self, row: Size) -> Index:
-        return (0,) * len(self.shape.batch_shape) + unflatten(row, self.shape.row_shape)
-
-    def _rows_are_neighbours(self) -> bool:
-        shape, row = self.shape, Symbol("row", 0, self.shape.m - 1)
-        index = self._index(row.size) + any_index(shape.depth_shape)
-        neighbours = stride(position(shape.node.inputs[0], index), row) == 1
-        return neighbours and self.full and self.row_lanes == self.lanes
 
     def _square(self, line: Size, r: Size) -> list[Size]:
         """Where the vectors lie that hold `lanes` lines of [line, row], for one vector of rows."""
@@ -151,9 +149,36 @@ class SparseTiles(Panels):
     def _number(self, memory: Memory, place: Size) -> Size:
         return self.code.name(self.code.load(memory, place).to("int64"), 0, 1 << 48)
 
+    @contextmanager
+    def _by_columns(self, unit: Unit) -> Iterator[tuple[Size, Size]]:
+        """A loop over a panel's columns. Yields each, and where its sums lie."""
+        with self.code.loop(self.vectors) as v, self.code.loop(self.lanes) as k:
+            column = self.code.name(self.start(unit, v) + k, 0, self.shape.columns - 1)
+            yield column, (v * self.lanes + k) * self.height
+
+    def _fetch(self, unit: Unit) -> None:
+        if not self.turned:
+            self.fetch_maps(unit, 0, unit.rows)
+            return
+        with self._by_columns(unit) as (column, _), self.code.loop(self.knobs["rows"]) as r:
+            for x in self.shape.task.graph.outputs:
+                (first,) = self.shape.task.positions(x, unit.first + r * self.lanes, column)
+                self.code.prefetch(self.code.memory[x], first)
+
     def _deliver(self, unit: Unit, sums: Memory, corner: Size) -> None:
-        """Turns a panel's sums back into rows, for the maps."""
+        """Gives a panel's sums to the maps: as rows again, unless the outputs are turned."""
         code, each = self.code, self.row_lanes
+        if self.turned:
+            with suppress(Divergent):
+                with (
+                    code.block() as statements,
+                    self._by_columns(unit) as (column, at),
+                    code.loop(self.knobs["rows"]) as r,
+                    code.lanes(unit.first + r * each, each, 0, self.shape.m - 1) as (row, lane),
+                ):
+                    self.maps(unit._replace(tile=sums), row, column, corner + at + r * each + lane)
+                code.blocks[-1] += statements
+                return
         with code.loop(ceildiv(unit.rows, each)) as r:
             with code.loop(self.vectors) as v:
                 vectors = [self.load(sums, corner + at) for at in self._square(v * self.lanes, r)]

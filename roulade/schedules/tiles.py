@@ -101,7 +101,7 @@ class Tiles(Panels):
         return (unit.batch * self.panels + unit.panel + panels_on) * self.shape.k * self.width
 
     def _fetch_weights(self, unit: Unit, first: Size, term: Size, terms: Span) -> None:
-        """Fetches the next terms, or panel, at a pace that spreads it over all the work on these."""
+        """Fetches the next terms or panel, at a pace that spreads it over the work on these."""
         shape, code, rows = self.shape, self.code, self.knobs["rows"]
         together, row = shape.task.typical(shape.m), unit.first + first
         if self.knobs["rows_first"] or self.knobs["depth"]:

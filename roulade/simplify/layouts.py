@@ -8,13 +8,17 @@ channels-last between convolutions, and why a bias or an activation fuses into i
 from dataclasses import replace
 
 from .. import ops
-from ..ir import Graph, Node, Value, emit
+from ..ir import Graph, Node, Size, Value, emit
 from ..ir.indexing import any_index, dense_order, inverse, strides
 from ..ir.rewrite import rewrite
+from ..ir.sizes import at_most
 from ..ops.elementwise import Pointwise
 from ..ops.joins import Concat
+from ..ops.patterns import is_thin
 from ..ops.products import Contract
 from ..ops.views import base_of, position
+
+_FAR = 256  # Elements.
 
 
 def choose_layouts(graph: Graph) -> None:
@@ -45,9 +49,22 @@ def _written_order(x: Value) -> tuple[int, ...] | None:
 
 
 def _straighten_product(node: Node) -> list[Value] | None:
-    """A product reads its right operand in vectors, so its columns must be neighbours."""
-    if not isinstance(node.op, Contract) or node.inputs[1].data is not None:
+    """A product reads its right operand in vectors, so its columns must be neighbours.
+
+    It reads the left one term by term, and again for each few columns. Where that would touch a new
+    page each time, a copy is cheaper. A sparse product makes its own.
+    """
+    if not isinstance(node.op, Contract):
         return None
     a, b = node.inputs
-    affine = strides(position(b, any_index(b.shape)), b.shape)
-    return None if affine and affine[1][-1] == 1 else emit(node.op, [a, ops.copy(b)])
+    if b.data is None and _last_stride(b) != 1:
+        b = ops.copy(b)
+    sizes = _last_stride(a) or 0, a.shape[-1], b.shape[-1]
+    if all(at_most(_FAR, size) for size in sizes) and not is_thin(b):
+        a = ops.copy(a)
+    return None if [a, b] == node.inputs else emit(node.op, [a, b])
+
+
+def _last_stride(x: Value) -> Size | None:
+    affine = strides(position(x, any_index(x.shape)), x.shape)
+    return affine[1][-1] if affine else None

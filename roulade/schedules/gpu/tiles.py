@@ -160,10 +160,8 @@ class GridTiles:
                 (position - column) // shape.n - row * self.parts
             )
             for x in shape.task.graph.outputs:
-                parts = x.count // rows // shape.n
-                assert isinstance(parts, int)
-                for part in range(parts):
-                    code.write(x, (row * parts + part) * shape.n + column)
+                for position in shape.task.positions(x, row, column):
+                    code.write(x, position)
 
     def _parts_of(self, position: Size, shape: tuple[Size, ...]) -> Index:
         index = unflatten(position, shape)
