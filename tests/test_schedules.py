@@ -45,6 +45,17 @@ def test_products(seed, target):
         )
 
 
+def test_a_wide_right_operand_is_packed_as_the_product_runs():
+    def default(template):
+        assert template.copies(template.default())
+        return template.default()
+
+    model = compiled(ops.matmul, (2, T, 301), (2, 301, B), knobs=default, typical=400)
+    for rows, columns in (1, 3), (7, 16), (203, 275):
+        x, right = normal(2, rows, 301), normal(2, 301, columns) / 8
+        close(model(x, right), x @ right)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_attention_over_symbolic_lengths(seed):
     shape = (B, 2, T, 24)

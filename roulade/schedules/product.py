@@ -6,8 +6,9 @@ unit of work is a panel times a `block` of rows: it is summed `rows` at a time i
 terms at a time, into a tile on the stack, and the maps then read the tile.
 
 A panel may be stored as several `streams`, since a core reads faster from a few places than from
-one. The next weights, and the maps' operands, may be fetched while the sum runs. With `balance`,
-threads share the units out as they go.
+one. The next weights, and the maps' operands, may be fetched while the sum runs. To fetch a right
+operand that is not constant is to pack it, `depth` terms at a time. With `balance`, threads share
+the units out as they go.
 
 Columns that do not fill a vector are not padded: the last vector moves back to end at the end.
 """
@@ -83,7 +84,7 @@ class Product(Template):
             "unroll": [n for n in (1, 2, 4) if self.run % n == 0],
             "rows_first": [0, 1] if m > 1 else [0],  # Whether a block meets all panels in a row.
             "streams": [1, 2, 3, 4, 8] if packed else [1],
-            "fetch_weights": [0, 1] if packed else [0],
+            "fetch_weights": [0, 1] if packed or m > 1 else [0],
             "fetch_maps": [0, 1],
             "balance": [0, 1] if self.target.threads > 1 else [0],
         }
@@ -97,6 +98,9 @@ class Product(Template):
     def panels(self, knobs: Knobs) -> int:
         return -(-self.task.typical(self.columns) // (self.lanes * knobs["vectors"]))
 
+    def copies(self, knobs: Knobs) -> bool:
+        return self.task.packed is None and bool(knobs["fetch_weights"])
+
     def valid(self, knobs: Knobs) -> bool:
         return super().valid(knobs) and self.fits(knobs)
 
@@ -105,11 +109,13 @@ class Product(Template):
         # A single row of many parts may spill, as there is nothing smaller.
         fits = rows * vectors + min(rows, vectors) + 1 <= self.target.registers
         height = rows * (knobs["block"] if knobs["depth"] else 1)
+        copied = knobs["depth"] * vectors * self.target.vector_bytes
         return (
             (fits or rows == knobs["vectors"] == 1)
             and height * vectors * self.target.vector_bytes <= _TILE_BYTES
             and knobs["block"] // 2 * rows < max(1, self.task.typical(self.m))
             and vectors % knobs["streams"] == 0
+            and (not self.copies(knobs) or 0 < copied <= _TILE_BYTES)
         )
 
     def guess(self) -> Knobs:
@@ -128,7 +134,12 @@ class Product(Template):
         # The smaller operand is the one to read again and again, and never one that is scattered.
         knobs["rows_first"] = int(m > n * self.task.parts or (m > 1 and self.rows_are_neighbours))
         reused, most = m >= 2 * knobs["rows"], 16
-        if reused and 2 * self.features(knobs)["panel_bytes"] >= CACHE_BYTES:
+        parts = (knobs | {"depth": d, "fetch_weights": 1} for d in space["depth"] if d <= 256)
+        copying = [option for option in parts if self.copies(option) and self.valid(option)]
+        if copying and m >= 4 * knobs["rows"] and self.panels(knobs) >= 4:
+            # A panel's terms lie far apart, often in the same few sets of the cache.
+            knobs, most = copying[-1], 32
+        elif reused and 2 * self.features(knobs)["panel_bytes"] >= CACHE_BYTES:
             # It would be gone from the cache before the next rows came, so they take it in parts.
             knobs["depth"], most = max(n for n in space["depth"] if n <= 256), 32
         fitting = CACHE_BYTES // 4 // max(1, (knobs["depth"] or k) * knobs["rows"] * self.itemsize)

@@ -3,11 +3,12 @@
 from functools import partial
 from typing import TypeAlias
 
+from ..codegen.statements import Memory
 from ..ir import Size
 from ..ir.indexing import unflatten
 from ..ir.sizes import ceildiv, minimum
 from ..ops.terms import Term
-from .panels import LINE, Panels, Unit
+from .panels import LINE, Loads, Panels, Unit
 
 Span: TypeAlias = tuple[Size, Size]  # A start and a count.
 
@@ -43,12 +44,23 @@ class Tiles(Panels):
         with code.loop(unit.rows * self.vectors) as i:
             self.store(unit.tile, i * self.lanes, self.zero)
         with code.loop(runs) as outer, code.loop(ceildiv(run, depth)) as i:
-            self._by_rows(unit, (outer, 1), (i * depth, minimum(depth, run - i * depth)))
+            terms = i * depth, minimum(depth, run - i * depth)
+            copy = self._copy(unit, outer * run, terms) if self.shape.copies(self.knobs) else None
+            self._by_rows(unit, (outer, 1), terms, copy)
 
-    def _by_rows(self, unit: Unit, runs: Span, terms: Span) -> None:
+    def _copy(self, unit: Unit, start: Size, terms: Span) -> Memory:
+        """Packs these terms of a right operand that is only known at run time."""
+        code, room = self.code, self.stack(self.knobs["depth"] * self.width)
+        with code.loop(terms[1]) as j:
+            term = start + code.name(terms[0] + j, 0, self.shape.run - 1)
+            for v in range(self.vectors):
+                self.store(room, j * self.width + v * self.lanes, self._weights(unit, term, v))
+        return room
+
+    def _by_rows(self, unit: Unit, runs: Span, terms: Span, copy: Memory | None = None) -> None:
         """Whole groups of rows, then the rest: in one group if it is known, else in halves."""
         code, rows, m = self.code, self.knobs["rows"], self.shape.m
-        add = partial(self._accumulate, unit, runs, terms)
+        add = partial(self._accumulate, unit, runs, terms, copy)
         with code.loop(unit.rows // rows) as i:
             add(i * rows, rows)
         left = unit.rows % rows
@@ -59,7 +71,9 @@ class Tiles(Panels):
         elif m % rows:
             code.if_at_most(1, left, partial(add, unit.rows - m % rows, m % rows))
 
-    def _accumulate(self, unit: Unit, runs: Span, terms: Span, first: Size, rows: int) -> None:
+    def _accumulate(
+        self, unit: Unit, runs: Span, terms: Span, copy: Memory | None, first: Size, rows: int
+    ) -> None:
         """Adds some terms of some runs to `rows` rows of the tile, in registers."""
         shape, code, unroll = self.shape, self.code, self.knobs["unroll"]
         if self.knobs["fetch_maps"]:
@@ -75,9 +89,16 @@ class Tiles(Panels):
             with code.loop(terms[1] // unroll) as j:
                 for step in range(unroll):
                     term = start + code.name(terms[0] + j * unroll + step, 0, shape.run - 1)
-                    if self.knobs["fetch_weights"]:
+                    weights: Loads = [
+                        partial(self._weights, unit, term, v) for v in range(self.vectors)
+                    ]
+                    if copy is not None:
+                        line = (j * unroll + step) * self.width
+                        weights = self.loads(
+                            copy, (line + k for k in range(0, self.width, self.lanes))
+                        )
+                    elif self.knobs["fetch_weights"]:
                         self._fetch_weights(unit, first, term, (start + terms[0], terms[1]))
-                    weights = [partial(self._weights, unit, term, v) for v in range(self.vectors)]
                     a, depth = shape.node.inputs[0], unflatten(term, shape.depth_shape)
                     factors = [partial(code.read, a, index + depth) for index in indices]
                     self.add_outer(totals, factors, weights)
