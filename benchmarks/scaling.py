@@ -3,15 +3,17 @@
 import os
 import resource
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import onnx
 import torch
-from engines import side_by_side, write_case
+from engines import THREADS, side_by_side, write_case
 from torch.export import Dim
 from workloads import workload
 
@@ -70,6 +72,23 @@ def symbolic():
         )
 
 
+def busy():
+    """Every core also has a program that never sleeps. Means count, since stalls are rare."""
+    for name in "lstm-64", "gru-256", "lstm-512":
+        model, x = workload(name)
+        models, x = [roulade.compile(model, (x,), threads=n) for n in (THREADS, 1)], x.numpy()
+        spin, calls = [sys.executable, "-c", "while True: pass"], np.zeros(2)
+        with ExitStack() as stack:
+            for _ in range(THREADS):
+                stack.callback(stack.enter_context(subprocess.Popen(spin)).kill)
+            for turn in range(8):
+                end = time.perf_counter() + 0.5
+                while time.perf_counter() < end:
+                    models[turn % 2](x)
+                    calls[turn % 2] += 1
+        print(f"{name}, with no free core: {calls[1] / calls[0]:.2f} times one thread's time")
+
+
 def onnx_chain(nodes):
     lines = []
     for k in range(nodes // 4):
@@ -108,7 +127,7 @@ def graph_size():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cold_compile, length, symbolic, graph_size)}
+    parts = {part.__name__: part for part in (cold_compile, length, symbolic, busy, graph_size)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as empty:
             os.environ |= {"ROULADE_CACHE": empty, "ROULADE_CACHE_LIMIT": "0"}
