@@ -84,6 +84,13 @@ def test_a_wrong_argument_is_named(model, args, message):
         model(*args)
 
 
+def test_more_threads_than_cores_give_the_same_results(lstm):
+    """The caller then changes between working with its team and alone."""
+    x = torch.randn(40, 16, 12)
+    crowded = roulade.compile(lstm, (x,), threads=min(32, 4 * len(os.sched_getaffinity(0))))
+    assert_close([crowded(x) for _ in range(100)], [lstm(x)] * 100)
+
+
 def test_a_call_leaves_the_process_as_it_was(model):
     before = os.sched_getaffinity(0), torch.get_num_threads()
     model(torch.randn(50, 2, 12))

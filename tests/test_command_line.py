@@ -165,6 +165,12 @@ def test_a_mistake_gets_a_message(roulade, line, code, said):
     assert sorted(path.name for path in Path().iterdir()) == ["in.npz", "model.onnx"]
 
 
+def test_compile_tunes_and_logs(roulade):
+    report = roulade("compile model.onnx -o model.so --trials 0 --log-dir logs --json")
+    assert all(task["latency"] for task in report["tasks"])
+    assert "EstimatedLatency" in Path("logs/total_latency.tsv").read_text()
+
+
 def test_the_manuals_commands_run(roulade):
     page = (Path(__file__).parents[1] / "docs/command-line.md").read_text()
     lines = re.findall(r"^roulade (.*)", page, re.M)

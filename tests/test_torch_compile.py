@@ -13,7 +13,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
-from roulade import InputError
+from roulade import InputError, Tuning
 from roulade.dynamo import pieces
 
 
@@ -251,8 +251,8 @@ def test_autocast_stays_eager():
 
 
 def test_options(reports):
-    compiled(torch.sin, options={"executor": "vm"})(torch.ones(3))
-    assert reports()[0].executor == "vm"
+    compiled(torch.sin, options={"executor": "vm", "tune": Tuning(trials=0)})(torch.ones(3))
+    assert reports()[0].executor == "vm" and reports()[0].estimated_latency
     with pytest.raises(InputError, match="threads"):
         compiled(torch.tanh, options={"threads": 0})(torch.ones(3))
     with pytest.raises(Exception, match=r"options has \['thread'\]"):
