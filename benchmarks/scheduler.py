@@ -1,8 +1,8 @@
 """The gradient policy against round-robin, and where a trial's time goes.
 
 Each run starts from an empty cache and spends its whole budget. The gradient policy is also judged
-by what it had found earlier on. Latencies are of whole models, which take turns in one process.
-With --show, the saved results are only printed.
+by what it had found in half of round-robin's time. Latencies are of whole models, which take turns
+in one process. With --show, the saved results are only printed.
 """
 
 import argparse
@@ -40,15 +40,15 @@ def in_turns(models, x, seconds):
     return {name: np.array(times) for name, times in samples.items()}
 
 
-def tune(lowered, policy, seed, seconds, shares):
+def tune(lowered, policy, seed, seconds, earlier):
     """The choices by the name of the run, the last run's name, and what the rounds took."""
     with tempfile.TemporaryDirectory() as folder:
         tuning = Tuning(seconds=seconds, policy=policy, seed=seed, log_dir=folder, early_stop=False)
-        found = lowered.tune(tuning, [share * seconds for share in shares])
+        found = lowered.tune(tuning, earlier)
         log, spent = Path(folder, "rounds.jsonl"), Counter()
         for entry in map(json.loads, log.read_text().splitlines() if log.exists() else []):
             spent.update(entry["seconds"], trials=entry["trials"])
-    names = [f"{policy}, {share * seconds:g} s" for share in (*shares, 1)]
+    names = [f"{policy}, {time:g} s" for time in (*earlier, seconds)]
     return dict(zip(names, found, strict=True)), names[-1], spent
 
 
@@ -57,8 +57,8 @@ def compare(name, options):
     lowered, expected, x = Lowered(model, x), first_output(model(x)), x.numpy()
     default = lowered.build(lowered.defaults())
     for seed in options.seeds:
-        baseline, robin, spent = tune(lowered, "round-robin", seed, options.seconds, [])
-        ours, best, more = tune(lowered, "gradient", seed, options.seconds, options.checkpoints)
+        baseline, robin, spent = tune(lowered, "round-robin", seed, options.baseline, [])
+        ours, best, more = tune(lowered, "gradient", seed, options.seconds, [options.baseline / 2])
         models = {"default": default} | {k: lowered.build(v) for k, v in (baseline | ours).items()}
         for compiled in models.values():
             np.testing.assert_allclose(first_output(compiled(x)), expected, atol=1e-4, rtol=1e-4)
@@ -121,9 +121,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("models", nargs="*", default=["crnn", "resnet-50", "minilm"], help="crnn resnet-50 minilm")
-    add("--seconds", type=float, default=180, help="of each policy, for each model and seed")
+    add("--seconds", type=float, default=180, help="of the gradient policy, for each seed")
+    add("--baseline", type=float, default=90, help="the same of round-robin")
     add("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    add("--checkpoints", type=float, nargs="*", default=[0.5], help="as shares of --seconds")
     add("--timing", type=float, default=8, help="seconds of measuring for each model and seed")
     add("--results", type=Path, default=results.FOLDER / "scheduler.json")
     add("--show", action="store_true")
