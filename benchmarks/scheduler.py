@@ -30,7 +30,7 @@ ACTIVITIES = ["proposing", "building", "running", "training"]
 def in_turns(models, x, seconds):
     """For each model, the time of a call in each turn."""
     samples, names, end = defaultdict(list), list(models), time.perf_counter() + seconds
-    while len(samples[names[0]]) < 3 or time.perf_counter() < end:
+    while len(samples[names[0]]) < 11 or time.perf_counter() < end:
         names.reverse()
         for name in names:
             models[name](x)  # Brings its weights back into the cache, as far as they fit.
