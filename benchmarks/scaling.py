@@ -30,14 +30,14 @@ def timed(function, *args, **kwargs):
 
 def cold_compile():
     """Must run first: peak memory never goes down."""
-    _, imports = timed(getattr, roulade, "compile")
+    assert callable(roulade.compile)  # Which imports it.
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     model, x = workload("rnnt-encoder")
     compiled, seconds = timed(roulade.compile, model, (x,))
     compiled(x)
     ours = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     weights = sum(p.nbytes for p in model.parameters()) / 1024
-    print(f"rnnt-encoder: a cold compile takes {seconds:.1f} s after {imports:.1f} s of imports")
+    print(f"rnnt-encoder: a cold compile takes {seconds:.1f} s, after the imports")
     print(f"  peak memory to make, compile and run it: {ours / weights:.2f} times its weights")
 
 
