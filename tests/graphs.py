@@ -32,10 +32,12 @@ def program_of(function, *inputs, typical=20):
     )
 
 
-def compiled(function, *inputs, executor="auto", target="cpu", knobs=None, typical=20):
+def compiled(
+    function, *inputs, executor="auto", target="cpu", knobs=None, typical=20, weights=None
+):
     """`knobs` picks a schedule from a template, in place of the default."""
     program, machine = program_of(function, *inputs, typical=typical), make_target(target, 2)
-    templates = [template_for(task, machine) for task in pipeline.lower(program)]
+    templates = [template_for(task, machine) for task in pipeline.lower(program, weights)]
     choices = {t.task: Choice(knobs(t) if knobs else t.default()) for t in templates}
     runs_on = choose_executor(program, executor)
     return pipeline.build(program, choices, machine, runs_on, Builds(None))

@@ -8,6 +8,7 @@ from ..ops.custom import Scheduled
 from ..ops.primitive import Kind
 from ..partition import Task
 from .gpu import grid_template
+from .integers import Integers
 from .opaque import Opaque
 from .product import Product
 from .rows import Rows
@@ -32,7 +33,8 @@ def template_for(task: Task, target: Target) -> Template:
 
 
 def _product(task: Task, target: Target) -> Template:
-    forms: list[Sparse | Winograd] = [Sparse(task, target), Winograd(task, target)]
+    forms: list[Sparse | Winograd | Integers] = [Sparse(task, target), Winograd(task, target)]
     if task.pattern and task.pattern.density > _WINOGRAD_FROM:
         forms.reverse()
+    forms.append(Integers(task, target))
     return next((form for form in forms if form.applies), Product(task, target))
