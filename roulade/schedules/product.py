@@ -148,12 +148,13 @@ class Product(Template):
         knobs["balance"] = int(reused and knobs["threads"] > 1 and unit_flops >= _WORTH_BALANCE)
         knobs["fetch_maps"] = 1
         weight_bytes = self.task.typical(self.node.inputs[1].nbytes)
-        if self.task.packed is None or (
-            self.task.looped and weight_bytes <= CACHE_BYTES * knobs["threads"]
-        ):
+        if self.task.packed is None:
             return knobs
+        cached = self.task.looped and weight_bytes <= CACHE_BYTES * knobs["threads"]
         if not reused:  # Each weight is used once or so: all depends on reading them.
-            return best({"streams": streams} for streams in (4, 3, 2, 1))
+            return best({"streams": n} for n in ((2, 3, 1) if cached else (4, 3, 2, 1)))
+        if cached:
+            return knobs
         return knobs | {"fetch_weights": int(not knobs["rows_first"] or weight_bytes > CACHE_BYTES)}
 
     def features(self, knobs: Knobs) -> dict[str, float]:
