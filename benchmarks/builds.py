@@ -17,6 +17,7 @@ from roulade.scheduler import choose_schedules, rounds  # noqa: F401  Its import
 from roulade.scheduler.bench import open_bench
 from roulade.scheduler.limits import Limits, footprint
 from roulade.scheduler.tuning import Budget
+from roulade.schedules import template_for
 
 TARGET = make_target()
 
@@ -68,12 +69,12 @@ class Lowered:
 
         The other kernels count as free. Probes only ever err low, so each is the best of three.
         """
-        products = [task for task in self.tasks if task.kind is Kind.PRODUCT]
+        products = [template_for(t, TARGET) for t in self.tasks if t.kind is Kind.PRODUCT]
         with endless_bench() as bench:
             probes = [Limits(bench) for _ in range(3)]
             return sum(
-                task.weight * min(p.floor(task, footprint(task, self.tasks)) for p in probes)
-                for task in products
+                t.task.weight * min(p.floor(t, footprint(t.task, self.tasks)) for p in probes)
+                for t in products
             )
 
     def activation_bytes(self):

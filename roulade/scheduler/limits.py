@@ -13,6 +13,7 @@ from ..codegen.statements import Variable
 from ..errors import RouladeError
 from ..ir import Graph, Symbol, Value
 from ..partition import Task
+from ..schedules import Template
 from .bench import Bench
 from .candidates import KERNEL, Candidate
 from .measuring import sample
@@ -57,13 +58,15 @@ class Limits:
         self.flops = self._rate(computing, _STEPS, 2 * self._step)
         self._bandwidths: dict[int, float] = {}
 
-    def floor(self, task: Task, footprint: int) -> float:
+    def floor(self, template: Template, footprint: int) -> float:
         """The seconds of one run at the limit of arithmetic or of reading, whichever is longer."""
+        task = template.task
         cold = constant_bytes(task) if footprint > task.nbytes else 0
         reads = (task.nbytes - cold, task.nbytes), (cold, footprint)
         reading = sum(n / rate for n, within in reads if n and (rate := self.bandwidth(within)))
         width = max(1, np.dtype(task.anchor.output.dtype).itemsize // 4)
-        return max(reading, task.flops * width / self.flops if self.flops else 0.0)
+        flops = task.flops * width / template.saving
+        return max(reading, flops / self.flops if self.flops else 0.0)
 
     def bandwidth(self, nbytes: int) -> float:
         """Bytes a second, when so many are read over and over. Rounding errs towards more."""

@@ -63,7 +63,7 @@ class _Run:
         if not self._ending() and not self.bench.target.device:  # A GPU's limits stay unknown.
             limits = Limits(self.bench)
             for contest in self.contests:
-                contest.history.floor = limits.floor(contest.task, contest.footprint)
+                contest.history.floor = limits.floor(contest.template, contest.footprint)
         while not (ending := self._ending()):
             pick = choose(self.histories, self.tuning.policy, self.tuning.early_stop)
             if pick is None:

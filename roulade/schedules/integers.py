@@ -45,11 +45,15 @@ class Integers(Product):
         """Many rows share a weight's conversion. Then integers win only if one step also sums."""
         floats, integers = self.rivals()
         few = self.task.typical(self.m) < 2 * floats["rows"]
-        return integers if few or self.target.features & _SUMMING else floats
+        return integers if few or self.saving > 1 else floats
 
     def rivals(self) -> list[Knobs]:
         floats = super().guess()
         return [floats, floats | _PLAIN | {"integers": 1}]
+
+    @property
+    def saving(self) -> float:
+        return 2 if self.target.features & _SUMMING else 1
 
     def layout(self, knobs: Knobs) -> tuple[int, ...]:
         return (*super().layout(knobs), knobs["integers"])

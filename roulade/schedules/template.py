@@ -63,6 +63,11 @@ class Template:
         """What a cost model should know about a schedule beyond its knobs."""
         return {"flops": self.task.flops, "bytes": self.task.nbytes}
 
+    @property
+    def saving(self) -> float:
+        """How many times faster than plain multiply-adds the arithmetic of some schedule can be."""
+        return 1
+
     def layout(self, knobs: Knobs) -> tuple[int, ...]:
         """Schedules with equal layouts pack a weight in the same way."""
         return ()

@@ -156,6 +156,12 @@ class Winograd(Product):
     def features(self, knobs: Knobs) -> dict[str, float]:
         return super().features(knobs) | {"cycles": self._cost(knobs)}
 
+    @property
+    def saving(self) -> float:
+        pixels = self.task.typical(self.m)
+        planes = ((side + 2) ** 2 * self._squares({"winograd": side}) for side in _POINTS)
+        return max(1, 9 * pixels / min(planes))
+
     def layout(self, knobs: Knobs) -> tuple[int, ...]:
         return *super().layout(knobs), knobs["winograd"]
 
