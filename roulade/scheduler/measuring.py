@@ -14,6 +14,9 @@ from .workers import Failure, Worker
 
 MARGIN = 1.02  # The least speedup that counts.
 
+# The same for giving up the knob `balance`. That gains a little while all cores keep pace, as they
+# may for the length of a duel, and loses about this much whenever one falls behind.
+_UNBALANCED_MARGIN = 1.15
 _SAMPLE_SECONDS = 0.004
 _SCREEN_PAIRS, _DUEL_PAIRS = 3, 9
 _LONG_RUN = 0.05  # Seconds. Runs this long average out noise by themselves.
@@ -31,6 +34,7 @@ class Comparison:
     holder: list[float]
     challenger: list[float]
     unfair: bool = False  # Other programs had cores that only the holder would have used.
+    margin: float = MARGIN
 
     @property
     def ratios(self) -> list[float]:
@@ -44,9 +48,8 @@ class Comparison:
     def won(self) -> bool:
         """Whether the challenger is faster by the margin, and in all pairs but one in nine."""
         lost = sum(ratio <= 1 for ratio in self.ratios)
-        return (
-            self.speedup >= MARGIN and lost <= len(self.ratios) // _DUEL_PAIRS and not self.unfair
-        )
+        steady = lost <= len(self.ratios) // _DUEL_PAIRS
+        return self.speedup >= self.margin and steady and not self.unfair
 
     @property
     def lost(self) -> bool:
@@ -89,6 +92,8 @@ def duel(worker: Worker, holder: Candidate, challenger: Candidate, latency: floa
     _load(worker, holder, 1)
     _load(worker, challenger, 0)
     result = _pairs(worker, 1, 0, 5 if latency > _LONG_RUN else _DUEL_PAIRS, latency)
+    if holder.knobs.get("balance") and not challenger.knobs.get("balance"):
+        result = replace(result, margin=_UNBALANCED_MARGIN)
     fewer = result.won and challenger.slices < holder.slices
     return replace(result, unfair=fewer and _crowded(worker, holder.slices))
 

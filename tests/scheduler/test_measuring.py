@@ -69,17 +69,30 @@ def test_noise_alone_seldom_wins_a_duel():
     assert sum(Comparison(*map(list, pair)).won for pair in samples) < 40
 
 
+def answering(holder, challenger, cores=1):
+    """A worker in which the two sides of a duel take so many seconds."""
+    answers = {"time 0": challenger, "time 1": holder, "cores ": cores}
+    return SimpleNamespace(
+        provide=lambda names: None,
+        ask=lambda commands, timeout: [answers.get(command[:6], 0) for command in commands],
+    )
+
+
 @pytest.mark.parametrize(
     ("cores", "slices", "won"), [(1, 1, True), (0.5, 1, False), (0.5, 2, True)]
 )
 def test_fewer_threads_win_only_on_an_idle_machine(cores, slices, won):
-    answers = {"time 0": 1.0, "time 1": 2.0, "cores ": cores}
-    worker = SimpleNamespace(
-        provide=lambda names: None,
-        ask=lambda commands, timeout: [answers.get(command[:6], 0) for command in commands],
-    )
     holder, challenger = (Candidate({}, [], [], 2, slices=n) for n in (2, slices))
-    assert duel(worker, holder, challenger, 2.0).won == won
+    assert duel(answering(2.0, 1.0, cores), holder, challenger, 2.0).won == won
+
+
+@pytest.mark.parametrize(
+    ("balances", "speedup", "won"),
+    [((1, 0), 1.05, False), ((1, 0), 1.3, True), ((1, 1), 1.05, True), ((0, 1), 1.05, True)],
+)
+def test_balance_is_given_up_only_for_a_large_gain(balances, speedup, won):
+    holder, challenger = (Candidate({"balance": b}, [], [], 2, slices=2) for b in balances)
+    assert duel(answering(speedup, 1.0), holder, challenger, speedup).won == won
 
 
 def test_a_candidate_knows_its_threads_and_a_worker_its_cores(bench):
