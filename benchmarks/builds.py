@@ -69,7 +69,7 @@ class Lowered:
 
         The other kernels count as free. Probes only ever err low, so each is the best of three.
         """
-        products = [template_for(t, TARGET) for t in self.tasks if t.kind is Kind.PRODUCT]
+        products = [template_for(t, TARGET) for t in self.tasks if t.kind is Kind.MATMUL]
         with endless_bench() as bench:
             probes = [Limits(bench) for _ in range(3)]
             return sum(

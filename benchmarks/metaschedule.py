@@ -209,7 +209,7 @@ def compare(options):
             arena.check(module)
             knobs = arena.contests[task].template.default(), tuned[task].knobs
             seconds = arena.in_turns([theirs, *(arena.ours(task, k) for k in knobs)], options.turns)
-            row = {"name": task.name, "weight": task.weight, "product": task.kind is Kind.PRODUCT}
+            row = {"name": task.name, "weight": task.weight, "product": task.kind is Kind.MATMUL}
             rows.append(
                 row | {"seconds": seconds, "trials": [len(trials[task]), tuned[task].trials]}
             )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import backend
 from .codegen import Target
-from .controlflow import append_in_place, hoist, merge_products, roll, sink_products, split_products
+from .controlflow import append_in_place, hoist, merge_matmuls, roll, sink_matmuls, split_matmuls
 from .ir import Graph, Loop, Program
 from .ir.printer import show
 from .ir.verify import verify
@@ -19,22 +19,28 @@ from .runtime.model import Model
 from .runtime.report import KernelReport, LoopReport, Report, TaskReport
 from .scheduler import Choice
 from .schedules import Knobs, Template, template_for
-from .simplify import choose_layouts, merge_joins, merge_repeated, remove_dead, shrink_weights
+from .simplify import (
+    choose_layouts,
+    eliminate_common_subexpressions,
+    merge_concats,
+    remove_dead,
+    shrink_weights,
+)
 
 PASSES: list[Callable[[Graph], None]] = [
     remove_dead,
     roll,
-    merge_repeated,
-    split_products,
-    sink_products,
+    eliminate_common_subexpressions,
+    split_matmuls,
+    sink_matmuls,
     hoist,
-    merge_joins,
+    merge_concats,
     remove_dead,
-    merge_repeated,
-    merge_products,
+    eliminate_common_subexpressions,
+    merge_matmuls,
     append_in_place,
     choose_layouts,
-    merge_repeated,
+    eliminate_common_subexpressions,
     remove_dead,
 ]
 

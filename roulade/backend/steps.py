@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..ir import Graph, If, Loop, Measure, Node, Program, Require, Size, Symbol, Value
+from ..ir import DataDim, Graph, If, Loop, Node, Program, Require, Size, Symbol, Value
 from ..ir.control import Append
 from ..ir.sizes import at_most, evaluate, fold, symbols
 from ..partition import Alias, Kernel, Task
@@ -171,14 +171,14 @@ class Steps:
             results = [self._at(x) for x in node.outputs]
             yes, no = (self._nested(body, results) for body in node.bodies)
             self.steps.append(Branch(f"READ(char, {self._at(node.inputs[0])})", yes, no))
-        elif isinstance(op, Measure):
+        elif isinstance(op, DataDim):
             size, scalar = self.size(op.size), self._at(node.inputs[0])
             self.steps.append(
                 f"{size} = READ(int64_t, {scalar}); SETTLE; REQUIRE({self._site(node)}, {size});"
             )
         else:
             assert isinstance(op, Require)
-            self.steps.append(f"REQUIRE({self._site(node)}, {self.size(op.slack)});")
+            self.steps.append(f"REQUIRE({self._site(node)}, {self.size(op.guard)});")
 
     def _call(self, node: Node, op: Kernel) -> None:
         template, knobs = self.schedules[op.task]

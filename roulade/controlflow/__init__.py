@@ -2,5 +2,5 @@
 
 from .growth import append_in_place
 from .hoisting import hoist
-from .products import merge_products, sink_products, split_products
+from .matmuls import merge_matmuls, sink_matmuls, split_matmuls
 from .rolling import roll

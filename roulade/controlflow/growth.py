@@ -5,7 +5,7 @@ from ..ir import Graph, Loop, Node, Value, emit
 from ..ir.control import Append
 from ..ir.rewrite import rewrite
 from ..ir.sizes import product
-from ..ops.joins import Concat
+from ..ops.concatenation import Concat
 
 
 def append_in_place(graph: Graph) -> None:

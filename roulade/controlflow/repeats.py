@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from ..ir import Graph, Index, Node, Shape, Value
 from ..ir.indexing import any_index
+from ..ops.contraction import Contract
 from ..ops.primitive import Kind, Primitive, identity_of
-from ..ops.products import Contract
 from ..ops.views import View
 
 MIN_TRIPS = 4
@@ -203,4 +203,4 @@ def _carried(run: Run) -> int:
 
 
 def is_heavy(node: Node) -> bool:
-    return isinstance(node.op, Primitive) and node.op.kind in (Kind.PRODUCT, Kind.REDUCE)
+    return isinstance(node.op, Primitive) and node.op.kind in (Kind.MATMUL, Kind.REDUCE)

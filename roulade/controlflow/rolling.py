@@ -8,7 +8,7 @@ from ..ir import Graph, Index, Node, Size, Value, emit
 from ..ir.graph import originating
 from ..ir.indexing import any_index, flatten, map_index
 from ..ir.rewrite import rewrite
-from ..ops.joins import Concat
+from ..ops.concatenation import Concat
 from ..ops.primitive import identity_of
 from ..ops.views import View, constant_shift
 from ..simplify import remove_dead

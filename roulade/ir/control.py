@@ -67,7 +67,7 @@ class If(Op):
 
 
 @dataclass(frozen=True)
-class Measure(Op):
+class DataDim(Op):
     """Gives `size`, a new symbol, the value of an int64 scalar: a size that depends on data."""
 
     size: Size
@@ -81,9 +81,9 @@ class Measure(Op):
 
 @dataclass(frozen=True)
 class Require(Op):
-    """Fails the call with `message` unless `slack >= 0`: a rule about sizes that is not proven."""
+    """Fails the call with `message` unless `guard >= 0`: a rule about sizes that is not proven."""
 
-    slack: Size
+    guard: Size
     message: str
     has_effect = True
 

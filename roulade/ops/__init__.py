@@ -4,6 +4,8 @@ Calling one appends nodes to the graph being built, and folds what is constant.
 """
 
 from .checks import axes_of, axis_of, require, require_equal
+from .concatenation import concat, pad, stack
+from .contraction import contract, linear, matmul
 from .elementwise import (
     absolute,
     apply,
@@ -29,8 +31,7 @@ from .elementwise import (
     tanh,
     where,
 )
-from .flow import cond, measure, scan, while_loop
-from .joins import concat, pad, stack
+from .flow import cond, data_dim, scan, while_loop
 from .layers import (
     attention,
     batch_norm,
@@ -64,7 +65,6 @@ from .places import (
     triangle,
 )
 from .primitive import constant
-from .products import contract, linear, matmul
 from .recurrent import Weights, gru_cell, lstm_cell, recur, rnn_cell
 from .reductions import arg_reduce, max_of, mean, min_of, reduce, sum_of, widened
 from .sequences import cumulative, nonzero, sort

@@ -23,7 +23,7 @@ from ..ir.sizes import product
 from . import scalar
 from .bits import bit_cast
 from .elementwise import cast
-from .formulas import Tree
+from .formulas import Expression
 from .primitive import Kind, Primitive
 from .terms import Term
 from .views import narrow, reshape
@@ -43,7 +43,7 @@ class Loops(Protocol):
 
     def allows(self, knobs: Mapping[str, int]) -> bool: ...
 
-    def statements(self, knobs: Mapping[str, int]) -> Tree: ...
+    def statements(self, knobs: Mapping[str, int]) -> Expression: ...
 
 
 @cache

@@ -5,22 +5,22 @@ from itertools import count
 from typing import TypeAlias
 
 from ..errors import ModelError, UnsupportedError
-from ..ir import Graph, If, Loop, Measure, Shape, Size, Symbol, Type, Value, building, emit
+from ..ir import DataDim, Graph, If, Loop, Shape, Size, Symbol, Type, Value, building, emit
 from ..ir.sizes import maximum, symbols
 from .checks import require_equal
+from .concatenation import pad
 from .elementwise import as_value, cast, where
-from .joins import pad
 from .primitive import constant
 from .views import known, reshape, select, unsqueeze, view
 
 # From the carried values and this trip's slices, to the next carried values and this trip's rows.
-Step: TypeAlias = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
+ScanBody: TypeAlias = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
 
 _serial = count()
 
 
 def scan(
-    step: Step,
+    step: ScanBody,
     carried: Sequence[Value],
     sliced: Sequence[Value],
     trips: Size,
@@ -82,7 +82,7 @@ def cond(
         first.outputs = list(yes())
     with building(second):
         second.outputs = list(no())
-    return choose(condition, first, second, measure)
+    return choose(condition, first, second, data_dim)
 
 
 def check_branches(yes: Graph, no: Graph) -> None:
@@ -117,12 +117,12 @@ def choose(
     ]
 
 
-def measure(x: Value) -> Size:
+def data_dim(x: Value) -> Size:
     """An integer scalar, at least 0, as a size. Unless it is a constant, this needs the VM."""
     if (data := known(x)) is not None:
         return int(data.item())
     size = _fresh()
-    emit(Measure(size), [reshape(cast(x, "int64"), ())])
+    emit(DataDim(size), [reshape(cast(x, "int64"), ())])
     return size
 
 
@@ -138,7 +138,7 @@ def _scalar(condition: Value) -> Value:
     return reshape(cast(condition, "bool"), ())
 
 
-def _body(step: Step, carried: Sequence[Value], slices: Sequence[Type]) -> tuple[Graph, Shape]:
+def _body(step: ScanBody, carried: Sequence[Value], slices: Sequence[Type]) -> tuple[Graph, Shape]:
     """A loop's body, and the extents that change from trip to trip, each of which takes a retry."""
     types, varying = [x.type for x in carried], list[Size]()
     while True:

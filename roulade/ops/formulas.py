@@ -30,7 +30,7 @@ from .elementwise import FUNCTIONS, Elementwise
 from .primitive import Primitive
 from .terms import Scope, Term, is_float, literal
 
-Tree: TypeAlias = tuple[Any, ...]
+Expression: TypeAlias = tuple[Any, ...]
 
 DIVISIONS = ("div", "fmod", "floordiv", "floormod")
 _UNROLLED = 16  # The most trips of a guarded loop to write out, so that its guards become cuts.
@@ -41,26 +41,26 @@ def axis(number: int) -> Symbol:
     return Symbol(f"#v{number}", 0)
 
 
-def branches(tree: Tree) -> list[Tree]:
+def branches(tree: Expression) -> list[Expression]:
     return [part for part in tree[2:] if isinstance(part, tuple)]
 
 
-def walk(tree: Tree) -> Iterator[Tree]:
+def walk(tree: Expression) -> Iterator[Expression]:
     pending = [tree]
     while pending:
         yield (tree := pending.pop())
         pending += branches(tree)
 
 
-def sizes_in(tree: Tree) -> list[Size]:
+def sizes_in(tree: Expression) -> list[Size]:
     return [part[2] for part in walk(tree) if part[0] in ("size", "holds")]
 
 
-def number_of(tree: Tree) -> float:
+def number_of(tree: Expression) -> float:
     return float(tree[2]) if is_float(tree[1]) else int(tree[2])
 
 
-def implied(condition: Tree, truth: bool) -> list[Size]:
+def implied(condition: Expression, truth: bool) -> list[Size]:
     """Sizes that are at least 0 wherever the condition has that truth."""
     kind, _, *parts = condition
     if kind == "holds":
@@ -71,7 +71,7 @@ def implied(condition: Tree, truth: bool) -> list[Size]:
     return [size for part in parts for size in implied(part, truth)] if joined else []
 
 
-def may_trap(tree: Tree) -> bool:
+def may_trap(tree: Expression) -> bool:
     """Whether this one step may divide an integer by zero."""
     if tree[0] not in DIVISIONS or is_float(tree[1]):
         return False
@@ -100,7 +100,7 @@ class Evaluation:
     def proves(self, size: Size) -> bool:
         return any(sz.at_most(fact, size) for fact in (0, *self.facts))
 
-    def term(self, tree: Tree) -> Term:
+    def term(self, tree: Expression) -> Term:
         kind, dtype, *parts = tree
         match kind:
             case "size":
@@ -127,7 +127,7 @@ class Evaluation:
             return scalar.cast(terms[0], dtype) if kind == "cast" else terms[0].view(dtype)
         return _floored(kind, *terms) if kind not in FUNCTIONS else _apply(kind, *terms)
 
-    def access(self, load: Tree, use: Callable[[Index], Term], index: Index = ()) -> Term:
+    def access(self, load: Expression, use: Callable[[Index], Term], index: Index = ()) -> Term:
         """Uses the element's index, unless that is out of range."""
         _, dtype, place, *entries = load
         if len(index) == len(entries):
@@ -150,14 +150,14 @@ class Evaluation:
             return self.scope.choose(i.equals(i), outside, outside)
         return self.scope.choose((i >= 0) & (i < limit), inside, outside)
 
-    def count(self, extent: Tree) -> Size:
+    def count(self, extent: Expression) -> Size:
         """The trips of a loop, or a negative number for none."""
         if extent[0] == "size":
             return self.at(extent[2])
         given = self.term(extent).to("int64")
         return self.scope.as_index(scalar.maximum(given, given.like(0)), 2**62)
 
-    def _is_inside(self, entry: Tree, extent: Size) -> bool:
+    def _is_inside(self, entry: Expression, extent: Size) -> bool:
         if entry[0] != "size":
             return False
         i = self.at(entry[2])
@@ -165,16 +165,16 @@ class Evaluation:
 
     def _holds(self, size: Size) -> Term:
         yes, no = (literal(self.scope, truth, "bool") for truth in (True, False))
-        slack = self.at(size)
-        if self.proves(slack) or self.proves(-slack - 1):
-            return yes if self.proves(slack) else no
+        guard = self.at(size)
+        if self.proves(guard) or self.proves(-guard - 1):
+            return yes if self.proves(guard) else no
         # Vectors lie along the last index. A schedule can cut its loop only on a rising size.
         steps = (sz.stride(size, s) for s, i in self.indices.items() if isinstance(i, Expr))
         if [0, *filter(None, steps)][-1] == -1:
-            return self.scope.split(-slack, 1, lambda: yes, lambda: no)
-        return self.scope.split(slack, 0, lambda: no, lambda: yes)
+            return self.scope.split(-guard, 1, lambda: yes, lambda: no)
+        return self.scope.split(guard, 0, lambda: no, lambda: yes)
 
-    def _choose(self, condition: Tree, yes: Tree, no: Tree) -> Term:
+    def _choose(self, condition: Expression, yes: Expression, no: Expression) -> Term:
         test = self.term(condition)
         if test.lanes > 1 and all(map(self._is_harmless, (*walk(yes), *walk(no)))):
             return test.pick(self.term(yes), self.term(no))
@@ -184,12 +184,12 @@ class Evaluation:
             lambda: self.knowing(implied(condition, False)).term(no),
         )
 
-    def _is_harmless(self, tree: Tree) -> bool:
+    def _is_harmless(self, tree: Expression) -> bool:
         if tree[0] == "load":
             return all(map(replace(self, trusted=False)._is_inside, tree[3:], self.shapes[tree[2]]))
         return not may_trap(tree)
 
-    def _loop(self, extents: Sequence[Tree], updates: Sequence[Tree]) -> Sequence[Term]:
+    def _loop(self, extents: Sequence[Expression], updates: Sequence[Expression]) -> Sequence[Term]:
         if not extents:
             return [self.scope.keep(self.term(update)) for update in updates]
 
@@ -209,7 +209,7 @@ class Evaluation:
 @dataclass(frozen=True)
 class Formula(Primitive):
     shape: Shape
-    tree: Tree
+    tree: Expression
 
     def infer(self, node: Node) -> list[Type]:
         return [Type(self.shape, self.tree[1])]
@@ -232,7 +232,7 @@ class Formula(Primitive):
         return True
 
 
-def work(shape: Shape, tree: Tree, shapes: Sequence[Shape]) -> Size:
+def work(shape: Shape, tree: Expression, shapes: Sequence[Shape]) -> Size:
     """Estimates the operations. Loops whose lengths vary are taken to cover one axis together."""
     steps = (part[0] for part in walk(tree) if is_float(part[1]) == is_float(tree[1]))
     each = sum(FUNCTIONS[step].flops for step in steps if step in FUNCTIONS)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..ir import Value
 from .checks import axes_of
+from .contraction import matmul
 from .elementwise import (
     absolute,
     apply,
@@ -22,7 +23,6 @@ from .elementwise import (
     sqrt,
     where,
 )
-from .products import matmul
 from .reductions import max_of, mean, sum_of, widened
 from .views import move_axis, reshape, swap_axes
 

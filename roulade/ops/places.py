@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from ..ir import Size, Value
 from ..ir import sizes as sz
 from .checks import axis_of
+from .concatenation import pad
 from .elementwise import arange, equal, is_nan, positions, where
-from .joins import pad
 from .lookups import put
 from .reductions import identity, max_of, min_of
 from .views import full, move_axis, narrow, reshape, swap_axes

@@ -21,15 +21,15 @@ class Kind(Enum):
     """How a primitive fuses."""
 
     FREE = "costs nothing, so every kernel that reads it gets a copy"
-    MAP = "each element comes from a few elements of the operands"
+    ELEMENTWISE = "each element comes from a few elements of the operands"
     REDUCE = "each element comes from a row"
-    PRODUCT = "a matrix product"
+    MATMUL = "a matrix product"
     OPAQUE = "has a kernel to itself"
 
 
 @dataclass(frozen=True)
 class Primitive(Op):
-    kind: ClassVar[Kind] = Kind.MAP
+    kind: ClassVar[Kind] = Kind.ELEMENTWISE
 
     def element(self, node: Node, index: Index, scope: Scope) -> Term:
         """One element of the result. Only FREE and MAP primitives have this."""

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ..ir import Value
+from .contraction import linear
 from .elementwise import arange, cast, sigmoid, tanh, where
 from .flow import scan
-from .products import linear
 from .views import narrow, reshape, split
 
 Activation: TypeAlias = Callable[[Value], Value]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from ..ir import Node, Size, Type, Value, emit
 from ..ir.sizes import product
 from .checks import axis_of
+from .concatenation import stack
 from .elementwise import apply, arange, cast, where
-from .flow import measure, scan
-from .joins import stack
+from .flow import data_dim, scan
 from .lookups import put, take_along
 from .primitive import Kind, Primitive
 from .reductions import identity, sum_of, widened
@@ -68,7 +68,7 @@ def nonzero(x: Value) -> Value:
     """The indices of the elements that are not 0, as [count, rank]. The count depends on data."""
     found = reshape(cast(x, "bool"), (x.count,))
     ones = cast(found, "int64")
-    count = measure(sum_of(ones))
+    count = data_dim(sum_of(ones))
     # Each position moves to its rank among those found, and all the others to one spare slot.
     slots = where(found, cumulative("sum", ones, 0, exclusive=True), x.count)
     flat = narrow(put(full((x.count + 1,), 0, "int64"), [slots], arange(x.count)), 0, 0, count)

@@ -15,7 +15,7 @@ from tvm import tirx
 
 from ..ir import Index, Size, Value
 
-Operand: TypeAlias = "Term | float"
+TermLike: TypeAlias = "Term | float"
 
 _TREE_LIMIT = 12
 
@@ -85,21 +85,21 @@ class Term:
     lanes: int = 1  # A term that is the same in every lane of a vector stays a scalar.
     nodes: int = 1  # The size of `expr` as a tree, which is how TVM walks it.
 
-    def like(self, other: Operand) -> Term:
+    def like(self, other: TermLike) -> Term:
         return other if isinstance(other, Term) else literal(self.scope, other, self.dtype)
 
     def spread(self, lanes: int) -> Any:
         """The expression, in this many lanes."""
         return self.expr if self.lanes == lanes else tirx.Broadcast(self.expr, lanes)
 
-    def apply(self, build: Callable[..., Any], *others: Operand, dtype: str = "") -> Term:
+    def apply(self, build: Callable[..., Any], *others: TermLike, dtype: str = "") -> Term:
         terms = [self, *map(self.like, others)]
         lanes, nodes = max(x.lanes for x in terms), 1 + sum(x.nodes for x in terms)
         expr = build(*(term.spread(lanes) for term in terms))
         result = Term(self.scope, expr, dtype or self.dtype, lanes, nodes)
         return self.scope.keep(result) if nodes > _TREE_LIMIT else result
 
-    def intrinsic(self, name: str, *others: Operand) -> Term:
+    def intrinsic(self, name: str, *others: TermLike) -> Term:
         """An LLVM intrinsic whose operands and result are of one type."""
         return self.apply(
             lambda *xs: tirx.call_llvm_pure_intrin(xs[0].ty, f"llvm.{name}", *xs), *others
@@ -115,24 +115,24 @@ class Term:
         wanted = vector_type(dtype, self.lanes)
         return self.apply(lambda x: tirx.reinterpret(wanted, x), dtype=dtype)
 
-    def fma(self, factor: Operand, addend: Operand) -> Term:
+    def fma(self, factor: TermLike, addend: TermLike) -> Term:
         """`self * factor + addend`, in one instruction where there is one."""
         if not is_float(self.dtype):
             return self * factor + addend
         return self.intrinsic("fmuladd", factor, addend)
 
-    def pick(self, yes: Operand, no: Operand) -> Term:
+    def pick(self, yes: TermLike, no: TermLike) -> Term:
         """`yes if self else no`, with both computed."""
         typed = yes if isinstance(yes, Term) else no
         assert isinstance(typed, Term)
         return self.apply(tirx.Select, typed.like(yes), typed.like(no), dtype=typed.dtype)
 
-    def equals(self, other: Operand) -> Term:
+    def equals(self, other: TermLike) -> Term:
         if self.dtype == "bool":  # TVM compares bools as if they were floats.
             return self.to("uint8").equals(self.like(other).to("uint8"))
         return self.apply(tirx.EQ, other, dtype="bool")
 
-    def _wrapping(self, node: Any, other: Operand) -> Term:
+    def _wrapping(self, node: Any, other: TermLike) -> Term:
         """TVM promises LLVM that wide integers do not overflow, and in a model they may.
 
         They cannot at twice the width, which LLVM takes back once it sees the result cut.
@@ -143,49 +143,49 @@ class Term:
         a, b = (x.to(f"int{width}").to(f"int{2 * width}") for x in (self, self.like(other)))
         return a.apply(node, b).to(self.dtype)
 
-    def __add__(self, other: Operand) -> Term:
+    def __add__(self, other: TermLike) -> Term:
         return self._wrapping(tirx.Add, other)
 
-    def __sub__(self, other: Operand) -> Term:
+    def __sub__(self, other: TermLike) -> Term:
         return self._wrapping(tirx.Sub, other)
 
-    def __mul__(self, other: Operand) -> Term:
+    def __mul__(self, other: TermLike) -> Term:
         return self._wrapping(tirx.Mul, other)
 
-    def __truediv__(self, other: Operand) -> Term:
+    def __truediv__(self, other: TermLike) -> Term:
         return self.apply(tirx.Div, other)
 
     def __neg__(self) -> Term:
         return self * -1 if is_float(self.dtype) else self.like(0) - self
 
-    def __lt__(self, other: Operand) -> Term:
+    def __lt__(self, other: TermLike) -> Term:
         return self.apply(tirx.LT, other, dtype="bool")
 
-    def __le__(self, other: Operand) -> Term:
+    def __le__(self, other: TermLike) -> Term:
         return self.apply(tirx.LE, other, dtype="bool")
 
-    def __gt__(self, other: Operand) -> Term:
+    def __gt__(self, other: TermLike) -> Term:
         return self.like(other) < self
 
-    def __ge__(self, other: Operand) -> Term:
+    def __ge__(self, other: TermLike) -> Term:
         return self.like(other) <= self
 
-    def __and__(self, other: Operand) -> Term:
+    def __and__(self, other: TermLike) -> Term:
         return self.apply(tirx.And if self.dtype == "bool" else tirx.BitwiseAnd, other)
 
-    def __or__(self, other: Operand) -> Term:
+    def __or__(self, other: TermLike) -> Term:
         return self.apply(tirx.Or if self.dtype == "bool" else tirx.BitwiseOr, other)
 
-    def __xor__(self, other: Operand) -> Term:
+    def __xor__(self, other: TermLike) -> Term:
         return ~self.equals(other) if self.dtype == "bool" else self.apply(tirx.BitwiseXor, other)
 
     def __invert__(self) -> Term:
         return self.apply(tirx.Not if self.dtype == "bool" else tirx.BitwiseNot)
 
-    def __lshift__(self, other: Operand) -> Term:
+    def __lshift__(self, other: TermLike) -> Term:
         return self.apply(tirx.LShift, other)
 
-    def __rshift__(self, other: Operand) -> Term:
+    def __rshift__(self, other: TermLike) -> Term:
         return self.apply(tirx.RShift, other)
 
     def __bool__(self) -> bool:

@@ -11,9 +11,9 @@ from ..errors import ModelError
 from ..ir import Size, Value
 from ..ir.sizes import ceildiv, maximum, minimum
 from .checks import require, require_equal
+from .concatenation import pad
+from .contraction import contract
 from .elementwise import cast
-from .joins import pad
-from .products import contract
 from .reductions import identity, max_of, sum_of, widened
 from .views import flip, full, move_axis, narrow, reshape, swap_axes, transpose, unsqueeze, view
 

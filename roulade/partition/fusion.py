@@ -6,9 +6,9 @@ import networkx as nx
 
 from ..ir import Node, Shape, Size, Value
 from ..ir.sizes import at_most, product
+from ..ops.concatenation import Concat
 from ..ops.elementwise import Pointwise
 from ..ops.formulas import Formula
-from ..ops.joins import Concat
 from ..ops.lookups import Gather
 from ..ops.primitive import Kind, Primitive
 from ..ops.views import Copy, base_of
@@ -33,7 +33,7 @@ def _fuse_into_producers(nodes: list[Node]) -> nx.DiGraph:
     graph, owner = nx.DiGraph(), dict[Value, Group]()
     for node in nodes:
         read = dict.fromkeys(owner[x] for x in map(base_of, node.reads()) if x in owner)
-        producers = sorted(read, key=lambda group: (-group.level, group.kind is Kind.MAP))
+        producers = sorted(read, key=lambda group: (-group.level, group.kind is Kind.ELEMENTWISE))
         for group in producers:
             level = max((other.level + 1 for other in producers if other is not group), default=0)
             if level < group.ceiling and group.take(node):
@@ -54,12 +54,12 @@ def _fuse_into_producers(nodes: list[Node]) -> nx.DiGraph:
 def _fuse_into_consumers(graph: nx.DiGraph, needed: set[Value]) -> None:
     """A group of maps with one reader is computed where it is read. That makes no cycle."""
     for group in reversed(list(nx.topological_sort(graph))):
-        if group.kind is not Kind.MAP or graph.out_degree(group) != 1:
+        if group.kind is not Kind.ELEMENTWISE or graph.out_degree(group) != 1:
             continue
         (reader,) = graph.successors(group)
         kept = needed & group.values
         # A map can write another's results beside its own, as an optimiser does with its moments.
-        writable = reader.kind is Kind.MAP and all(x.shape == _shape(reader) for x in kept)
+        writable = reader.kind is Kind.ELEMENTWISE and all(x.shape == _shape(reader) for x in kept)
         if (writable or not kept) and _worth_inlining(group, reader):
             reader.nodes += group.nodes
             reader.values |= kept
@@ -75,7 +75,7 @@ def _worth_inlining(group: Group, reader: Group) -> bool:
     """Whether no element would be computed twice, and the reader would stay in vectors."""
     if reader.kind in (None, Kind.OPAQUE) or len(group.nodes) + len(reader.nodes) > NODE_LIMIT:
         return False
-    barred = (Copy, Concat) if reader.kind is Kind.PRODUCT else Copy
+    barred = (Copy, Concat) if reader.kind is Kind.MATMUL else Copy
     if any(isinstance(node.op, barred) for node in group.nodes):
         return False
     if any(isinstance(n.op, Formula) and n.op.tree[0] == "reduce" for n in group.nodes):
@@ -87,10 +87,10 @@ def _worth_inlining(group: Group, reader: Group) -> bool:
             if base_of(x) not in group.values:
                 continue
             at_any_index = isinstance(node.op, Gather) and place == 0
-            if kind_of(node) is Kind.PRODUCT or at_any_index or isinstance(node.op, Formula):
+            if kind_of(node) is Kind.MATMUL or at_any_index or isinstance(node.op, Formula):
                 return False
             reads[base_of(x)][x] = (node.output if isinstance(node.op, Pointwise) else x).count
-    if reader.kind is Kind.MAP and all(node.output.count == 1 for node in group.nodes):
+    if reader.kind is Kind.ELEMENTWISE and all(node.output.count == 1 for node in group.nodes):
         flops = sum(n.op.flops(n) for n in group.nodes if isinstance(n.op, Primitive))
         if at_most(flops, _CHEAP_FLOPS) or at_most(
             flops * product(_shape(reader)), _REPEATED_FLOPS

@@ -15,10 +15,10 @@ from dataclasses import dataclass, field
 from ..ir import Node, Size, Value
 from ..ir.indexing import any_index, broadcast_index, flatten
 from ..ir.sizes import divide
+from ..ops.contraction import PART_LIMIT
 from ..ops.elementwise import Pointwise
 from ..ops.patterns import is_thin
 from ..ops.primitive import Kind, Primitive
-from ..ops.products import PART_LIMIT
 from ..ops.views import Copy, base_of, position
 
 NODE_LIMIT = 96  # Bounds the time to compile one kernel.
@@ -54,7 +54,7 @@ class Group:
         group = cls([node], kind_of(node), values=set(node.outputs))
         if group.kind is Kind.REDUCE:
             group.rows = node.output.count
-        elif group.kind is Kind.PRODUCT:
+        elif group.kind is Kind.MATMUL:
             group.columns = node.output.shape[-1]
             group.rows = node.output.count // group.columns
         return group
@@ -67,7 +67,7 @@ class Group:
         if self.ended:
             return False
         domain = node.inputs[0] if reduces else node.output
-        if self.kind is Kind.MAP:
+        if self.kind is Kind.ELEMENTWISE:
             fits = (
                 self._shifts(node, domain, 1) == {0} and domain.count == self.nodes[0].output.count
             )
@@ -77,7 +77,7 @@ class Group:
             same_rows = not reduces or node.output.count == self.rows
             fits = same_rows and None not in self._shifts(node, domain, self.rows)
         else:
-            fits = self.kind is Kind.PRODUCT and not reduces
+            fits = self.kind is Kind.MATMUL and not reduces
             fits = fits and (self._split_for(node) or self._end_with(node))
         if fits:
             self.nodes.append(node)

@@ -11,10 +11,10 @@ from ..ir import Graph, Node, Op, Shape, Size, Symbol, Type, Value
 from ..ir.control import size_symbols
 from ..ir.printer import show
 from ..ir.sizes import evaluate, product, substitute
+from ..ops.contraction import Contract
 from ..ops.custom import Custom
 from ..ops.patterns import Pattern, pattern_of
 from ..ops.primitive import Kind, Primitive
-from ..ops.products import Contract
 from .groups import Group, kind_of, turns
 
 
@@ -53,7 +53,9 @@ class Task:
     @cached_property
     def anchor(self) -> Node:
         """The product or the first reduction, or else the last node."""
-        anchors = (node for node in self.graph.nodes if kind_of(node) not in (Kind.FREE, Kind.MAP))
+        anchors = (
+            node for node in self.graph.nodes if kind_of(node) not in (Kind.FREE, Kind.ELEMENTWISE)
+        )
         return next(anchors, self.graph.nodes[-1])
 
     @cached_property

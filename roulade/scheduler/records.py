@@ -19,6 +19,7 @@ from ..runtime.report import printable
 from ..schedules import Knobs, Template
 
 FORMAT = 1
+_STORED_KINDS = {"ELEMENTWISE": "MAP", "MATMUL": "PRODUCT"}  # As file names have them.
 
 log = logging.getLogger("roulade.tuning")
 
@@ -57,8 +58,9 @@ def family_of(task: Task) -> str:
     """Equal for tasks that are built around the same operator, whatever their sizes."""
     anchor = task.anchor
     types = [(x.rank, x.dtype) for x in (*anchor.inputs, anchor.output)]
-    traits = task.kind.name, anchor.op.name, types, task.parts, task.packed is None
-    return f"{task.kind.name.lower()}-{_digest(traits)}"
+    kind = _STORED_KINDS.get(task.kind.name, task.kind.name)
+    traits = kind, anchor.op.name, types, task.parts, task.packed is None
+    return f"{kind.lower()}-{_digest(traits)}"
 
 
 def cpu_model(cpuinfo: str | None = None) -> str:

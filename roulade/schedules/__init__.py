@@ -24,7 +24,7 @@ _WINOGRAD_FROM = 0.2  # The density above which it saves a convolution more than
 def template_for(task: Task, target: Target) -> Template:
     if target.device:
         return grid_template(task, target)
-    if task.kind is Kind.PRODUCT:
+    if task.kind is Kind.MATMUL:
         return _product(task, target)
     if task.kind is Kind.OPAQUE:
         return (User if isinstance(task.anchor.op, Scheduled) else Opaque)(task, target)

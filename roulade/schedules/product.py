@@ -23,7 +23,7 @@ from ..codegen import Builder, Target
 from ..ir import Size, Symbol
 from ..ir.indexing import any_index, unflatten
 from ..ir.sizes import product, stride
-from ..ops.products import Contract
+from ..ops.contraction import Contract
 from ..ops.views import position
 from ..partition import Task
 from .template import Knobs, Template

@@ -15,7 +15,7 @@ from ..ir import sizes as sz
 from ..ir.indexing import flatten
 from ..ops import scalar
 from ..ops.custom import Scheduled, argument
-from ..ops.formulas import Evaluation, Tree, axis, implied, walk
+from ..ops.formulas import Evaluation, Expression, axis, implied, walk
 from ..ops.terms import Term
 from ..runtime.faults import Fault
 from .template import Knobs, Template
@@ -64,7 +64,7 @@ class _Writer:
         element = self.code.load(memory, offset + flatten(index, self.shapes[place]))
         return self.op.convert(element, dtype)
 
-    def run(self, tree: Tree, at: Evaluation, copies: int) -> None:
+    def run(self, tree: Expression, at: Evaluation, copies: int) -> None:
         kind, dtype, *parts = tree
         if kind == "list":
             for part in parts:
@@ -83,7 +83,7 @@ class _Writer:
         else:
             self._loop(parts[0], parts[1], parts[2], at, copies)
 
-    def _store(self, target: Tree, term: Term, at: Evaluation) -> None:
+    def _store(self, target: Expression, term: Term, at: Evaluation) -> None:
         (memory, offset, _), shape = self.held[target[2]], self.shapes[target[2]]
 
         def store(index: Index) -> Term:
@@ -93,7 +93,9 @@ class _Writer:
 
         at.access(target, store)
 
-    def _loop(self, kind: str, extent: Tree, body: Tree, at: Evaluation, copies: int) -> None:
+    def _loop(
+        self, kind: str, extent: Expression, body: Expression, at: Evaluation, copies: int
+    ) -> None:
         code, count = self.code, at.count(extent)
         symbol = axis(len(at.indices) - len(self.op.arguments))
 
@@ -125,7 +127,7 @@ class _Writer:
                 self.in_parallel = outer
 
     def _vectors(
-        self, count: Size, body: Tree, inside: Callable[[Size], Evaluation], copies: int
+        self, count: Size, body: Expression, inside: Callable[[Size], Evaluation], copies: int
     ) -> None:
         """A vector runs where the guards in the body hold for all its lanes, and else scalars."""
         code = self.code
@@ -148,9 +150,9 @@ class _Writer:
                 ),
                 key=sz.key,
             )
-            slack: Size = 0
+            guard: Size = 0
             for size in linear:
-                slack = sz.minimum(slack, sz.minimum(first.at(size), last.at(size)))
+                guard = sz.minimum(guard, sz.minimum(first.at(size), last.at(size)))
 
             def whole() -> None:
                 with code.lanes(start, width, 0, count - 1) as (j, _):
@@ -158,7 +160,7 @@ class _Writer:
 
             with suppress(Divergent):
                 with code.block() as statements:
-                    code.if_at_most(0, slack, whole, lambda: scalars(start, width))
+                    code.if_at_most(0, guard, whole, lambda: scalars(start, width))
                 code.blocks[-1] += statements
                 return
             scalars(start, width)

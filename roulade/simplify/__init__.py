@@ -1,7 +1,7 @@
 """Passes that make a graph smaller or cheaper. Constants fold as nodes are built, in `ops`."""
 
+from .concats import merge_concats
 from .dead import remove_dead
-from .joins import merge_joins
 from .layouts import choose_layouts
-from .repeated import merge_repeated
+from .subexpressions import eliminate_common_subexpressions
 from .weights import STORAGES, shrink_weights

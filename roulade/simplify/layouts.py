@@ -12,10 +12,10 @@ from ..ir import Graph, Node, Size, Value, emit
 from ..ir.indexing import any_index, dense_order, inverse, strides
 from ..ir.rewrite import rewrite
 from ..ir.sizes import at_most
+from ..ops.concatenation import Concat
+from ..ops.contraction import Contract
 from ..ops.elementwise import Pointwise
-from ..ops.joins import Concat
 from ..ops.patterns import is_thin
-from ..ops.products import Contract
 from ..ops.views import base_of, position
 
 _FAR = 256  # Elements.

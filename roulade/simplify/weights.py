@@ -7,7 +7,7 @@ import numpy as np
 from .. import ops
 from ..ir import Graph, Node, Value, emit
 from ..ir.rewrite import rewrite
-from ..ops.products import Contract
+from ..ops.contraction import Contract
 
 STORAGES = ("float16", "int8")
 LARGE = 1 << 14  # Elements. A smaller weight stays in the nearest cache as it is.

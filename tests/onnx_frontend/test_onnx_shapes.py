@@ -10,7 +10,7 @@ from onnx_models import check, ints, normal, parse, program_of
 import roulade
 from roulade.frontend.onnx import OnnxSource
 from roulade.frontend.source import Call
-from roulade.ir import Measure
+from roulade.ir import DataDim
 from roulade.ir.sizes import evaluate
 
 NUMBERS = {
@@ -146,7 +146,7 @@ def test_a_shape_that_is_partly_data_keeps_its_known_extents():
     model = parse(text, **NUMBERS)
     graph = program_of(model).graph
     assert graph.outputs[0].shape[1] == 3
-    assert sum(isinstance(node.op, Measure) for node in graph.nodes) == 2
+    assert sum(isinstance(node.op, DataDim) for node in graph.nodes) == 2
     check(model, *({"durations": np.float32(x)} for x in ([2, 0, 3], [0, 0], [1])))
 
 

@@ -70,7 +70,7 @@ static inline void swap(frame *f, int a, int b) {
 #define BLOCK static __attribute__((noinline)) int
 #define NEED(k, n) f->slot[k].bytes = most(f->slot[k].bytes, n)
 #define GROW(k, n) if ((n) >= f->slot[k].bytes && !grow(f, &f->slot[k], (n) + 1)) return 0
-#define REQUIRE(where, slack) if ((slack) < 0) return fail(f, FAULT_SIZES, where, 0)
+#define REQUIRE(where, guard) if ((guard) < 0) return fail(f, FAULT_SIZES, where, 0)
 #define SETTLE if (!settle(f)) return 0
 #define CHECK(where) if (!DEVICE && f->fault.code) return f->fault.site = where, 0
 #define CALL(where, call) \

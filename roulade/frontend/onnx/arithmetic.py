@@ -20,8 +20,8 @@ from ... import ops
 from ...ir import Expr, Node, Size, Symbol, Value
 from ...ir import sizes as sz
 from ...ir.control import size_symbols
+from ...ops.concatenation import Concat
 from ...ops.elementwise import Cast, Elementwise, Iota
-from ...ops.joins import Concat
 from ...ops.lookups import Gather, Scatter
 from ...ops.primitive import static
 from ...ops.reductions import Reduce

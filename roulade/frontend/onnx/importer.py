@@ -23,7 +23,7 @@ from ... import ops
 from ...errors import ModelError, UnsupportedError, within
 from ...ir import Value, originating
 from ..te.custom import CustomOp
-from . import custom, knowledge
+from . import custom, partial_evaluation
 from .registry import Item
 from .support import Opsets, Schema, Standard, Support, describe, opsets_of
 from .tensors import CODES, array_of
@@ -51,7 +51,7 @@ class Body:
         if len(inputs) != len(names):
             raise MalformedError(f"its body takes {len(names)} inputs, but gets {len(inputs)}")
         scope = self.outer.nested(values=self.outer.values.new_child())
-        with knowledge.in_body():
+        with partial_evaluation.in_body():
             return scope.convert_graph(self.graph, dict(zip(names, inputs, strict=True)))
 
 
@@ -115,7 +115,7 @@ class Scope:
             if name in self.values.maps[0]:
                 raise MalformedError(f"{name!r} is defined twice")
             if name and isinstance(item, Value):
-                item = knowledge.current().arithmetic.folded(item, inputs)
+                item = partial_evaluation.current().arithmetic.folded(item, inputs)
             if name:
                 self.values[name] = item
 

@@ -16,7 +16,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_origin
 
 from ...errors import ModelError, UnsupportedError, within
 from ...ir import Size, Value
-from .knowledge import array_of, integers_of, shape_of
+from .partial_evaluation import array_of, integers_of, shape_of
 
 # The newest opset that the converters were written against.
 NEWEST = 29

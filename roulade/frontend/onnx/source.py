@@ -19,7 +19,7 @@ from . import inputs as declared
 from .converters.branches import refuse_if
 from .files import check_complete, read_model
 from .importer import Scope
-from .knowledge import CallNeeded, Knowledge, knowing
+from .partial_evaluation import CallNeeded, PartialEvaluator, evaluating
 from .support import Support, opsets_of
 
 
@@ -154,12 +154,12 @@ class OnnxSource:
             dims = variant.held[name].shape if name in variant.held else x.dims_for(rank or 0)
             values[name] = Value(tuple(map(extent, dims)), x.dtype)
         graph = Graph(list(values.values()))
-        knowledge = Knowledge(
+        evaluator = PartialEvaluator(
             {value: name for name, value in values.items()},
             {symbol: sizes.get(name) for name, symbol in symbols.items()},
         )
         given = {name: ops.constant(x) for name, x in (self._constants | variant.held).items()}
-        with building(graph), knowing(knowledge):
+        with building(graph), evaluating(evaluator):
             for name in variant.held:
                 _insist(name, values[name], variant.held[name])
             scope = Scope(self._support, opsets_of(self._model.opset_import))
@@ -169,7 +169,7 @@ class OnnxSource:
             if not isinstance(result, Value):
                 raise UnsupportedError(f"the output {name!r} is not a tensor")
             graph.outputs.append(result)
-        variant.decisions = knowledge.decisions
+        variant.decisions = evaluator.decisions
         typical = {
             symbol: int(self._sizes.get(name) or sizes.get(name) or guess_size(name))
             for name, symbol in symbols.items()

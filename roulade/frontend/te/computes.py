@@ -11,7 +11,7 @@ from ...ir import Index, Shape, Size, Symbol, Value, emit
 from ...ir import sizes as sz
 from ...ir.indexing import any_index, is_axis, strides
 from ...ops.bits import bit_cast
-from ...ops.formulas import Formula, Tree, axis, branches, may_trap, number_of, sizes_in, walk
+from ...ops.formulas import Expression, Formula, axis, branches, may_trap, number_of, sizes_in, walk
 from ...ops.reductions import identity
 from ...ops.views import base_of, position
 
@@ -28,7 +28,7 @@ class Irregular(Exception):
 
 
 def compute(
-    shape: Shape, tree: Tree, operands: Sequence[Value], names: Sequence[str], repeated: bool
+    shape: Shape, tree: Expression, operands: Sequence[Value], names: Sequence[str], repeated: bool
 ) -> Value:
     """`names` are the operands', for errors. `repeated` is whether this is one of many steps."""
     if any(count > NODE_LIMIT for count, _ in enumerate(walk(tree))):
@@ -57,7 +57,7 @@ class Box:
     def indices(self) -> dict[Symbol, Size]:
         return self._indices(any_index(self.shape))
 
-    def value(self, tree: Tree) -> Value:
+    def value(self, tree: Expression) -> Value:
         kind, dtype, *parts = tree
         if kind == "load":
             return self.load(tree)
@@ -76,7 +76,7 @@ class Box:
         function: Any = ops.power if kind == "pow" else _FUNCTIONS.get(kind)
         return (function or partial(ops.apply, kind))(*values)
 
-    def load(self, tree: Tree) -> Value:
+    def load(self, tree: Expression) -> Value:
         _, _, place, *entries = tree
         if any(entry[0] != "size" for entry in entries):
             raise Irregular
@@ -123,7 +123,7 @@ class Box:
         algebra = {"//": ops.floor_divide, "%": ops.remainder}
         return sz.fold(size, leaf, sz.ALGEBRA | algebra | {"min": ops.minimum, "max": ops.maximum})
 
-    def _pieces(self, tree: Tree) -> Value:
+    def _pieces(self, tree: Expression) -> Value:
         """Conditions on one index cut its axis, so that padding and joining become a `Concat`."""
         along, pieces, pending = None, list[tuple[Box, Value]](), [(self, tree)]
         while pending:
@@ -161,7 +161,7 @@ class Box:
             for skipped, count in ((cut, self.shape[k] - cut), (0, cut))
         ]
 
-    def _verdict(self, condition: Tree) -> bool | tuple[int, Size] | None:
+    def _verdict(self, condition: Expression) -> bool | tuple[int, Size] | None:
         """The condition's truth in all the box, or else an axis and a place to cut it, or None."""
         kind, _, *parts = condition
         if kind in ("not", "and", "or"):
@@ -174,10 +174,10 @@ class Box:
             return kind == "and" if not undecided else None if None in undecided else undecided[0]
         if kind != "holds":
             return None
-        slack = sz.substitute(parts[0], self.indices)
-        if sz.at_most(0, slack) or sz.at_most(slack, -1):
-            return sz.at_most(0, slack)
-        offset, steps = strides(slack, self.shape) or (0, [])
+        guard = sz.substitute(parts[0], self.indices)
+        if sz.at_most(0, guard) or sz.at_most(guard, -1):
+            return sz.at_most(0, guard)
+        offset, steps = strides(guard, self.shape) or (0, [])
         moving = [k for k, step in enumerate(steps) if step != 0]
         if len(moving) != 1 or steps[moving[0]] not in (1, -1):
             return None
@@ -186,7 +186,7 @@ class Box:
         return (moving[0], cut) if inside else None
 
 
-def _reduction(box: Box, tree: Tree, repeated: bool) -> Value:
+def _reduction(box: Box, tree: Expression, repeated: bool) -> Value:
     dtype, rank = tree[1], len(box.shape)
     extents, (first, *others), (update, *_) = (part[2:] for part in tree[3:])
     total, condition = ("total", dtype, 0), None
@@ -257,7 +257,7 @@ def _arranged(x: Value, order: list[int]) -> Value:
     )
 
 
-def check_depth(tree: Tree) -> None:
+def check_depth(tree: Expression) -> None:
     pending = [(tree, 0)]
     while pending:
         tree, depth = pending.pop()
@@ -266,7 +266,7 @@ def check_depth(tree: Tree) -> None:
         pending += [(part, depth + (4 if tree[0] == "if" else 1)) for part in branches(tree)]
 
 
-def _formula(shape: Shape, tree: Tree, operands: Sequence[Value]) -> Value:
+def _formula(shape: Shape, tree: Expression, operands: Sequence[Value]) -> Value:
     """Vectors need loops of one length, so the axes that set a loop's length go outermost."""
     check_depth(tree)
     setting = sz.symbols(*sizes_in(tree[3])) if tree[0] == "reduce" else frozenset()
@@ -278,7 +278,7 @@ def _formula(shape: Shape, tree: Tree, operands: Sequence[Value]) -> Value:
     lanes, turned = ("size", axis(order[-1]).size), list(operands)
     places: dict[tuple[int, int], int] = {}
 
-    def visit(tree: Tree) -> Tree:
+    def visit(tree: Expression) -> Expression:
         """Operands that vectors would read across their rows are transposed."""
         if tree[0] in ("size", "holds"):
             return *tree[:2], sz.substitute(tree[2], renamed)

@@ -10,7 +10,7 @@ from ...errors import ModelError, UnsupportedError
 from ...ir import DTYPES, Size
 from ...ir import sizes as sz
 from ...ops.elementwise import FUNCTIONS
-from ...ops.formulas import Tree, axis
+from ...ops.formulas import Expression, axis
 from ...ops.terms import is_float
 
 _NODES = {
@@ -77,7 +77,7 @@ class Parser:
 
     def __init__(self, sizes: dict[Any, Size]) -> None:
         self.sizes = sizes
-        self.bound: dict[Any, Tree] = {}
+        self.bound: dict[Any, Expression] = {}
         self.operands: list[Any] = []  # Tensors, buffers and variables, by place.
         self._places: dict[Any, int] = {}
 
@@ -100,7 +100,7 @@ class Parser:
             raise UnsupportedError(f"the extent {expr} is not a sum, product or quotient of sizes")
         return tree[2]
 
-    def body(self, op: Any, which: int) -> Tree:
+    def body(self, op: Any, which: int) -> Expression:
         """One result of a `te.compute`."""
         expr = op.body[which]
         loops = list(expr.axis) if isinstance(expr, tirx.Reduce) else []
@@ -112,7 +112,7 @@ class Parser:
         totals = [("total", dtype_of(x), k) for k, x in enumerate(reducer.lhs)]
         self.bound.update(zip(map(key_of, reducer.lhs), totals, strict=True))
         self.bound.update(zip(map(key_of, reducer.rhs), map(self.tree, expr.source), strict=True))
-        lists: list[Iterable[Tree]] = [
+        lists: list[Iterable[Expression]] = [
             (self.tree(loop.dom.extent) for loop in loops),
             map(self.tree, expr.init or reducer.identity_element),
             (
@@ -122,13 +122,13 @@ class Parser:
         ]
         return "reduce", dtype_of(expr), int(expr.value_index), *(("list", "", *x) for x in lists)
 
-    def tree(self, root: Any) -> Tree:
-        trees: dict[Any, Tree] = {}
+    def tree(self, root: Any) -> Expression:
+        trees: dict[Any, Expression] = {}
         for expr in postorder([root], children):
             trees[key_of(expr)] = self._node(expr, [trees[key_of(x)] for x in children(expr)])
         return trees[key_of(root)]
 
-    def _node(self, expr: Any, parts: Sequence[Tree]) -> Tree:
+    def _node(self, expr: Any, parts: Sequence[Expression]) -> Expression:
         kind = type(expr).__name__
         if isinstance(expr, ir.Call):
             kind = expr.op.name.rpartition(".")[2]
@@ -151,13 +151,13 @@ class Parser:
         return combine(_NODES.get(kind) or _CALLS.get(kind, kind), dtype, *parts)
 
 
-def literal(number: float, dtype: str) -> Tree:
+def literal(number: float, dtype: str) -> Expression:
     if dtype in _INDICES:
         return "size", dtype, int(number)
     return "literal", dtype, repr(float(number) if is_float(dtype) else int(number))
 
 
-def combine(kind: str, dtype: str, *parts: Tree) -> Tree:
+def combine(kind: str, dtype: str, *parts: Expression) -> Expression:
     """A tree, folded if its parts are sizes."""
     if kind in _COMPOSITES:
         return _COMPOSITES[kind](dtype, *parts)
@@ -185,11 +185,11 @@ def _rounds_alike(kind: str, a: Size, b: Size) -> bool:
     return not kind.endswith(("div", "mod")) or sz.at_most(1, b)
 
 
-def _power_of(base: float) -> Callable[[str, Tree], Tree]:
+def _power_of(base: float) -> Callable[[str, Expression], Expression]:
     return lambda t, x: ("pow", t, literal(base, t), x)
 
 
-_COMPOSITES: dict[str, Callable[..., Tree]] = {
+_COMPOSITES: dict[str, Callable[..., Expression]] = {
     "EQ": lambda t, a, b: combine("equal", t, a, b),
     "NE": lambda t, a, b: ("not", t, combine("equal", t, a, b)),
     "LT": lambda t, a, b: combine("less", t, a, b),

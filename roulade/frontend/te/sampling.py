@@ -11,7 +11,7 @@ from tvm import s_tir, tirx
 
 from ...errors import ModelError, RouladeError, UnsupportedError
 from ...ops.custom import argument
-from ...ops.formulas import Tree
+from ...ops.formulas import Expression
 from .computes import check_depth
 from .parsing import Parser, dtype_of, key_of
 
@@ -131,7 +131,7 @@ class UserLoops:
                 self._known[key] = False
         return self._known[key]
 
-    def statements(self, knobs: Mapping[str, int]) -> Tree:
+    def statements(self, knobs: Mapping[str, int]) -> Expression:
         return self._lower(self._run(lambda name, _, default: knobs.get(name, default)))
 
     def _run(self, decide: Decide) -> Any:
@@ -147,7 +147,7 @@ class UserLoops:
             raise UnsupportedError("its schedule changes the layout of an operand or a result")
         return schedule
 
-    def _lower(self, schedule: Any) -> Tree:
+    def _lower(self, schedule: Any) -> Expression:
         passes = [getattr(s_tir.transform, name)() for name in _LOWERING]
         try:
             function = tvm.transform.Sequential(passes)(schedule.mod)["main"]
@@ -161,8 +161,8 @@ class UserLoops:
         return tree
 
 
-def _statement(parser: Parser, statements: Sequence[Any], depth: int) -> Tree:
-    found: list[Tree] = []
+def _statement(parser: Parser, statements: Sequence[Any], depth: int) -> Expression:
+    found: list[Expression] = []
     for k, statement in enumerate(statements):
         if isinstance(statement, tirx.AllocBuffer):
             buffer = statement.buffer

@@ -79,7 +79,7 @@ class TeSource:
             for x, name in zip(model.inputs, self.names, strict=True):
                 if key_of(x) in sizes.keys() | spanned:
                     with originating(name):
-                        size = ops.measure(values[key_of(x)])
+                        size = ops.data_dim(values[key_of(x)])
                         message = f"{name} differs from the extent that it names"
                         ops.require_equal(sizes.setdefault(key_of(x), size), size, message)
             graph.outputs = model.expressions.emit(values, sizes, named=True)

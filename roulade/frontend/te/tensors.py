@@ -13,7 +13,7 @@ from ...errors import ModelError, UnsupportedError, within
 from ...ir import Shape, Size, Value, originating
 from ...ir import sizes as sz
 from ...ir.indexing import is_axis
-from ...ops.formulas import Tree, axis
+from ...ops.formulas import Expression, axis
 from .computes import Box, Irregular, compute
 from .parsing import Parser, children, combine, key_of, literal, postorder
 
@@ -214,7 +214,7 @@ class _Scan:
         reads = self.outer.graph.reads[key_of(x.op)]
         return [y for y in reads if self._is_inside(y) and key_of(y) not in self.states]
 
-    def _prepare(self, x: Any) -> tuple[Any, Shape, Tree, list[Any], list[str]]:
+    def _prepare(self, x: Any) -> tuple[Any, Shape, Expression, list[Any], list[str]]:
         """A tensor of the body, with a tree that reads rows, and their keys and names."""
         if not isinstance(x.op, te.ComputeOp) or not x.shape:
             raise UnsupportedError(f"{describe(x)} in its body is no te.compute over the steps")
@@ -224,17 +224,17 @@ class _Scan:
         whole = (self.trips, *shape[1:], *(n[2] if n[0] == "size" else None for n in loops))
         places: dict[Any, tuple[int, str]] = {}
 
-        def load(key: Any, name: str, dtype: str, *index: Tree) -> Tree:
+        def load(key: Any, name: str, dtype: str, *index: Expression) -> Expression:
             return "load", dtype, places.setdefault(key, (len(places), repr(name)))[0], *index
 
-        def leaf(part: int | sz.Symbol) -> Tree:
+        def leaf(part: int | sz.Symbol) -> Expression:
             if part != time:
                 return "size", "int64", part if isinstance(part, int) else part.size
             if "time" not in self.sliced:
                 self.sliced["time"] = ops.arange(self.trips, self.begin)
             return load("time", "time", "int64")
 
-        def visit(tree: Tree) -> Tree:
+        def visit(tree: Expression) -> Expression:
             kind, dtype, *parts = tree
             if kind in ("size", "holds") and time in sz.symbols(parts[0]):
                 names = _TREES | {"min": "minimum", "max": "maximum"}
@@ -256,7 +256,7 @@ class _Scan:
         tree = visit(tree)
         return x, (1, *shape[1:]), tree, list(places), [name for _, name in places.values()]
 
-    def _lag(self, reader: Any, source: Any, entry: Tree) -> int:
+    def _lag(self, reader: Any, source: Any, entry: Expression) -> int:
         lag = axis(0).size - entry[2] if entry[0] == "size" else None
         if key_of(source) not in self.states:
             if lag != 0:
@@ -272,7 +272,9 @@ class _Scan:
         self.lags[key_of(source)] = max(self.lags[key_of(source)], lag)
         return lag
 
-    def _slice(self, x: Value, index: list[Tree], whole: Any) -> tuple[Any, list[Tree]] | None:
+    def _slice(
+        self, x: Value, index: list[Expression], whole: Any
+    ) -> tuple[Any, list[Expression]] | None:
         """What a step reads of an outer tensor as a slice of a view: its key, and the index."""
         if any(entry[0] != "size" for entry in index):
             return None

@@ -17,9 +17,9 @@ from ...ir import sizes as sz
 
 @dataclass(frozen=True)
 class Truth:
-    """A condition on sizes: `slack >= 0`."""
+    """A condition on sizes: `guard >= 0`."""
 
-    slack: Size
+    guard: Size
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Number:
 Scalar: TypeAlias = int | float | Expr | Truth | Ratio | Number
 Operand: TypeAlias = Value | Scalar
 
-_SLACKS: dict[str, Callable[[Size], Size]] = {
+_GUARDS: dict[str, Callable[[Size], Size]] = {
     "ge": lambda gap: gap,
     "gt": lambda gap: gap - 1,
     "le": lambda gap: -gap,
@@ -117,7 +117,7 @@ def dtype_of(x: Operand) -> str:
 def as_tensor(x: Operand, dtype: str | None = None) -> Value:
     """A tensor or any kind of number, as a tensor."""
     if isinstance(x, Truth):
-        x = ops.as_value(x.slack, "int64") >= 0
+        x = ops.as_value(x.guard, "int64") >= 0
     elif isinstance(x, Ratio):
         x = ops.as_value(x.top, "float64") / x.bottom
     elif isinstance(x, Number):
@@ -130,7 +130,7 @@ def as_tensor(x: Operand, dtype: str | None = None) -> Value:
 def as_size(x: Scalar) -> Size:
     """An integer as a size. One that the program computes is measured, which needs the VM."""
     if isinstance(x, Truth):
-        return sz.minimum(sz.maximum(x.slack + 1, 0), 1)
+        return sz.minimum(sz.maximum(x.guard + 1, 0), 1)
     if not isinstance(x, Number):
         assert isinstance(x, int | Expr)
         return x
@@ -139,23 +139,23 @@ def as_size(x: Scalar) -> Size:
         if x.derive:
             x.size = x.derive()
         elif x.signed:
-            x.size = ops.measure(ops.relu(value)) - ops.measure(ops.relu(-value))
+            x.size = ops.data_dim(ops.relu(value)) - ops.data_dim(ops.relu(-value))
         else:
-            x.size = ops.measure(value)
+            x.size = ops.data_dim(value)
     return x.size
 
 
 def check(condition: Operand, message: str) -> None:
     """Ends the call with `message` unless `condition` holds."""
     if isinstance(condition, Truth | bool):
-        ops.require(0, _slack(condition), message)
+        ops.require(0, _guard(condition), message)
     else:
         ops.cond(as_tensor(condition), list, lambda: emit(Require(-1, message), []))
 
 
 def _symbolic(function: str, *operands: Any) -> Scalar | None:
     if all(isinstance(x, Truth | bool) for x in operands):
-        slacks = list(map(_slack, operands))
+        slacks = list(map(_guard, operands))
         if function in ("and_", "or_"):
             return Truth((sz.minimum if function == "and_" else sz.maximum)(*slacks))
         if function == "not_":
@@ -184,8 +184,8 @@ def _on_ratios(function: str, a: Ratio, b: Ratio) -> Scalar | None:
         return a
     if function in _ROUNDINGS:
         return _ROUNDINGS[function](a.top, a.bottom)
-    if function in _SLACKS:
-        return Truth(_SLACKS[function](a.top * b.bottom - b.top * a.bottom))
+    if function in _GUARDS:
+        return Truth(_GUARDS[function](a.top * b.bottom - b.top * a.bottom))
     # Python rounds after each step, so only steps on exact floats can be done on fractions.
     if not all(isinstance(x.bottom, int) and x.bottom.bit_count() == 1 for x in (a, b)):
         return None
@@ -214,8 +214,8 @@ def _computed(function: str, operands: tuple[Scalar, ...]) -> Value:
     return ops.cast(ops.apply(function, *values), "int64") if dtype == "float64" else values[0]
 
 
-def _slack(condition: Truth | bool) -> Size:
-    return condition.slack if isinstance(condition, Truth) else condition - 1
+def _guard(condition: Truth | bool) -> Size:
+    return condition.guard if isinstance(condition, Truth) else condition - 1
 
 
 def _ratio(x: Scalar) -> Ratio | None:

@@ -2,9 +2,9 @@
 
 from ...codegen import Target
 from ...errors import UnsupportedError
+from ...ops.contraction import Contract
 from ...ops.lookups import Scatter
 from ...ops.primitive import Kind
-from ...ops.products import Contract
 from ...ops.sequences import ArgSort
 from ...partition import Task
 from ..template import Template
@@ -20,7 +20,7 @@ _BY_ANCHOR: dict[type, type[Template]] = {
 
 
 def grid_template(task: Task, target: Target) -> Template:
-    if task.kind in (Kind.MAP, Kind.REDUCE):
+    if task.kind in (Kind.ELEMENTWISE, Kind.REDUCE):
         return GridRows(task, target)
     if type(task.anchor.op) not in _BY_ANCHOR:
         where = f" (in {task.anchor.origin})" if task.anchor.origin else ""

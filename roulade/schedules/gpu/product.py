@@ -17,7 +17,7 @@ import numpy as np
 from ...codegen import Target
 from ...codegen.grid import GridBuilder
 from ...ir.sizes import product
-from ...ops.products import Contract
+from ...ops.contraction import Contract
 from ...partition import Task
 from ..template import Knobs
 from .template import BUSY_GROUPS, WARP, GridTemplate, powers

@@ -12,7 +12,7 @@ from ....ir import Graph, If, Require, Value, building, emit
 from ....ir.graph import append
 from ....ops.flow import check_branches, choose
 from ..importer import Body, MalformedError
-from ..knowledge import array_of, can_decide, current, decide, known_size, measured
+from ..partial_evaluation import array_of, can_decide, current, decide, known_size, measured
 from ..registry import Item, converts
 
 

@@ -5,7 +5,7 @@ import math
 from .... import ops
 from ....errors import ModelError
 from ....ir import Size, Value
-from ..knowledge import measured
+from ..partial_evaluation import measured
 from ..registry import converts, one_of
 
 

@@ -8,7 +8,7 @@ from .... import ops
 from ....errors import ModelError, UnsupportedError
 from ....ir import Value
 from ....ops.bits import bit_cast
-from ..knowledge import array_of
+from ..partial_evaluation import array_of
 from ..registry import Anything, converts, one_of
 from ..tensors import dtype_of
 

@@ -6,7 +6,7 @@ from .... import ops
 from ....errors import ModelError
 from ....ir import Value
 from ....ir import sizes as sz
-from ..knowledge import decide, known_size
+from ..partial_evaluation import decide, known_size
 from ..registry import Count, converts, one_of
 
 

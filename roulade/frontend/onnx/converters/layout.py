@@ -5,7 +5,7 @@ from ....errors import ModelError
 from ....ir import Size, Value
 from ....ir import sizes as sz
 from ..arithmetic import equal
-from ..knowledge import current, decide, known_size, measured
+from ..partial_evaluation import current, decide, known_size, measured
 from ..registry import Ints, SignedSizes, Sizes, converts, one_of
 
 

@@ -10,7 +10,7 @@ from ....ir import Size, Value
 from ....ir import sizes as sz
 from ....ops.flow import depends_on_data
 from ..importer import Body
-from ..knowledge import current, in_loop, known_size
+from ..partial_evaluation import current, in_loop, known_size
 from ..registry import Anything, Appended, Item, Stacked, converts, tensor
 from ..tensors import CODES, array_of
 
@@ -33,18 +33,18 @@ def _keeping_shapes(converter: Callable[..., T]) -> Callable[..., T]:
 
     @wraps(converter)
     def convert(*inputs: Any, **attributes: Any) -> T:
-        knowledge = current()
-        before = knowledge.measured_windows
+        evaluator = current()
+        before = evaluator.measured_windows
         try:
             return converter(*inputs, **attributes)
         except UnsupportedError:
-            if knowledge.measured_windows == before:
+            if evaluator.measured_windows == before:
                 raise
-        knowledge.whole_windows = True
+        evaluator.whole_windows = True
         try:
             return converter(*inputs, **attributes)
         finally:
-            knowledge.whole_windows = False
+            evaluator.whole_windows = False
 
     return convert
 

@@ -9,7 +9,7 @@ from .... import ops
 from ....errors import ModelError, UnsupportedError
 from ....ir import Size, Value
 from ....ops.resampling import Filter, coordinates, grid_sample, resample
-from ..knowledge import decide, measured
+from ..partial_evaluation import decide, measured
 from ..registry import Floats, Sizes, converts, one_of
 
 _MODES = {"nearest": "nearest", "linear": "linear", "cubic": "cubic"}

@@ -4,7 +4,7 @@ from .... import ops
 from ....errors import ModelError, UnsupportedError
 from ....ir import Size, Value
 from ....ir import sizes as sz
-from ..knowledge import decide, known_size, shape_of, tensor_of
+from ..partial_evaluation import decide, known_size, shape_of, tensor_of
 from ..registry import Anything, Appended, Int, Item, Stacked, Tensors, converts, sequence
 from .indexing import gather
 

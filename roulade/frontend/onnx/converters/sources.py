@@ -6,7 +6,7 @@ from .... import ops
 from ....errors import ModelError
 from ....ir import Value
 from ....ir.sizes import at_most
-from ..knowledge import known_size, measured, tensor_of
+from ..partial_evaluation import known_size, measured, tensor_of
 from ..registry import Count, Sizes, converts
 from ..tensors import dtype_of
 

@@ -188,7 +188,7 @@ def nonzero(x: Value) -> Value:
 def repeat_interleave(repeats: Value, *, output_size: Size | None) -> Value:
     """Each index into `repeats`, as often as its entry says."""
     counts = ops.bounded(repeats, 2**62, wrap=False)
-    length = ops.measure(ops.sum_of(counts)) if output_size is None else output_size
+    length = ops.data_dim(ops.sum_of(counts)) if output_size is None else output_size
     return ops.cast(_segments(ops.cumulative("sum", counts, 0), length), repeats.dtype)
 
 

@@ -9,13 +9,13 @@ from ..ir.control import is_fence, loop_parts
 from ..ir.graph import originating
 from ..ir.indexing import any_index, flatten
 from ..ir.rewrite import rewrite
-from ..ops.joins import Concat
+from ..ops.concatenation import Concat
+from ..ops.contraction import PART_LIMIT, Contract
 from ..ops.primitive import Primitive
-from ..ops.products import PART_LIMIT, Contract
 from ..ops.views import base_of, position
 
 
-def split_products(graph: Graph) -> None:
+def split_matmuls(graph: Graph) -> None:
     """`cat(x, h) @ W` becomes `x @ Wx + h @ Wh`, so that the first term can leave the loop."""
     for loop in _loops(graph):
         carried = set(loop_parts(loop)[0])
@@ -25,13 +25,13 @@ def split_products(graph: Graph) -> None:
         rewrite(loop.bodies[0], lambda node: _split(node, carried))  # noqa: B023
 
 
-def merge_products(graph: Graph) -> None:
+def merge_matmuls(graph: Graph) -> None:
     """Products of one operand with weights of one shape, one for each gate, become one."""
     for loop in _loops(graph):
         _merge_siblings(loop.bodies[0])
 
 
-def sink_products(graph: Graph) -> None:
+def sink_matmuls(graph: Graph) -> None:
     """A product that only feeds the stacks gets a loop of its own, for hoisting to dissolve."""
     rewrite(graph, _sink)
 

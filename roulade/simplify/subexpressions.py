@@ -7,7 +7,7 @@ from ..ir import Graph, Value
 from ..ops.primitive import identity_of
 
 
-def merge_repeated(graph: Graph) -> None:
+def eliminate_common_subexpressions(graph: Graph) -> None:
     replaced: dict[Value, Value] = {}
     constants: dict[Hashable, Value] = {}
 

@@ -35,7 +35,7 @@ class CallNeeded(Exception):  # Not an error: the import starts again with these
 
 
 @dataclass
-class Knowledge:
+class PartialEvaluator:
     inputs: Mapping[Value, str]  # The graph's inputs, with their names.
     sizes: Mapping[Symbol, int | None]  # Their symbolic sizes, as the call at hand has them.
     decisions: dict[Size, int] = field(default_factory=dict)  # What the program takes for granted.
@@ -46,13 +46,13 @@ class Knowledge:
     measured_windows: int = 0  # How many such slices were measured instead.
 
 
-_current: ContextVar[Knowledge] = ContextVar("knowledge")
+_current: ContextVar[PartialEvaluator] = ContextVar("evaluator")
 current = _current.get
 
 
 @contextmanager
-def knowing(knowledge: Knowledge) -> Iterator[None]:
-    token = _current.set(knowledge)
+def evaluating(evaluator: PartialEvaluator) -> Iterator[None]:
+    token = _current.set(evaluator)
     try:
         yield
     finally:
@@ -98,13 +98,13 @@ def known_size(x: Value) -> Size | None:
 
 def measured(x: Value) -> Size:
     """An integer scalar, at least 0, as a size."""
-    knowledge = current()
-    (size,) = knowledge.arithmetic.elements(x)
-    if knowledge.arithmetic.is_known(size):
+    evaluator = current()
+    (size,) = evaluator.arithmetic.elements(x)
+    if evaluator.arithmetic.is_known(size):
         return size
-    if size not in knowledge.measured:
-        knowledge.measured[size] = ops.measure(x)
-    return knowledge.measured[size]
+    if size not in evaluator.measured:
+        evaluator.measured[size] = ops.data_dim(x)
+    return evaluator.measured[size]
 
 
 def shape_of(x: Value, signed: bool = False) -> list[Size]:
@@ -166,21 +166,21 @@ def _sources(x: Value, as_shape: bool) -> CallNeeded | None:
 
     An input counts as a shape only if it holds integers, and they are not summed up on the way.
     """
-    knowledge, seen, pending = current(), {x}, [x]
+    evaluator, seen, pending = current(), {x}, [x]
     names: list[str] = []
     symbols: set[Symbol] = set()
     while pending:
         value = pending.pop()
         if value.data is not None:
             continue
-        if value in knowledge.inputs:
+        if value in evaluator.inputs:
             if value.rank > 1 or (as_shape and np.dtype(value.dtype).kind != "i"):
                 return None
-            names.append(knowledge.inputs[value])
+            names.append(evaluator.inputs[value])
             continue
         if value.node is None or not isinstance(value.op, Primitive):
             return None
-        if as_shape and (value.op.kind not in (Kind.FREE, Kind.MAP) or not is_small(value)):
+        if as_shape and (value.op.kind not in (Kind.FREE, Kind.ELEMENTWISE) or not is_small(value)):
             return None
         symbols |= size_symbols(value.node)
         pending += set(value.node.inputs) - seen
@@ -188,5 +188,5 @@ def _sources(x: Value, as_shape: bool) -> CallNeeded | None:
     if names:
         return CallNeeded(names)
     return (
-        CallNeeded(symbols=list(symbols)) if symbols and symbols <= knowledge.sizes.keys() else None
+        CallNeeded(symbols=list(symbols)) if symbols and symbols <= evaluator.sizes.keys() else None
     )

@@ -34,7 +34,7 @@ class Contract(Primitive):
     """
 
     batch: int
-    kind = Kind.PRODUCT
+    kind = Kind.MATMUL
 
     @property
     def name(self) -> str:

@@ -10,7 +10,7 @@ from .. import ops
 from ..ir import Graph, Index, Node, Value
 from ..ir.indexing import any_index, flatten, strides, with_axis
 from ..ir.rewrite import rewrite
-from ..ops.joins import FAN_IN, Concat
+from ..ops.concatenation import FAN_IN, Concat
 from ..ops.primitive import static
 from ..ops.views import base_of, constant_shift, source_of
 
@@ -18,7 +18,7 @@ from ..ops.views import base_of, constant_shift, source_of
 _FEW_PIECES = 4
 
 
-def merge_joins(graph: Graph) -> None:
+def merge_concats(graph: Graph) -> None:
     rewrite(graph, _merge)
 
 
