@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import InputError, ModelError, RouladeError, UnsupportedError
+from .errors import InputError, ModelError, RouladeError, RouladeWarning, UnsupportedError
 from .runtime.model import Model, load
 from .runtime.vm import import_tvm
 
@@ -15,6 +15,7 @@ __all__ = [
     "Model",
     "ModelError",
     "RouladeError",
+    "RouladeWarning",
     "Tuning",
     "UnsupportedError",
     "compile",

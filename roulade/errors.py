@@ -1,12 +1,16 @@
-"""Every error that a user can cause."""
+"""Every error that a user can cause, and the warning."""
 
 import json
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Self
 
 _PLACES_SHOWN = 5
+_NOT_THE_CALLER = ("roulade", "torch", "contextlib")
 _DEFINING = """
 To define an operator yourself, with tensors by place and attributes by keyword:
     @roulade.custom_op({})
@@ -42,6 +46,18 @@ class UnsupportedError(RouladeError):
 
 class InputError(RouladeError):
     """An argument, or its shape or dtype, is wrong."""
+
+
+class RouladeWarning(UserWarning):
+    """The model compiled, but may not do all that the original does."""
+
+
+def warn(message: str) -> None:
+    """Gives a `RouladeWarning` that points at the line which called Roulade."""
+    stack = traceback.walk_stack(sys._getframe())
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in stack)
+    between = takewhile(lambda name: name.partition(".")[0] in _NOT_THE_CALLER, modules)
+    warnings.warn(message, RouladeWarning, stacklevel=len(list(between)) + 1)
 
 
 @contextmanager

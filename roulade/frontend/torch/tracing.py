@@ -9,7 +9,7 @@ import torch
 import torch._dynamo.config
 import torch.fx.experimental._config
 
-from ...errors import ModelError, RouladeError
+from ...errors import ModelError, RouladeError, RouladeWarning
 
 # Tracing sets flags and replaces methods for the whole process.
 _lock = threading.RLock()
@@ -30,7 +30,7 @@ def tracing(purpose: str) -> Iterator[None]:
         warnings.filterwarnings("ignore", ".*(assigned during export|LeafSpec)")
         try:
             yield
-        except RouladeError:
+        except (RouladeError, RouladeWarning):
             raise
         except Exception as error:
             hint = ""
