@@ -12,7 +12,8 @@ import numpy as np
 
 from ..ir import DataDim, Graph, If, Loop, Node, Program, Require, Size, Symbol, Value
 from ..ir.control import Append
-from ..ir.sizes import at_most, evaluate, fold, symbols
+from ..ir.ranges import bounds
+from ..ir.sizes import at_most, evaluate, fold, maximum, symbols
 from ..partition import Alias, Kernel, Task
 from ..partition.lowering import GUESSED_FROM_DATA
 from ..schedules import Knobs, Template
@@ -84,6 +85,7 @@ class Steps:
         self._address: dict[Value, str] = {}
         self._resized: dict[Value, int] = {}  # The slots of carried values whose shapes vary.
         self._trip = "0"
+        self._indices: list[Symbol | None] = []  # Of the loops around.
         self._program(program)
 
     def size(self, size: Size) -> str:
@@ -207,7 +209,7 @@ class Steps:
         for whole, part in zip(node.inputs[carried:], body.inputs[carried:], strict=True):
             self._address[part] = row(whole, part)
         stacks = list(zip(node.outputs[carried:], body.outputs[carried:], strict=True))
-        turn = _Turn([], [], [])
+        turn = _Turn([f"{self.size(loop.index.size)} = {t};"] if loop.index else [], [], [])
         if loop.conditional:
             turn.head.extend(
                 f"GROW({slots[x]}, ({trip} + 1) * {self.size(part.nbytes)});" for x, part in stacks
@@ -225,7 +227,9 @@ class Steps:
             tests.append(f"READ(char, {self._at(body.inputs[0])})")
 
         outer, self._trip = self._trip, trip
+        self._indices.append(loop.index)
         steps = self._nested(body, [*destinations, *(row(*stack) for stack in stacks)])
+        self._indices.pop()
         self._trip = outer
         tail = [*turn.tail, *self._resize(loop, body.inputs, body.outputs), f"{trip}++;"]
         self.steps += self._resize(loop, body.inputs, node.inputs)
@@ -289,6 +293,8 @@ class Steps:
         return inner
 
     def _allocate(self, nbytes: Size) -> tuple[int, str]:
+        for index in reversed(self._indices) if self.planned else ():
+            nbytes = maximum(bounds(nbytes, index)[1], 0) if index and index.high else nbytes
         slot = self.slots.take(nbytes)
         if not self.planned:
             self.steps.append(f"GROW({slot}, {self.size(nbytes)});")

@@ -32,7 +32,7 @@ def _hoist_from(node: Node) -> list[Value] | None:
     )
 
     surely_runs = not loop.conditional and at_most(1, loop.trips or 0)
-    inside = {*carried, *loop.defines()}  # What only the body can compute.
+    inside = {*carried, *loop.defines(), loop.index}  # What only the body can compute.
     stacks = dict(zip(slices, node.inputs[loop.carried :], strict=True))
     nodes, body.nodes = body.nodes, []
     fenced = False

@@ -43,6 +43,7 @@ def _sink(node: Node) -> list[Value] | None:
         or loop.trips is None
         or loop.conditional
         or loop.varying
+        or loop.index
         or not loop.carried
     ):
         return None

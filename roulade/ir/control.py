@@ -22,6 +22,9 @@ class Loop(Op):
     A conditional loop runs forwards and may have no limit. If it has stacks, their length is `ran`.
     An extent of a carried value may change from trip to trip. It is then one of the symbols in
     `varying`, which keep their last values after the loop.
+
+    `index`, the induction symbol, is `t` as a size. Only the body may mention it, anywhere but in
+    the shape of a row. Its range is part of it, so a loop with other trips needs another symbol.
     """
 
     trips: Size | None
@@ -30,6 +33,7 @@ class Loop(Op):
     conditional: bool = False
     ran: Size | None = None
     varying: Shape = ()
+    index: Symbol | None = None
 
     def infer(self, node: Node) -> list[Type]:
         length = self.ran if self.conditional else self.trips
@@ -104,7 +108,9 @@ def is_fence(node: Node) -> bool:
 
 
 def size_symbols(node: Node) -> frozenset[Symbol]:
-    """The run-time sizes that the node itself mentions."""
-    extents = (extent for value in node.inputs + node.outputs for extent in value.shape)
-    found = symbols(*extents, *node.op.sizes())
-    return frozenset(symbol for symbol in found if not is_axis(symbol))
+    """The run-time sizes that the node mentions, in its bodies too, apart from its own index."""
+    values = node.inputs + node.outputs + [x for body in node.bodies for x in body.outputs]
+    found = symbols(*(extent for value in values for extent in value.shape), *node.op.sizes())
+    found = found.union(*(size_symbols(inner) for body in node.bodies for inner in body.nodes))
+    own = node.op.index if isinstance(node.op, Loop) else None
+    return frozenset(symbol for symbol in found if not is_axis(symbol) and symbol != own)

@@ -31,7 +31,7 @@ from .elementwise import (
     tanh,
     where,
 )
-from .flow import cond, data_dim, scan, while_loop
+from .flow import cond, data_dim, for_loop, scan, while_loop
 from .layers import (
     attention,
     batch_norm,

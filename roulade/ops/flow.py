@@ -15,6 +15,8 @@ from .views import known, reshape, select, unsqueeze, view
 
 # From the carried values and this trip's slices, to the next carried values and this trip's rows.
 ScanBody: TypeAlias = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
+# From the induction symbol and the carried values, to the same.
+IndexedBody: TypeAlias = Callable[[Size, list[Value]], tuple[Sequence[Value], Sequence[Value]]]
 
 _serial = count()
 
@@ -35,6 +37,38 @@ def scan(
     body, varying = _body(step, carried, [Type(x.shape[1:], x.dtype) for x in sliced])
     results = emit(Loop(trips, len(carried), reverse, varying=varying), [*carried, *sliced], [body])
     return results[: len(carried)], results[len(carried) :]
+
+
+def for_loop(
+    step: IndexedBody, carried: Sequence[Value], trips: Size | None, conditional: bool = False
+) -> tuple[list[Value], list[Value]]:
+    """A `Loop` whose body knows its trip as a size. Gives the last carried values, and the stacks.
+
+        for t in range(trips):
+            if conditional and not carried[0]:
+                break
+            carried, rows = step(t, carried)
+
+    `trips` is at least 0. A conditional loop may have None, and carries a bool scalar first.
+    `step` is called again for each extent that turns out to change from trip to trip.
+    """
+    if trips == 1 and not conditional:
+        after, rows = step(0, list(carried))
+        return list(after), [unsqueeze(row, 0) for row in rows]
+    index = induction_symbol(trips)
+    body, varying = _body(lambda values, _: step(index.size, values), carried, [])
+    rows = body.outputs[len(carried) :]
+    if any(index in symbols(*row.shape) for row in rows):
+        raise UnsupportedError("a loop cannot stack results whose shape changes from trip to trip")
+    ran = _fresh() if conditional and rows else None
+    loop = Loop(trips, len(carried), False, conditional, ran, varying, index)
+    results = emit(loop, carried, [body])
+    return results[: len(carried)], results[len(carried) :]
+
+
+def induction_symbol(trips: Size | None) -> Symbol:
+    """A new symbol for the index of a loop."""
+    return Symbol(f"@{next(_serial)}", 0, None if trips is None or trips == 0 else trips - 1)
 
 
 def while_loop(

@@ -127,5 +127,7 @@ def _weigh(
         if isinstance(node.op, Loop):
             trips = GUESSED_FROM_DATA if node.op.trips is None else evaluate(node.op.trips, sizes)
             trips = min(trips, GUESSED_FROM_DATA) if node.op.conditional else trips
+            if node.op.index:  # The middle trip has a whole chunk, and half of what grows.
+                sizes[node.op.index] = max(trips - 1, 0) // 2
         for body in node.bodies:
             _weigh(body, sizes, runs * trips, looped or isinstance(node.op, Loop), tasks)
