@@ -133,7 +133,7 @@ class Variants:
                     self._models[variant] = self._build(call)
         model, latest = self._models[variant], self._latest
         if latest is not None and latest is not model:
-            model.frames.take_state(latest.frames)
+            model.contexts.take_state(latest.contexts)
         self._latest = model
         return model
 

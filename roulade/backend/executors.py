@@ -20,7 +20,7 @@ class Blocks:
     def add(self, statements: list[str], result: str = "1") -> int:
         number = len(self.functions)
         lines = "".join(f"  {statement}\n" for statement in statements)
-        self.functions.append(f"BLOCK block_{number}(frame *f) {{\n{lines}  return {result};\n}}")
+        self.functions.append(f"BLOCK block_{number}(context *f) {{\n{lines}  return {result};\n}}")
         return number
 
     def cut(self, steps: list[Step]) -> Iterator[int | Repeat | Branch]:

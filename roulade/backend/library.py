@@ -151,12 +151,15 @@ def _source(
     )
     parts = [
         *(f"#define {name} {number}" for name, number in counts.items()),
-        '#include "frame.h"',
+        '#include "context.h"',
         *(prototype(task) for task in steps.schedules),
         *blocks.functions,
-        f"static int (*const blocks[])(frame *) = {{{table}}};",
-        *(f"static int {name}(frame *f) {{\n{body}return 1;\n}}" for name, body in bodies.items()),
-        f"static int extents(frame *f, int64_t *n) {{\n{measures}return {len(extents)};\n}}",
+        f"static int (*const blocks[])(context *) = {{{table}}};",
+        *(
+            f"static int {name}(context *f) {{\n{body}return 1;\n}}"
+            for name, body in bodies.items()
+        ),
+        f"static int extents(context *f, int64_t *n) {{\n{measures}return {len(extents)};\n}}",
         f"const char *roulade_missing_feature(void) {{\n{checks}return NULL;\n}}",
         '#include "interface.h"\n',
     ]

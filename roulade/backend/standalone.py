@@ -42,7 +42,7 @@ def standalone(description: dict[str, Any], steps: Steps, tensors: Sequence[Valu
 #define THREADS {description["threads"]}
 static const struct {{ const char *name; int64_t low, high; }} size_rules[] = {{{rules}{{0}}}};
 static const char *const tensor_names[] = {{{names}0}}, *const site_texts[] = {{{sites}0}};
-static void tensor_bytes(frame *f, int64_t *n) {{\n{measures}}}
+static void tensor_bytes(context *f, int64_t *n) {{\n{measures}}}
 #include "standalone.h"
 """
 

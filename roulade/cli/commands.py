@@ -61,9 +61,9 @@ def bench(options: Namespace) -> Outcome:
     times, inputs = timed(options.runs, options.seconds), specs_of(feeds)
     latency = {"median": statistics.median(times), "min": times[0]}
     latency |= {"p90": times[len(times) * 9 // 10], "max": times[-1]}
-    facts = {"inputs": inputs, "runs": len(times), "threads": model.frames.threads, **latency}
+    facts = {"inputs": inputs, "runs": len(times), "threads": model.contexts.threads, **latency}
     summary = ", ".join(f"{name} {duration(seconds)}" for name, seconds in latency.items())
-    calls = f"{len(times):,} calls on {model.frames.threads} thread(s)"
+    calls = f"{len(times):,} calls on {model.contexts.threads} thread(s)"
     return Outcome(facts, f"{listed('Input', inputs)}\n\n{calls}: {summary}")
 
 
@@ -71,7 +71,7 @@ def profile(options: Namespace) -> Outcome:
     model = open_file(options)
     feeds = feeds_for(model, options)
     model.run(feeds)
-    signature, tensors = Signature(**model.frames.description["signature"]), list(feeds.values())
+    signature, tensors = Signature(**model.contexts.description["signature"]), list(feeds.values())
     nested = {name: signature.nest(tensors, tree) for name, tree in signature.parameters.items()}
     runs = [model.profile(**nested) for _ in range(options.runs)]
     medians = (

@@ -67,17 +67,17 @@ def refuse_compiling(path: Path, options: Namespace, allowed: tuple[str, ...] = 
 def open_library(path: Path, options: Namespace, allowed: tuple[str, ...] = ()) -> Model:
     refuse_compiling(path, options, allowed)
     model = load(path)
-    known = [size["name"] for size in model.frames.description["sizes"]]
+    known = [size["name"] for size in model.contexts.description["sizes"]]
     if unknown := [name for name, _ in options.size if name not in known]:
         raise InputError(f"--size names {unknown}, but the library's symbolic sizes are {known}")
-    model.frames.threads = min(model.frames.threads, options.threads or model.frames.threads)
+    model.contexts.threads = min(model.contexts.threads, options.threads or model.contexts.threads)
     return model
 
 
 def feeds_for(model: Model, options: Namespace) -> dict[str, Any]:
     if options.inputs:
         return feeds_of(read_call(options.inputs), model.input_names)
-    return made_up(model.frames.description, dict(options.size))
+    return made_up(model.contexts.description, dict(options.size))
 
 
 def check_output(path: Path, options: Namespace) -> None:

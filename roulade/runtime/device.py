@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, RouladeError
+from .contexts import Contexts
 from .faults import Fault
-from .frames import Frames
 from .inputs import as_array, is_torch
 
 _ALIGNMENT = 64
@@ -38,12 +38,12 @@ class _Functions(ctypes.Structure):
 
 
 class _Head(ctypes.Structure):
-    """How the `frame` of backend/c/frame.h begins."""
+    """How the `context` of backend/c/context.h begins."""
 
     _fields_ = (("fault", c_int64 * 4), ("state", c_void_p), ("queue", c_void_p))
 
 
-class DeviceFrames(Frames):
+class DeviceContexts(Contexts):
     _user: int | None = None  # The process that has opened a device.
 
     def compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
@@ -62,40 +62,40 @@ class DeviceFrames(Frames):
     def _device(self) -> _Functions:
         return _Functions.in_dll(self.library.native, "roulade_device")
 
-    def _frame(self) -> int:
-        if DeviceFrames._user not in (None, os.getpid()):
+    def _context(self) -> int:
+        if DeviceContexts._user not in (None, os.getpid()):
             raise RouladeError("a GPU cannot be used after a fork: start processes with 'spawn'")
         try:
-            frame = super()._frame()
+            context = super()._context()
         except RouladeError:
             if self._device.error():
                 raise self._device_error() from None
             raise
-        DeviceFrames._user = os.getpid()
-        return frame
+        DeviceContexts._user = os.getpid()
+        return context
 
-    def _run(self, frame: int, inputs: Sequence[Any], profile: int | None) -> list[Any]:
+    def _run(self, context: int, inputs: Sequence[Any], profile: int | None) -> list[Any]:
         key, device = tuple(tuple(x.shape) for x in inputs), self._device
-        sizes, shapes = self._plans.get(key) or self._plan(frame, key)
+        sizes, shapes = self._plans.get(key) or self._plan(context, key)
         place = next((x.device for x in inputs if is_torch(x)), None)
         stream = None if place is None else sys.modules["torch"].cuda.current_stream(place)
-        self._enter(frame, None if stream is None else stream.cuda_stream)
+        self._enter(context, None if stream is None else stream.cuda_stream)
         results = self._empty(shapes, place)
-        addresses = self._addresses(frame, [*inputs, *results])
+        addresses = self._addresses(context, [*inputs, *results])
         try:
             for x, address in zip(inputs, addresses, strict=False):
                 device.copy(address, _address(x), x.nbytes)  # A copy onto itself is skipped.
-            self._execute(frame, sizes, addresses, profile)
+            self._execute(context, sizes, addresses, profile)
             sources = addresses[len(inputs) :]
             if self._vm is not None:
-                shapes, sources = self._results(frame, None)
+                shapes, sources = self._results(context, None)
                 results = self._empty(shapes, place)
             for result, source in zip(results, sources, strict=True):
                 device.copy(_address(result), source, result.nbytes)
         finally:  # The arrays must outlive the copies, even after Ctrl-C.
-            sound = device.wait(frame)
+            sound = device.wait(context)
         if not sound:
-            raise self._error(frame, sizes)
+            raise self._error(context, sizes)
         return results
 
     def _empty(self, shapes: Sequence[tuple[int, ...]], place: Any) -> list[Any]:
@@ -105,44 +105,44 @@ class DeviceFrames(Frames):
         torch = sys.modules["torch"]
         return [torch.empty(shape, dtype=getattr(torch, t), device=place) for shape, t in pairs]
 
-    def _addresses(self, frame: int, tensors: Sequence[Any]) -> list[int]:
+    def _addresses(self, context: int, tensors: Sequence[Any]) -> list[int]:
         """On the device: a tensor's own, or else a place in the staging area."""
         *starts, total = accumulate(
             (0 if is_torch(x) else _room(x.nbytes) for x in tensors), initial=0
         )
         stage = self.library.native.roulade_stage
         stage.restype = c_void_p
-        if not (area := stage(c_void_p(frame), c_int64(total))):
-            raise self._error(frame, [])
+        if not (area := stage(c_void_p(context), c_int64(total))):
+            raise self._error(context, [])
         pairs = zip(tensors, starts, strict=True)
         return [x.data_ptr() if is_torch(x) else area + start for x, start in pairs]
 
-    def _take_state(self, frame: int, other: Frames, source: int) -> None:
+    def _take_state(self, context: int, other: Contexts, source: int) -> None:
         """By way of the host, since two libraries may not share addresses."""
-        assert isinstance(other, DeviceFrames)
+        assert isinstance(other, DeviceContexts)
         specs = self.description["state"]
         nbytes = sum(_room(math.prod(s["shape"]) * np.dtype(s["dtype"]).itemsize) for s in specs)
         state = ctypes.create_string_buffer(nbytes)
         other._enter(source)
         other._device.copy(state, _Head.from_address(source).state, nbytes)
         other._wait(source)
-        self._enter(frame)
-        self._device.copy(_Head.from_address(frame).state, state, nbytes)
-        self._wait(frame)
+        self._enter(context)
+        self._device.copy(_Head.from_address(context).state, state, nbytes)
+        self._wait(context)
 
-    def _enter(self, frame: int, stream: int | None = None) -> None:
-        head = _Head.from_address(frame)
+    def _enter(self, context: int, stream: int | None = None) -> None:
+        head = _Head.from_address(context)
         head.fault[0] = 0
         self._device.enter(head.queue, stream is not None, stream)
 
-    def _wait(self, frame: int) -> None:
-        if not self._device.wait(frame):
+    def _wait(self, context: int) -> None:
+        if not self._device.wait(context):
             raise self._device_error()
 
-    def _error(self, frame: int, sizes: list[int]) -> RouladeError:
-        if _Head.from_address(frame).fault[0] == Fault.DEVICE:
+    def _error(self, context: int, sizes: list[int]) -> RouladeError:
+        if _Head.from_address(context).fault[0] == Fault.DEVICE:
             return self._device_error()
-        return super()._error(frame, sizes)
+        return super()._error(context, sizes)
 
     def _device_error(self) -> RouladeError:
         cause = self._device.error().decode(errors="replace")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, ModelError, RouladeError
-from .device import DeviceFrames
-from .frames import Frames
+from .contexts import Contexts
+from .device import DeviceContexts
 from .library import Library
 from .report import KernelTime, Profile, Report
 from .signature import Signature
@@ -19,17 +19,17 @@ class Model:
     """A compiled model. It may be called from several threads at once."""
 
     def __init__(self, library: Library, classes: Mapping[str, type] | None = None) -> None:
-        kind = DeviceFrames if library.description.get("device") else Frames
-        self._library, self._frames = library, None if library.obstacle else kind(library)
+        kind = DeviceContexts if library.description.get("device") else Contexts
+        self._library, self._contexts = library, None if library.obstacle else kind(library)
         self._description = library.description
         self._signature = Signature(**self._description["signature"], classes=dict(classes or {}))
         self.report = Report.from_json(self._description["report"])
 
     @property
-    def frames(self) -> Frames:
-        if self._frames is None:
+    def contexts(self) -> Contexts:
+        if self._contexts is None:
             raise RouladeError(f"the model can be exported, but not run: {self._library.obstacle}")
-        return self._frames
+        return self._contexts
 
     @property
     def input_names(self) -> list[str]:
@@ -53,7 +53,7 @@ class Model:
 
     def reset(self) -> None:
         """Puts the buffers that the model mutates back to their first values."""
-        self.frames.reset()
+        self.contexts.reset()
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes the library, with its weights, and its C header if it has one, atomically."""
@@ -71,7 +71,7 @@ class Model:
         )
 
     def _compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
-        return self.frames.compute(tensors, profile)
+        return self.contexts.compute(tensors, profile)
 
 
 def load(path: str | os.PathLike[str]) -> Model:

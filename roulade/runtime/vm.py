@@ -33,16 +33,16 @@ class Machine:
         self._idle: list[Any] = []  # A VM has a stack, and so serves one call at a time.
 
     def drive(self, run: Callable[[Any], int]) -> int:
-        """Calls `run` with a C function that runs the bytecode on a frame."""
+        """Calls `run` with a C function that runs the bytecode on a context."""
         try:
             vm = self._idle.pop()
         except IndexError:
             vm = self._tvm.relax.VirtualMachine(self._executable, self._tvm.cpu())
         errors: list[BaseException] = []
 
-        def driver(frame: int) -> int:
+        def driver(context: int) -> int:
             try:
-                vm["main"](self._block, frame)
+                vm["main"](self._block, context)
             except BaseException as error:  # It cannot pass through C, so it waits here.
                 errors.append(error)
             return 0
@@ -59,15 +59,15 @@ class Machine:
             accumulate((1 if kind == "jump" else 2 for kind, _, _ in bytecode), initial=0)
         )
         with builder.function("main", num_inputs=2):
-            block, frame, result = map(builder.r, range(3))
+            block, context, result = map(builder.r, range(3))
             for k, (kind, number, offset) in enumerate(bytecode):
                 target = starts[-1] + 1 if kind == "run" else starts[k + offset]
                 if kind == "jump":
                     builder.emit_goto(target - starts[k])
                     continue
-                arguments = [builder.vm_state(), block, frame, builder.imm(number)]
+                arguments = [builder.vm_state(), block, context, builder.imm(number)]
                 builder.emit_call("vm.builtin.invoke_closure", arguments, dst=result)
                 builder.emit_if(result, target - starts[k] - 1)
             builder.emit_goto(1)  # TVM refuses an `if` that skips nothing.
-            builder.emit_ret(frame)
+            builder.emit_ret(context)
         return builder.get()

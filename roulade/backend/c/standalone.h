@@ -9,10 +9,10 @@
 enum { FAULT_INDEX = 1, FAULT_DIVISION = 2, FAULT_ARGUMENT = 5 }; /* As in runtime/faults.py. */
 
 typedef struct {
-  frame *f;
+  context *f;
   slot copies[INPUTS + 1]; /* Of inputs that an output overlaps. */
   char error[1024];
-} context;
+} handle;
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static char lacking[100]; /* Why this CPU cannot run the kernels, or "". */
@@ -28,7 +28,7 @@ static void start(void) {
 }
 
 /* Adds to the context's message, and returns `code`. */
-static __attribute__((format(printf, 3, 4))) int say(context *c, int code, const char *format, ...) {
+static __attribute__((format(printf, 3, 4))) int say(handle *c, int code, const char *format, ...) {
   size_t length = strlen(c->error);
   va_list values;
   va_start(values, format);
@@ -37,8 +37,8 @@ static __attribute__((format(printf, 3, 4))) int say(context *c, int code, const
   return code;
 }
 
-/* In the words of runtime/frames.py. */
-static int explain(context *c) {
+/* In the words of runtime/contexts.py. */
+static int explain(handle *c) {
   roulade_fault fault = c->f->fault;
   if (fault.code == FAULT_MEMORY)
     return say(c, FAULT_MEMORY, "there is not enough memory: the call needs %" PRId64 " more bytes",
@@ -53,7 +53,7 @@ static int explain(context *c) {
 }
 
 /* Kernels need outputs that overlap nothing. An input in the way gives way to a copy of it. */
-static int separate(context *c, int64_t *at) {
+static int separate(handle *c, int64_t *at) {
   int64_t bytes[TENSORS + 1];
   tensor_bytes(c->f, bytes);
   for (int k = 0; k < TENSORS; k++) {
@@ -71,14 +71,14 @@ static int separate(context *c, int64_t *at) {
   return 0;
 }
 
-context *PUBLIC(create)(void) {
+handle *PUBLIC(create)(void) {
   pthread_once(&once, start);
-  context *c = *lacking ? NULL : calloc(1, sizeof *c);
+  handle *c = *lacking ? NULL : calloc(1, sizeof *c);
   if (c && !(c->f = roulade_create_frame())) return free(c), NULL;
   return c;
 }
 
-int PUBLIC(run)(context *c PARAMETERS) {
+int PUBLIC(run)(handle *c PARAMETERS) {
   if (!c) return FAULT_ARGUMENT;
   int64_t arguments[] = {ARGUMENTS};
   *c->error = 0;
@@ -96,16 +96,16 @@ int PUBLIC(run)(context *c PARAMETERS) {
   return roulade_run_frame(c->f, arguments, threads, NULL, NULL) ? explain(c) : 0;
 }
 
-const char *PUBLIC(error)(context *c) {
+const char *PUBLIC(error)(handle *c) {
   pthread_once(&once, start);
   return c ? c->error : *lacking ? lacking : "the context is NULL: was there no memory for it?";
 }
 
-void PUBLIC(reset)(context *c) {
+void PUBLIC(reset)(handle *c) {
   if (c) reset_state(c->f);
 }
 
-void PUBLIC(destroy)(context *c) {
+void PUBLIC(destroy)(handle *c) {
   if (!c) return;
   for (int k = 0; k < INPUTS; k++) free(c->copies[k].data);
   roulade_destroy_frame(c->f);

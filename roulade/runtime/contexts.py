@@ -1,4 +1,4 @@
-"""Runs a library on arrays. Each call in progress has a native frame to itself."""
+"""Runs a library on arrays. Each call in progress has a native context to itself."""
 
 import ctypes
 import os
@@ -34,14 +34,14 @@ class _Process:
 os.register_at_fork(after_in_child=_Process.after_fork)
 
 
-class Frames:
+class Contexts:
     def __init__(self, library: Library) -> None:
         self.library, self.description = library, library.description
         self.threads = min(self.description["threads"], len(os.sched_getaffinity(0)))
         self._native = library.functions
         self._idle: list[int] = []
         self._plans: dict[tuple[Any, ...], tuple[list[int], list[tuple[int, ...]]]] = {}
-        # State lives in a frame, so a model with state has one frame, and calls take turns.
+        # State lives in a context, so a model with state has one context, and calls take turns.
         self._turn: AbstractContextManager[Any] = (
             threading.Lock() if self.description["state"] else nullcontext()
         )
@@ -54,8 +54,8 @@ class Frames:
 
     def reset(self) -> None:
         with self._turn:
-            for frame in self._idle if self.description["state"] else ():
-                self._native["reset_frame"](frame)
+            for context in self._idle if self.description["state"] else ():
+                self._native["reset_frame"](context)
 
     def compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
         """Gives torch tensors if it gets any."""
@@ -67,45 +67,45 @@ class Frames:
     def run(self, inputs: Sequence[np.ndarray], profile: int | None = None) -> list[np.ndarray]:
         """`profile` is the address of two zeros, as doubles, for each site."""
         with self._turn:
-            frame = self._frame()
+            context = self._context()
             try:
-                return self._run(frame, inputs, profile)
+                return self._run(context, inputs, profile)
             finally:
-                self._idle.append(frame)
+                self._idle.append(context)
 
-    def take_state(self, other: "Frames") -> None:
+    def take_state(self, other: "Contexts") -> None:
         """Goes on from where another library of the same model stands."""
         if self.description["state"] != other.description["state"]:
             raise InputError("these inputs change which buffers the model writes to")
         first, second = sorted((self, other), key=id)
         with first._turn, second._turn:
             if self.description["state"] and other._idle:
-                self._idle.append(self._frame())
+                self._idle.append(self._context())
                 self._take_state(self._idle[0], other, other._idle[0])
 
-    def _take_state(self, frame: int, other: "Frames", source: int) -> None:
-        self._native["take_state"](frame, source)
+    def _take_state(self, context: int, other: "Contexts", source: int) -> None:
+        self._native["take_state"](context, source)
 
-    def _frame(self) -> int:
+    def _context(self) -> int:
         try:
             return self._idle.pop()
         except IndexError:
-            if frame := self._native["create_frame"]():
-                return frame
+            if context := self._native["create_frame"]():
+                return context
         raise RouladeError("there is not enough memory for the model's state")
 
     def _run(
-        self, frame: int, inputs: Sequence[np.ndarray], profile: int | None
+        self, context: int, inputs: Sequence[np.ndarray], profile: int | None
     ) -> list[np.ndarray]:
         key, specs = tuple(x.shape for x in inputs), self.description["outputs"]
-        sizes, shapes = self._plans.get(key) or self._plan(frame, key)
+        sizes, shapes = self._plans.get(key) or self._plan(context, key)
         results = [
             np.empty(shape, spec["dtype"]) for shape, spec in zip(shapes, specs, strict=True)
         ]
-        self._execute(frame, sizes, [x.ctypes.data for x in (*inputs, *results)], profile)
+        self._execute(context, sizes, [x.ctypes.data for x in (*inputs, *results)], profile)
         if self._vm is None:
             return results
-        shapes, addresses = self._results(frame, None)
+        shapes, addresses = self._results(context, None)
         results = [
             np.empty(shape, spec["dtype"]) for shape, spec in zip(shapes, specs, strict=True)
         ]
@@ -114,39 +114,39 @@ class Frames:
         return results
 
     def _execute(
-        self, frame: int, sizes: list[int], addresses: list[int], profile: int | None
+        self, context: int, sizes: list[int], addresses: list[int], profile: int | None
     ) -> None:
         arguments = _numbers([*sizes, *addresses])
         threads = 1 if _Process.lost_threads else self.threads
         _Process.used_threads = True
         if self._vm is None:
-            failed = self._native["run_frame"](frame, arguments, threads, profile, None)
+            failed = self._native["run_frame"](context, arguments, threads, profile, None)
         else:
             failed = self._vm.drive(
-                lambda by: self._native["run_frame"](frame, arguments, threads, profile, by)
+                lambda by: self._native["run_frame"](context, arguments, threads, profile, by)
             )
         if failed:
-            raise self._error(frame, sizes)
+            raise self._error(context, sizes)
 
-    def _plan(self, frame: int, key: tuple[Any, ...]) -> tuple[list[int], list[tuple[int, ...]]]:
+    def _plan(self, context: int, key: tuple[Any, ...]) -> tuple[list[int], list[tuple[int, ...]]]:
         sizes = solve_sizes(self.description, key)
         unknown: list[tuple[int, ...]] = [()] * len(self.description["outputs"])
-        plan = sizes, unknown if self._vm else self._results(frame, _numbers(sizes))[0]
+        plan = sizes, unknown if self._vm else self._results(context, _numbers(sizes))[0]
         if len(self._plans) >= _SHAPES_KEPT:
             self._plans.clear()
         self._plans[key] = plan
         return plan
 
-    def _results(self, frame: int, sizes: Any) -> tuple[list[tuple[int, ...]], list[int]]:
+    def _results(self, context: int, sizes: Any) -> tuple[list[tuple[int, ...]], list[int]]:
         """The shapes of the results, and their addresses."""
         ranks = [spec["rank"] for spec in self.description["outputs"]]
         numbers = _numbers([0] * (sum(ranks) + len(ranks)))
-        self._native["results"](frame, sizes, numbers)
+        self._native["results"](context, sizes, numbers)
         rest = iter(numbers)
         return [tuple(islice(rest, rank)) for rank in ranks], list(rest)
 
-    def _error(self, frame: int, sizes: list[int]) -> RouladeError:
-        code, value, limit, place = (ctypes.c_int64 * 4).from_address(frame)
+    def _error(self, context: int, sizes: list[int]) -> RouladeError:
+        code, value, limit, place = (ctypes.c_int64 * 4).from_address(context)
         if code == Fault.MEMORY:
             return RouladeError(f"there is not enough memory: the call needs {value:,} more bytes")
         site = self.description["sites"][place]
@@ -164,6 +164,6 @@ def _numbers(values: Sequence[int]) -> Any:
     return (ctypes.c_int64 * len(values))(*values)
 
 
-def _destroy(library: Library, frames: list[int]) -> None:
-    for frame in frames:
-        library.functions["destroy_frame"](frame)
+def _destroy(library: Library, contexts: list[int]) -> None:
+    for context in contexts:
+        library.functions["destroy_frame"](context)

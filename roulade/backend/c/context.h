@@ -1,4 +1,4 @@
-/* The frame that a program's steps work on, and what the steps are written in.
+/* The context that a program's steps work on, and what the steps are written in.
  * The generated file defines the counts in capitals before it includes this one. */
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +15,7 @@ typedef struct {
   int64_t bytes;
 } slot;
 
-/* All that a call changes. Calls on different frames are independent. */
+/* All that a call changes. Calls on different contexts are independent. */
 typedef struct {
   roulade_fault fault; /* First, where the caller reads it. */
   char *state;         /* Second, where another library reads it. */
@@ -25,7 +25,7 @@ typedef struct {
   slot slot[SLOTS + 1], arena, staging;
   int measured; /* Whether the slots are planned for these sizes. */
   double *profile; /* Seconds and calls for each site, or NULL. */
-} frame;
+} context;
 
 /* The weights lie last, so that at any size they leave the code's addresses near. */
 __asm__(".pushsection .lrodata, \"a\"\n.balign 64\n"
@@ -42,14 +42,14 @@ static inline int64_t modulo(int64_t a, int64_t b) { return b > 0 ? (a % b + b) 
 static inline int64_t quotient(int64_t a, int64_t b) { return b > 0 ? (a - modulo(a, b)) / b : 0; }
 static inline int64_t aligned(int64_t bytes) { return (most(bytes, 1) + 63) / 64 * 64; }
 
-static int fail(frame *f, int64_t code, int64_t site, int64_t value) {
+static int fail(context *f, int64_t code, int64_t site, int64_t value) {
   if (DEVICE && !settle(f)) return 0; /* A kernel's fault came first. */
   f->fault = (roulade_fault){code, value, 0, site};
   return 0;
 }
 
 /* Keeps the contents, and at least doubles, so that a growing stack costs linear time. */
-static int grow(frame *f, slot *s, int64_t bytes) {
+static int grow(context *f, slot *s, int64_t bytes) {
   bytes = most(bytes, 2 * s->bytes);
   int64_t unit = bytes < HUGE_PAGE ? 64 : HUGE_PAGE;
   bytes = (bytes + unit - 1) / unit * unit;
@@ -61,7 +61,7 @@ static int grow(frame *f, slot *s, int64_t bytes) {
   return 1;
 }
 
-static inline void swap(frame *f, int a, int b) {
+static inline void swap(context *f, int a, int b) {
   slot held = f->slot[a];
   f->slot[a] = f->slot[b];
   f->slot[b] = held;
@@ -76,12 +76,12 @@ static inline void swap(frame *f, int a, int b) {
 #define CALL(where, call) \
   (MARK(where), f->profile ? clock_in(f, where), call, clock_out(f, where) : (void)call)
 
-static __attribute__((noinline, unused)) void clock_in(frame *f, int site) {
+static __attribute__((noinline, unused)) void clock_in(context *f, int site) {
   settle(f);
   f->profile[2 * site] -= roulade_seconds();
 }
 
-static __attribute__((noinline, unused)) void clock_out(frame *f, int site) {
+static __attribute__((noinline, unused)) void clock_out(context *f, int site) {
   settle(f);
   f->profile[2 * site] += roulade_seconds();
   f->profile[2 * site + 1] += 1;
