@@ -186,6 +186,8 @@ class Program:
     sizes: dict[Symbol, int]  # The typical value of each symbolic size.
     state: list[np.ndarray] = field(default_factory=list)  # The state's first values.
     examples: dict[Value, np.ndarray] = field(default_factory=dict)  # Of inputs, to tune on.
+    # C passes one number for sizes that the model gives one name: each maps to the first of them.
+    follows: dict[Symbol, Symbol] = field(default_factory=dict)
 
 
 _graph: ContextVar[Graph] = ContextVar("graph")
