@@ -14,7 +14,7 @@ from tvm import te, topi
 import roulade
 from roulade import InputError, ModelError, UnsupportedError
 from roulade.frontend.te.custom import CUSTOM_OPS
-from roulade.schedules.user import User
+from roulade.schedules.cpu.user import User
 
 
 @pytest.fixture(autouse=True)

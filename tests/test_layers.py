@@ -1,6 +1,7 @@
 """Imports go one way."""
 
 import ast
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -32,3 +33,18 @@ def test_a_folder_imports_only_from_those_before_it():
             elif first in ("torch", "onnx"):
                 allowed = [("frontend", first), *USERS[first]]
                 assert own[:1] in allowed or own[:2] in allowed, f"{path} imports {first}"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports within functions count too, and those that only a type checker follows."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in ROOT.glob("roulade/**/*.py")
+    }
+
+    def module_of(parts):
+        return next(filter(paths.get, (".".join(parts[:n]) for n in range(len(parts), 0, -1))), "")
+
+    graph = {name: set(map(module_of, imports(path))) for name, path in paths.items()}
+    assert "roulade.ir.sizes" in graph["roulade.ir.graph"]
+    TopologicalSorter(graph).prepare()  # Raises an error that lists a circle.

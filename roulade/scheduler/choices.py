@@ -8,7 +8,7 @@ from ..codegen import Target
 from ..errors import UnsupportedError
 from ..partition import Task
 from ..schedules import Knobs, Template, template_for
-from ..schedules.user import User
+from ..schedules.cpu.user import User
 from .records import Store, best_of, cpu_model
 from .transfer import NEAR, borrowed, was_tuned
 from .tuning import Budget, Tuning

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..codegen import Builder, Target
+from ..ir.sizes import product
+from ..ops.contraction import Contract
 from ..partition import Task
 
 Knobs: TypeAlias = dict[str, int]
@@ -84,3 +86,18 @@ class Template:
 
     def write(self, code: Builder, knobs: Knobs) -> None:
         raise NotImplementedError
+
+
+class MatmulTemplate(Template):
+    """`batch` matmuls of [m, k] by [k, parts * columns]. The first three may have several axes."""
+
+    def __init__(self, task: Task, target: Target) -> None:
+        super().__init__(task, target)
+        self.node = task.anchor
+        assert isinstance(self.node.op, Contract)
+        self.batch_shape, self.row_shape, self.depth_shape, n = self.node.op.extents(self.node)
+        self.batch, self.m, self.k = map(
+            product, (self.batch_shape, self.row_shape, self.depth_shape)
+        )
+        self.columns = n // task.parts
+        self.dtype = self.node.output.dtype

@@ -8,8 +8,8 @@ from ...ops.primitive import Kind
 from ...ops.sequences import ArgSort
 from ...partition import Task
 from ..template import Template
+from .matmul import GridProduct
 from .opaque import GridScatter, GridSort
-from .product import GridProduct
 from .rows import GridRows
 
 _BY_ANCHOR: dict[type, type[Template]] = {

@@ -10,8 +10,8 @@ from ...ir import Node, Size, Value
 from ...ir.sizes import ceildiv
 from ...ops.reductions import COMBINE, Reduce, identity
 from ...ops.terms import Term, literal
-from ..loops import longest_run
-from ..rows import Rows, _accumulator
+from ..cpu.loops import longest_run
+from ..cpu.rows import Rows, _accumulator
 from ..template import Knobs
 from .template import BUSY_GROUPS, WARP, GridTemplate, powers
 

@@ -7,16 +7,16 @@ lane takes a row of its own. A map is that second case, with rows of one element
 from contextlib import ExitStack
 from functools import cached_property
 
-from ..codegen import Builder
-from ..codegen.statements import Variable
-from ..ir import Node, Size, Value
-from ..ir.indexing import flatten
-from ..ir.sizes import at_most
-from ..ops.reductions import COMBINE, Reduce, identity
-from ..ops.terms import Term, literal
-from ..ops.views import base_of
+from ...codegen import Builder
+from ...codegen.statements import Variable
+from ...ir import Node, Size, Value
+from ...ir.indexing import flatten
+from ...ir.sizes import at_most
+from ...ops.reductions import COMBINE, Reduce, identity
+from ...ops.terms import Term, literal
+from ...ops.views import base_of
+from ..template import Knobs, Template
 from .loops import Lanes, longest_run, shared, sweep
-from .template import Knobs, Template
 
 _KEPT_BYTES = 1 << 17  # The most stack for computed rows that a later pass reads again.
 _FLOAT32_TERMS = 256  # The most terms that one lane adds in float32. More are added in float64.

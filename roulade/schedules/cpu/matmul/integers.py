@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..codegen import Builder
+from ....codegen import Builder
+from ...template import Knobs
+from .dense import Product
 from .integer_tiles import PAIRS, IntegerTiles
-from .product import Product
-from .template import Knobs
 
 _PLAIN = {"depth": 0, "unroll": 1, "fetch_weights": 0}
 _SUMMING = {"avx512vnni", "avxvnni"}

@@ -14,31 +14,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...codegen import Target
 from ...codegen.grid import GridBuilder
-from ...ir.sizes import product
-from ...ops.contraction import Contract
-from ...partition import Task
-from ..template import Knobs
+from ..template import Knobs, MatmulTemplate
+from .matmul_tiles import GridTiles, shared_elements
 from .template import BUSY_GROUPS, WARP, GridTemplate, powers
-from .tiles import GridTiles, shared_elements
 
 _REGISTERS = 64  # For sums, of 4 bytes each.
 _NAMES = "across", "down", "slices", "rows", "columns", "depth"
 
 
-class GridProduct(GridTemplate):
-    def __init__(self, task: Task, target: Target) -> None:
-        super().__init__(task, target)
-        self.node = task.anchor
-        assert isinstance(self.node.op, Contract)
-        *self.shapes, n = self.node.op.extents(self.node)
-        self.batch, self.m, self.k = map(product, self.shapes)
-        self.n = n // task.parts
-        self.dtype = self.node.output.dtype
-
+class GridProduct(GridTemplate, MatmulTemplate):
     def choices(self) -> dict[str, list[int]]:
-        m, k, n = map(self.task.typical, (self.m, self.k, self.n))
+        m, k, n = map(self.task.typical, (self.m, self.k, self.columns))
         return {
             "across": powers(64, n),
             "down": powers(32, m),
@@ -86,7 +73,7 @@ class GridProduct(GridTemplate):
         return next(filter(self.valid, map(self._nearest, shapes)))
 
     def features(self, knobs: Knobs) -> dict[str, float]:
-        batch, m, k, n = map(self.task.typical, (self.batch, self.m, self.k, self.n))
+        batch, m, k, n = map(self.task.typical, (self.batch, self.m, self.k, self.columns))
         height, width = knobs["down"] * knobs["rows"], knobs["across"] * knobs["columns"]
         groups, parts = batch * -(-m // height) * -(-n // width), self.task.parts
         itemsize = np.dtype(self.dtype).itemsize
@@ -100,11 +87,11 @@ class GridProduct(GridTemplate):
         }
 
     def layout(self, knobs: Knobs) -> tuple[int, ...]:
-        return self.task.parts, knobs["across"] * knobs["columns"], len(self.shapes[0])
+        return self.task.parts, knobs["across"] * knobs["columns"], len(self.batch_shape)
 
     def pack(self, knobs: Knobs, weight: np.ndarray) -> Iterator[np.ndarray]:
         """[batch, panel, part, term, the panel's columns]. The last column fills the last panel."""
-        batch, k, n = map(self.task.typical, (self.batch, self.k, self.n))
+        batch, k, n = map(self.task.typical, (self.batch, self.k, self.columns))
         width = knobs["across"] * knobs["columns"]
         for matrix in weight.reshape(batch, k, self.task.parts, n):
             for first in range(0, n, width):

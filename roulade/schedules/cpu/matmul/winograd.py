@@ -10,44 +10,22 @@ and a square that comes out other than finite is summed again from them.
 """
 
 from collections.abc import Iterator
-from functools import cache, cached_property
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
-from ..codegen import Builder
-from ..ir import Size
-from ..ir.indexing import any_index, strides
-from ..ir.sizes import ceildiv
-from ..ops.views import position
-from .product import STACK_BYTES, Product
-from .template import Knobs
-from .winograd_tiles import WinogradTiles
+from ....codegen import Builder
+from ....ir import Size
+from ....ir.indexing import any_index, strides
+from ....ir.sizes import ceildiv
+from ....ops.views import position
+from ...template import Knobs
+from .dense import STACK_BYTES, Product
+from .winograd_tiles import Image, WinogradTiles
+from .winograd_transforms import POINTS, transforms
 
-# For a side of 4 these round about twice as much as a plain sum. The usual ones, 1 and 2, round
-# seven times as much.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 _COLD_BYTES = 6  # A cycle, for a core that reads weights from memory.
 _WARM_BYTES = 16
-
-
-class Transforms(NamedTuple):
-    patch: np.ndarray
-    weight: np.ndarray
-    result: np.ndarray
-
-
-@cache
-def transforms(side: int) -> Transforms:
-    """Toom and Cook's: evaluate polynomials at the points and at infinity, and interpolate."""
-    points = np.array(_POINTS[side], float)
-
-    def evaluation(terms: int) -> np.ndarray:
-        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
-
-    scale = np.array([*(np.prod(x - points[points != x]) for x in points), 1])[:, None]
-    patch = np.round(np.linalg.inv(evaluation(side + 2)).T * scale, 12)
-    return Transforms(patch, evaluation(3) / scale, evaluation(side).T)
 
 
 def _overlapped(a: float, b: float) -> float:
@@ -56,15 +34,14 @@ def _overlapped(a: float, b: float) -> float:
 
 class Winograd(Product):
     @cached_property
-    def image(self) -> tuple[Size, list[Size]] | None:
-        """The offset of the padded image in its base, and its strides for image, line and pixel."""
+    def image(self) -> Image | None:
         a = self.node.inputs[0]
         if self.batch_shape or len(self.row_shape) != 3 or self.depth_shape[:-1] != (3, 3):
             return None
         affine = strides(position(a, any_index(a.shape)), a.shape)
         if affine is None or affine[1][1:3] != affine[1][3:5] or affine[1][5] != 1:
             return None
-        return affine[0], affine[1][:3]
+        return Image(affine[0], affine[1][:3])
 
     @property
     def applies(self) -> bool:
@@ -72,9 +49,6 @@ class Winograd(Product):
         whole = all(isinstance(n, int) and n >= lanes for n in sizes)
         plain = self.task.packed is not None and self.node.inputs[1].dtype == "float32"
         return whole and plain and self.image is not None
-
-    def transforms(self, knobs: Knobs) -> Transforms:
-        return transforms(knobs["winograd"])
 
     def grid(self, knobs: Knobs) -> tuple[Size, Size, Size]:
         """Images, and their squares down and across."""
@@ -90,7 +64,7 @@ class Winograd(Product):
     def choices(self) -> dict[str, list[int]]:
         space = super().choices()
         blocks = sorted({*space["block"], *(n for n in (3, 5, 7) if n < space["block"][-1])})
-        return space | {"block": blocks, "winograd": [0, *_POINTS], "pieces": self.pieces}
+        return space | {"block": blocks, "winograd": [0, *POINTS], "pieces": self.pieces}
 
     def unused(self, knobs: Knobs) -> tuple[str, ...]:
         return ("depth", "unroll", "rows_first", "streams") if knobs["winograd"] else ("pieces",)
@@ -121,7 +95,7 @@ class Winograd(Product):
         start |= {"threads": plain["threads"], "balance": plain["balance"]}
         start |= {"fetch_weights": 1, "fetch_maps": 1}
         forms = [plain]
-        for side in _POINTS:
+        for side in POINTS:
             options = (
                 start | {"winograd": side, "rows": r, "vectors": v, "block": b, "pieces": n}
                 for v in space["vectors"][3::-1]
@@ -159,7 +133,7 @@ class Winograd(Product):
     @property
     def saving(self) -> float:
         pixels = self.task.typical(self.m)
-        planes = ((side + 2) ** 2 * self._squares({"winograd": side}) for side in _POINTS)
+        planes = ((side + 2) ** 2 * self._squares({"winograd": side}) for side in POINTS)
         return max(1, 9 * pixels / min(planes))
 
     def layout(self, knobs: Knobs) -> tuple[int, ...]:
@@ -168,7 +142,7 @@ class Winograd(Product):
     def pack(self, knobs: Knobs, weight: np.ndarray) -> Iterator[np.ndarray]:
         """[panel, plane, channel, column], and then the plain weights, panel by panel."""
         if knobs["winograd"]:
-            matrix = self.transforms(knobs).weight
+            matrix = transforms(knobs["winograd"]).weight
             both = np.kron(matrix, matrix)
             for columns in self.panel_columns(knobs):
                 with np.errstate(all="ignore"):
@@ -179,6 +153,8 @@ class Winograd(Product):
 
     def write(self, code: Builder, knobs: Knobs) -> None:
         if knobs["winograd"]:
-            WinogradTiles(self, code, knobs, self.lanes).write()
+            assert self.image
+            layout = self.image, self.grid(knobs), self.pitch
+            WinogradTiles(self, code, knobs, self.lanes, *layout).write()
         else:
             super().write(code, knobs)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from tvm import tirx
 
-from ..codegen.statements import Memory, Variable
-from ..ir import Size
-from ..ir.indexing import unflatten
-from ..ir.sizes import ceildiv, minimum
-from ..ops.terms import Term, literal, vector_type
+from ....codegen.statements import Memory, Variable
+from ....ir import Size
+from ....ir.indexing import unflatten
+from ....ir.sizes import ceildiv, minimum
+from ....ops.terms import Term, literal, vector_type
+from .dense_tiles import Span, Tiles
 from .panels import Unit
-from .tiles import Span, Tiles
 
 PIECE = 256  # Terms. Their sum fits an int32 twice over.
 _TOP = float(np.iinfo("int16").max)

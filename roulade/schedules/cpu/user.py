@@ -8,17 +8,17 @@ from functools import cached_property
 import numpy as np
 from tvm import ir, tirx
 
-from ..codegen import Builder
-from ..codegen.statements import Divergent, Memory, stored_as
-from ..ir import Index, Node, Shape, Size
-from ..ir import sizes as sz
-from ..ir.indexing import flatten
-from ..ops import scalar
-from ..ops.custom import Scheduled, argument
-from ..ops.formulas import Evaluation, Expression, axis, implied, walk
-from ..ops.terms import Term
-from ..runtime.faults import Fault
-from .template import Knobs, Template
+from ...codegen import Builder
+from ...codegen.statements import Divergent, Memory, stored_as
+from ...ir import Index, Node, Shape, Size
+from ...ir import sizes as sz
+from ...ir.indexing import flatten
+from ...ops import scalar
+from ...ops.custom import Scheduled, argument
+from ...ops.formulas import Evaluation, Expression, axis, implied, walk
+from ...ops.terms import Term
+from ...runtime.faults import Fault
+from ..template import Knobs, Template
 
 _STACK_BYTES = 1 << 15  # Larger temporaries are on the heap.
 _WIDEST = 64  # A longer vectorised loop runs in pieces.

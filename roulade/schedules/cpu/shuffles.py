@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from ..codegen import Target
-from ..ops.terms import Term
+from ...codegen import Target
+from ...ops.terms import Term
 
 # By lanes of float32, and by how many vectors they choose among.
 _PICKS = {

@@ -15,19 +15,14 @@ Columns that do not fill a vector are not padded: the last vector moves back to 
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
-from ..codegen import Builder, Target
-from ..ir import Size, Symbol
-from ..ir.indexing import any_index, unflatten
-from ..ir.sizes import product, stride
-from ..ops.contraction import Contract
-from ..ops.views import position
-from ..partition import Task
-from .template import Knobs, Template
-from .tiles import Tiles
+from ....codegen import Builder
+from ...template import Knobs
+from .dense_tiles import Tiles
+from .geometry import Geometry
 
 STACK_BYTES = 3 << 18  # The most stack that any form of a product takes.
 _WORTH_BALANCE = 2e5  # Operations in a unit, beside which an atomic addition is nothing.
@@ -35,43 +30,7 @@ _TILE_BYTES = 1 << 17  # The most that a dense one does.
 CACHE_BYTES = 1 << 19  # What a core may expect to find again in its own cache.
 
 
-class Product(Template):
-    def __init__(self, task: Task, target: Target) -> None:
-        super().__init__(task, target)
-        self.node = task.anchor
-        assert isinstance(self.node.op, Contract)
-        self.batch_shape, self.row_shape, self.depth_shape, n = self.node.op.extents(self.node)
-        self.batch, self.m, self.k = map(
-            product, (self.batch_shape, self.row_shape, self.depth_shape)
-        )
-        self.columns = n // task.parts
-        self.dtype = self.node.output.dtype
-        self.itemsize, self.weight_size = (np.dtype(x.dtype).itemsize for x in self.node.inputs)
-        lanes = target.lanes(self.dtype)
-        self.lanes = min(lanes, self.columns) if isinstance(self.columns, int) else lanes
-
-    @cached_property
-    def run(self) -> Size:
-        """How many consecutive terms of the sum lie at even steps in both operands."""
-        a, b = self.node.inputs
-        for axis in range(len(self.depth_shape)):
-            shape = self.depth_shape[axis:]
-            term = Symbol("term", 0, product(shape) - 1)
-            inner, rank = unflatten(term.size, shape), len(shape)
-            left = (*any_index(a.shape)[:-rank], *inner)
-            right = (*any_index(b.shape)[: -rank - 1], *inner, 0)
-            if None not in (stride(position(a, left), term), stride(position(b, right), term)):
-                break
-        return product(shape)
-
-    @cached_property
-    def rows_are_neighbours(self) -> bool:
-        """Whether the left operand lies transposed in memory."""
-        row = Symbol("row", 0, self.m - 1)
-        index = any_index(self.batch_shape) + unflatten(row.size, self.row_shape)
-        place = position(self.node.inputs[0], index + (0,) * len(self.depth_shape))
-        return self.k != 1 and stride(place, row) == 1
-
+class Product(Geometry):
     def choices(self) -> dict[str, list[int]]:
         m, k, run, columns = map(self.task.typical, (self.m, self.k, self.run, self.columns))
         most = min(-(-columns // self.lanes), self.target.registers // 2 // self.task.parts)
@@ -94,12 +53,6 @@ class Product(Template):
         """Into how many shares the forms that copy their rows may cut the panels."""
         vectors, threads = -(-self.task.typical(self.columns) // self.lanes), self.target.threads
         return sorted(n for n in {f << k for f in (1, threads) for k in range(13)} if n <= vectors)
-
-    def panels(self, knobs: Knobs) -> int:
-        return -(-self.task.typical(self.columns) // (self.lanes * knobs["vectors"]))
-
-    def copies(self, knobs: Knobs) -> bool:
-        return self.task.packed is None and bool(knobs["fetch_weights"])
 
     def valid(self, knobs: Knobs) -> bool:
         return super().valid(knobs) and self.fits(knobs)

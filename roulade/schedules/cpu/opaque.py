@@ -3,12 +3,12 @@
 import numpy as np
 from tvm import tirx
 
-from ..codegen import Builder
-from ..ops.elementwise import Elementwise
-from ..ops.lookups import Scatter, inside
-from ..ops.sequences import ArgSort
+from ...codegen import Builder
+from ...ops.elementwise import Elementwise
+from ...ops.lookups import Scatter, inside
+from ...ops.sequences import ArgSort
+from ..template import Knobs, Template
 from .loops import Lanes, shared, sweep
-from .template import Knobs, Template
 
 
 class Opaque(Template):

@@ -7,21 +7,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..codegen import Builder
-from ..codegen.statements import Divergent, Memory, Variable
-from ..ir import Index, Size
-from ..ir.indexing import unflatten
-from ..ir.sizes import ceildiv, minimum, product, symbols
-from ..ops.terms import Term, literal
-from .loops import balanced, shared
-from .template import Knobs
-
-if TYPE_CHECKING:
-    from .product import Product
+from ....codegen import Builder
+from ....codegen.statements import Divergent, Memory, Variable
+from ....ir import Index, Size
+from ....ir.indexing import unflatten
+from ....ir.sizes import ceildiv, minimum, product, symbols
+from ....ops.terms import Term, literal
+from ...template import Knobs
+from ..loops import balanced, shared
+from .geometry import Geometry
 
 LINE = 64  # Bytes.
 
@@ -39,7 +37,7 @@ class Unit(NamedTuple):
 
 @dataclass
 class Panels:
-    shape: "Product"
+    shape: Geometry
     code: Builder
     knobs: Knobs
     lanes: int

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from itertools import product as pairs
-from typing import TYPE_CHECKING
 
 from ...codegen.grid import GridBuilder
 from ...codegen.statements import Memory, Variable
@@ -10,10 +9,7 @@ from ...ir import Index, Size
 from ...ir.indexing import unflatten
 from ...ir.sizes import ceildiv, product
 from ...ops.terms import Term, literal
-from ..template import Knobs
-
-if TYPE_CHECKING:
-    from .product import GridProduct
+from ..template import Knobs, MatmulTemplate
 
 _SKEW = 4  # Added to a staged term's rows, so that its neighbours fall in other banks.
 _UNROLL = 4  # Terms whose loads are in flight together.
@@ -27,10 +23,10 @@ def shared_elements(knobs: Knobs, parts: int) -> tuple[int, int, int]:
 
 
 class GridTiles:
-    def __init__(self, shape: "GridProduct", code: GridBuilder, knobs: Knobs) -> None:
+    def __init__(self, shape: MatmulTemplate, code: GridBuilder, knobs: Knobs) -> None:
         self.shape, self.code, self.knobs, self.parts = shape, code, knobs, shape.task.parts
         self.height, self.width = knobs["down"] * knobs["rows"], knobs["across"] * knobs["columns"]
-        self.panels = ceildiv(shape.n, self.width)
+        self.panels = ceildiv(shape.columns, self.width)
         grid = shape.batch, ceildiv(shape.m, self.height), self.panels
         group_shape = knobs["slices"], knobs["down"], knobs["across"]
         self.items = knobs["slices"] * knobs["down"] * knobs["across"]
@@ -96,15 +92,15 @@ class GridTiles:
             total.set(a.fma(b, total.get()))
 
     def _row_index(self, row: Size) -> Index:
-        (batch_shape, row_shape, _), code = self.shape.shapes, self.code
-        row = code.clamped(self.block * self.height + row, self.shape.m)
+        shape, code = self.shape, self.code
+        row = code.clamped(self.block * self.height + row, shape.m)
         # Through a view its parts are worked out ahead of the sum. Without one they recombine.
-        split = self._parts_of if self.shape.node.inputs[0].node else unflatten
-        return unflatten(self.batch, batch_shape) + split(row, row_shape)
+        split = self._parts_of if shape.node.inputs[0].node else unflatten
+        return unflatten(self.batch, shape.batch_shape) + split(row, shape.row_shape)
 
     def _left(self, row: Index, term: Size) -> Term:
         return self.code.read(
-            self.shape.node.inputs[0], row + unflatten(term, self.shape.shapes[2])
+            self.shape.node.inputs[0], row + unflatten(term, self.shape.depth_shape)
         )
 
     def _right(self, part: Size, term: Size, column: Size) -> Term:
@@ -113,8 +109,10 @@ class GridTiles:
             run = (self.batch * self.panels + self.panel) * self.parts + part
             position = (run * shape.k + term) * self.width + column
             return code.load(code.memory[b], position).to(shape.dtype)
-        column = part * shape.n + code.clamped(self.panel * self.width + column, shape.n)
-        index = unflatten(self.batch, shape.shapes[0]) + unflatten(term, shape.shapes[2])
+        column = part * shape.columns + code.clamped(
+            self.panel * self.width + column, shape.columns
+        )
+        index = unflatten(self.batch, shape.batch_shape) + unflatten(term, shape.depth_shape)
         return code.read(b, (*index, column))
 
     def _finish_alone(self) -> None:
@@ -153,11 +151,11 @@ class GridTiles:
         shape, code, rows = self.shape, self.code, self.shape.batch * self.shape.m
         with (
             code.below(self.block * self.height + row, shape.m) as inside,
-            code.below(self.panel * self.width + column, shape.n) as column,
+            code.below(self.panel * self.width + column, shape.columns) as column,
         ):
             row = code.name(self.batch * shape.m + inside, 0, rows - 1)
             code.computed[shape.node.output] = lambda position: result(
-                (position - column) // shape.n - row * self.parts
+                (position - column) // shape.columns - row * self.parts
             )
             for x in shape.task.graph.outputs:
                 for position in shape.task.positions(x, row, column):

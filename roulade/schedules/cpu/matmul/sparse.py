@@ -17,13 +17,13 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from ..codegen import Builder
+from ....codegen import Builder
+from ...template import Knobs
+from ..shuffles import pick_widths
+from .dense import CACHE_BYTES, STACK_BYTES, Product
 from .panels import LINE
-from .product import CACHE_BYTES, STACK_BYTES, Product
-from .shuffles import pick_widths
 from .sparse_packing import Steps, chained, windowed
-from .sparse_tiles import SparseTiles
-from .template import Knobs
+from .sparse_tiles import Blocking, SparseTiles
 
 _NEAREST_BYTES = 3 << 13  # What the copied terms may take of the first-level cache.
 _FEW = 0.05  # Below this share of the weight, copying rows in and out takes longer than summing.
@@ -212,6 +212,7 @@ class Sparse(Product):
 
     def write(self, code: Builder, knobs: Knobs) -> None:
         if knobs["sparse"]:
-            SparseTiles(self, code, knobs, self.lanes).write()
+            blocking = Blocking(self.row_lanes, *self.blocks(knobs))
+            SparseTiles(self, code, knobs, self.lanes, blocking).write()
         else:
             super().write(code, knobs)

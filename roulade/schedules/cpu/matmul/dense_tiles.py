@@ -3,11 +3,11 @@
 from functools import partial
 from typing import TypeAlias
 
-from ..codegen.statements import Memory
-from ..ir import Size
-from ..ir.indexing import unflatten
-from ..ir.sizes import ceildiv, minimum
-from ..ops.terms import Term
+from ....codegen.statements import Memory
+from ....ir import Size
+from ....ir.indexing import unflatten
+from ....ir.sizes import ceildiv, minimum
+from ....ops.terms import Term
 from .panels import LINE, Loads, Panels, Unit
 
 Span: TypeAlias = tuple[Size, Size]  # A start and a count.

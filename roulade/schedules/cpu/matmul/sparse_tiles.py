@@ -4,29 +4,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from ..codegen.statements import Divergent, Memory
-from ..ir import Index, Size
-from ..ir.indexing import unflatten
-from ..ir.sizes import at_most, ceildiv, minimum
-from ..ops.terms import Term
+from ....codegen.statements import Divergent, Memory
+from ....ir import Index, Size
+from ....ir.indexing import unflatten
+from ....ir.sizes import at_most, ceildiv, minimum
+from ....ops.terms import Term
+from ..shuffles import picked, shuffled, transposed, widened
 from .panels import Panels, Unit
-from .shuffles import picked, shuffled, transposed, widened
 
-if TYPE_CHECKING:
-    from .sparse import Sparse
+
+class Blocking(NamedTuple):
+    row_lanes: int  # Rows in a vector.
+    per_run: int  # Blocks of the reduction axis.
+    depth: int  # Their length.
 
 
 @dataclass
 class SparseTiles(Panels):
-    shape: "Sparse"
+    blocking: Blocking
 
     def __post_init__(self) -> None:
         super().__post_init__()
         shape, weight = self.shape, self.shape.node.inputs[1]
-        self.height, self.row_lanes = shape.height(self.knobs), shape.row_lanes
-        self.per_run, self.depth = shape.blocks(self.knobs)
+        self.row_lanes, self.per_run, self.depth = self.blocking
+        self.height = self.knobs["rows"] * self.row_lanes
         self.blocks = shape.k // shape.run * self.per_run
         self.full = at_most(self.height, shape.m)  # Then the last rows move back to fit.
         self.whole_vectors = self.full and self.row_lanes == self.lanes

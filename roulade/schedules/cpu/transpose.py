@@ -2,15 +2,15 @@
 
 from functools import cached_property, partial
 
-from ..codegen import Builder
-from ..ir import Shape, Size
-from ..ir.indexing import any_index, flatten, strides, unflatten
-from ..ir.sizes import ceildiv, minimum, product
-from ..ops.views import Copy, View, base_of, position
+from ...codegen import Builder
+from ...ir import Shape, Size
+from ...ir.indexing import any_index, flatten, strides, unflatten
+from ...ir.sizes import ceildiv, minimum, product
+from ...ops.views import Copy, View, base_of, position
+from ..template import Knobs
 from .loops import shared
 from .rows import Rows
 from .shuffles import transposed
-from .template import Knobs
 
 
 class Transpose(Rows):

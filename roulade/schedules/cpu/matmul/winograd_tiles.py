@@ -3,36 +3,43 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
-from ..codegen.statements import Memory
-from ..ir import Index, Size
-from ..ir.indexing import flatten, unflatten
-from ..ir.sizes import ceildiv, minimum, product
-from ..ops.terms import Term
-from ..ops.views import base_of
+from ....codegen.statements import Memory
+from ....ir import Index, Shape, Size
+from ....ir.indexing import flatten, unflatten
+from ....ir.sizes import ceildiv, minimum, product
+from ....ops.terms import Term
+from ....ops.views import base_of
+from ..shuffles import shuffled
 from .panels import LINE, Loads, Panels, Unit
-from .shuffles import shuffled
+from .winograd_transforms import transforms
 
-if TYPE_CHECKING:
-    from .winograd import Winograd
+
+class Image(NamedTuple):
+    """Where the padded image lies in the left operand's base."""
+
+    offset: Size
+    strides: list[Size]  # For image, line and pixel.
 
 
 @dataclass
 class WinogradTiles(Panels):
-    shape: "Winograd"
+    image: Image
+    grid: Shape  # Of squares.
+    pitch: int  # From one transformed square to the next.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         shape, knobs = self.shape, self.knobs
-        self.side, self.grid = knobs["winograd"], shape.grid(knobs)
+        self.side = knobs["winograd"]
         self.planes, self.block = (self.side + 2) ** 2, knobs["rows"] * knobs["block"]
         self.channels = shape.task.typical(shape.depth_shape[-1])
         self.weights = self.code.memory[shape.node.inputs[1]]
         # From plane to plane. Odd in vectors, so that the planes fall in different cache sets.
-        self.patch_plane = (self.block * shape.pitch // self.lanes | 1) * self.lanes
+        self.patch_plane = (self.block * self.pitch // self.lanes | 1) * self.lanes
         self.sum_plane = (self.block * self.vectors | 1) * self.lanes
 
     def write(self) -> None:
@@ -66,8 +73,7 @@ class WinogradTiles(Panels):
 
     def _pixel(self, corner: Index, down: Size, across: Size) -> Size:
         """Where a pixel of the padded image lies. One past its edge is the last, and is unused."""
-        assert self.shape.image
-        (offset, strides), (_, lines, pixels) = self.shape.image, self.shape.row_shape
+        (offset, strides), (_, lines, pixels) = self.image, self.shape.row_shape
         index = (
             corner[0],
             minimum(corner[1] + down, lines + 1),
@@ -84,11 +90,9 @@ class WinogradTiles(Panels):
             first = minimum(v * self.lanes, self.channels - self.lanes)
             first = code.name(first, 0, self.channels - self.lanes)
             lines = ([self.load(code.memory[image], at + first) for at in line] for line in pixels)
-            for i, j, term in self._turned(self.shape.transforms(self.knobs).patch, lines):
+            for i, j, term in self._turned(transforms(self.side).patch, lines):
                 plane = i * len(size) + j
-                self.store(
-                    patches, plane * self.patch_plane + square * self.shape.pitch + first, term
-                )
+                self.store(patches, plane * self.patch_plane + square * self.pitch + first, term)
 
     def _turned(
         self, matrix: np.ndarray, lines: Iterable[list[Term]]
@@ -117,8 +121,8 @@ class WinogradTiles(Panels):
                 code.prefetch(
                     self.weights, start + area + (group * self.channels + c) * step + offset
                 )
-            first = plane * self.patch_plane + group * rows * self.shape.pitch + c
-            factors = self.loads(patches, (first + r * self.shape.pitch for r in range(rows)), 1)
+            first = plane * self.patch_plane + group * rows * self.pitch + c
+            factors = self.loads(patches, (first + r * self.pitch for r in range(rows)), 1)
             self.add_outer(totals, factors, self._row_of_weights(start + c * self.width))
         corner = plane * self.sum_plane + group * rows * self.width
         for k, total in enumerate(totals):
@@ -136,7 +140,7 @@ class WinogradTiles(Panels):
                 [self.load(sums, (i * size + j) * self.sum_plane + first) for j in range(size)]
                 for i in range(size)
             )
-            results = list(self._turned(self.shape.transforms(self.knobs).result, lines))
+            results = list(self._turned(transforms(self.side).result, lines))
             for i, j, term in results:
                 self.store(tile, (i * self.side + j) * self.width + v * self.lanes, term)
             terms = [term for _, _, term in results]

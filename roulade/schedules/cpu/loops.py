@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from ..codegen import Builder
-from ..codegen.statements import Divergent, Variable, sequence
-from ..ir import Shape, Size
-from ..ir.sizes import at_most, ceildiv, minimum, product
-from ..ops.terms import Term
+from ...codegen import Builder
+from ...codegen.statements import Divergent, Variable, sequence
+from ...ir import Shape, Size
+from ...ir.sizes import at_most, ceildiv, minimum, product
+from ...ops.terms import Term
 
 # What a loop that runs in scalars counts for, in gathers.
 _SCALAR_COST = 100

@@ -1,0 +1,18 @@
+"""The templates for matmuls on CPUs. A form has its knobs in one file, its loops in another."""
+
+from ....codegen import Target
+from ....partition import Task
+from .dense import Product
+from .integers import Integers
+from .sparse import Sparse
+from .winograd import Winograd
+
+_WINOGRAD_FROM = 0.2  # The density above which it saves a convolution more than skipping zeros.
+
+
+def matmul_template(task: Task, target: Target) -> Product:
+    forms: list[Sparse | Winograd | Integers] = [Sparse(task, target), Winograd(task, target)]
+    if task.pattern and task.pattern.density > _WINOGRAD_FROM:
+        forms.reverse()
+    forms.append(Integers(task, target))
+    return next((form for form in forms if form.applies), Product(task, target))

@@ -1,0 +1,49 @@
+"""What both the knobs and the loops of a matmul rest on: how its operands lie in memory."""
+
+from functools import cached_property
+
+import numpy as np
+
+from ....codegen import Target
+from ....ir import Size, Symbol
+from ....ir.indexing import any_index, unflatten
+from ....ir.sizes import product, stride
+from ....ops.views import position
+from ....partition import Task
+from ...template import Knobs, MatmulTemplate
+
+
+class Geometry(MatmulTemplate):
+    def __init__(self, task: Task, target: Target) -> None:
+        super().__init__(task, target)
+        self.itemsize, self.weight_size = (np.dtype(x.dtype).itemsize for x in self.node.inputs)
+        lanes = target.lanes(self.dtype)
+        self.lanes = min(lanes, self.columns) if isinstance(self.columns, int) else lanes
+
+    @cached_property
+    def run(self) -> Size:
+        """How many consecutive terms of the sum lie at even steps in both operands."""
+        a, b = self.node.inputs
+        for axis in range(len(self.depth_shape)):
+            shape = self.depth_shape[axis:]
+            term = Symbol("term", 0, product(shape) - 1)
+            inner, rank = unflatten(term.size, shape), len(shape)
+            left = (*any_index(a.shape)[:-rank], *inner)
+            right = (*any_index(b.shape)[: -rank - 1], *inner, 0)
+            if None not in (stride(position(a, left), term), stride(position(b, right), term)):
+                break
+        return product(shape)
+
+    @cached_property
+    def rows_are_neighbours(self) -> bool:
+        """Whether the left operand lies transposed in memory."""
+        row = Symbol("row", 0, self.m - 1)
+        index = any_index(self.batch_shape) + unflatten(row.size, self.row_shape)
+        place = position(self.node.inputs[0], index + (0,) * len(self.depth_shape))
+        return self.k != 1 and stride(place, row) == 1
+
+    def panels(self, knobs: Knobs) -> int:
+        return -(-self.task.typical(self.columns) // (self.lanes * knobs["vectors"]))
+
+    def copies(self, knobs: Knobs) -> bool:
+        return self.task.packed is None and bool(knobs["fetch_weights"])
