@@ -40,11 +40,11 @@ from roulade import Tuning
 from roulade.codegen.linking import SOURCES, compiler
 from roulade.ops.primitive import Kind
 from roulade.scheduler.candidates import Candidate
-from roulade.scheduler.contest import Contest
 from roulade.scheduler.limits import footprint
 from roulade.scheduler.measuring import sample
-from roulade.scheduler.operands import Operand, mismatch
+from roulade.scheduler.operands import OperandFile, mismatch
 from roulade.scheduler.records import Store
+from roulade.scheduler.task_tuner import TaskTuner
 from roulade.scheduler.workers import Failure
 from roulade.schedules import template_for
 
@@ -62,18 +62,18 @@ class Arena:
     def __init__(self, tasks, bench):
         self.bench, self.tasks = bench, {task.key: task for task in tasks}
         store = Store(bench.folder, TARGET, "")
-        self.contests = {
-            task: Contest(template_for(task, TARGET), bench, store, footprint(task, tasks), 0)
+        self.tuners = {
+            task: TaskTuner(template_for(task, TARGET), bench, store, footprint(task, tasks), 0)
             for task in tasks
         }
         self.plain, self.expected = {}, {}
-        for task, contest in self.contests.items():
-            default = self.ours(task, contest.template.default())
+        for task, tuner in self.tuners.items():
+            default = self.ours(task, tuner.template.default())
             self.expected[task], operands = self.sample(default)[1], list(default.operands)
             if task.packed is not None:
                 weight, name = task.constants[task.packed].data, f"{task.key}-weight"
                 weight.tofile(bench.folder / name)
-                operands[task.packed] = Operand("c", weight.nbytes, name)
+                operands[task.packed] = OperandFile("c", weight.nbytes, name)
             self.plain[task] = replace(default, operands=operands)
         cc("-c", SOURCES / "runtime.c", "-o", bench.folder / "runtime.o")
 
@@ -81,7 +81,7 @@ class Arena:
         return self.tasks[module["main"].attrs["task"]]
 
     def ours(self, task, knobs):
-        (built,) = self.bench.build([self.contests[task].recipe(knobs)])
+        (built,) = self.bench.build([self.tuners[task].recipe(knobs)])
         assert isinstance(built, Candidate), built
         return built
 
@@ -207,7 +207,7 @@ def compare(options):
             finalists = finalists or [(modules[task], arena.theirs(modules[task]))]
             module, theirs = finalists[np.argmin(arena.in_turns([f[1] for f in finalists], 3))]
             arena.check(module)
-            knobs = arena.contests[task].template.default(), tuned[task].knobs
+            knobs = arena.tuners[task].template.default(), tuned[task].knobs
             seconds = arena.in_turns([theirs, *(arena.ours(task, k) for k in knobs)], options.turns)
             row = {"name": task.name, "weight": task.weight, "product": task.kind is Kind.MATMUL}
             rows.append(

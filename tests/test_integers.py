@@ -98,4 +98,4 @@ def test_the_default_goes_by_the_rows_and_the_instructions(rows, cpu, integers):
     (task,) = pipeline.lower(program, "int8")
     template = template_for(task, make_target({"kind": "llvm", "mcpu": cpu}))
     assert template.default()["integers"] == integers
-    assert [template.valid(rival) for rival in template.rivals()] == [True, True]
+    assert [template.valid(seed) for seed in template.seeds()] == [True, True]

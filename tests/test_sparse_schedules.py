@@ -58,7 +58,7 @@ def test_a_weight_on_the_left_needs_no_copy(m, sparse):
         return y, z * square
 
     knobs = any_sparse(m) if sparse else lambda t: t._formats[0]
-    model = compiled(function, x, x[:40], knobs=lambda t: knobs(t) if t.rivals() else t.default())
+    model = compiled(function, x, x[:40], knobs=lambda t: knobs(t) if t.seeds() else t.default())
     close(model(x, x[:40]), (np.maximum(weight @ x + bias, 0), weight[:, :40] @ x[:40] * x[:40]))
     assert len(model.report.kernels) == 3
 

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from roulade import InputError, Tuning
-from roulade.dynamo import pieces
+from roulade.dynamo import partitions
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +100,7 @@ def test_another_thread_gets_whole_layers_too(reports):
 
 
 def test_changed_weights_are_never_stale(reports, monkeypatch):
-    monkeypatch.setattr(pieces, "BUILDS", 3)
+    monkeypatch.setattr(partitions, "BUILDS", 3)
     model, x = nn.Linear(4, 4), torch.randn(2, 4)
     fast, shared = compiled(model), model.weight.detach().numpy()
     for change in (

@@ -113,7 +113,7 @@ class Statements:
             self.ramps, self.width = {}, 1
 
     @contextmanager
-    def apart(self) -> Iterator[None]:
+    def outlined(self) -> Iterator[None]:
         """Code in a function of its own, which has all the registers.
 
         LLVM takes every loop to be about as long. So it would keep the constants of a short loop
@@ -121,7 +121,7 @@ class Statements:
         """
         with self.block() as body:
             yield
-        name = f"apart{next(self._serial)}"
+        name = f"outlined{next(self._serial)}"
         self.add(tirx.AttrStmt(0, "compute_scope", name, sequence(body)))
 
     def branch(self, condition: Term, yes: Callable[[], Any], no: Callable[[], Any] = list) -> None:

@@ -13,21 +13,21 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from .rehearsal import Rehearsal, tensors_in
+from .propagation import FakeTensorPropagation, tensors_in
 
 
 def calls_in(module: GraphModule) -> list[Node]:
     return [node for node in module.graph.nodes if node.op.startswith("call")]
 
 
-def runs_of(rehearsal: Rehearsal, refused: Collection[Node]) -> list[list[Node]]:
-    calls = calls_in(rehearsal.module)
-    eager = {node for node in calls if node in refused or _is_effect(node, rehearsal)}
+def runs_of(propagation: FakeTensorPropagation, refused: Collection[Node]) -> list[list[Node]]:
+    calls = calls_in(propagation.module)
+    eager = {node for node in calls if node in refused or _is_effect(node, propagation)}
     while True:
         runs = [list(run) for is_eager, run in groupby(calls, eager.__contains__) if not is_eager]
-        unfit = {node for run in runs for node in _unfit(run, rehearsal)}
+        unfit = {node for run in runs for node in _unfit(run, propagation)}
         if not unfit:
-            return [run for run in runs if results_of(run) and _reads_tensors(run, rehearsal)]
+            return [run for run in runs if results_of(run) and _reads_tensors(run, propagation)]
         eager |= unfit
 
 
@@ -70,27 +70,29 @@ def replace(
     return GraphModule(module, graph)
 
 
-def _is_effect(node: Node, rehearsal: Rehearsal) -> bool:
+def _is_effect(node: Node, propagation: FakeTensorPropagation) -> bool:
     """Whether it runs for the sake of something that a graph does not show, such as a mode."""
-    leaves = tree_leaves(rehearsal.env[node])
+    leaves = tree_leaves(propagation.env[node])
     is_number = any(isinstance(x, int | float) or hasattr(x, "node") for x in leaves)
     has_value = tensors_in(leaves) or (is_number and node.all_input_nodes)
-    return not has_value and not rehearsal.writes.get(node)
+    return not has_value and not propagation.writes.get(node)
 
 
-def _reads_tensors(run: list[Node], rehearsal: Rehearsal) -> bool:
+def _reads_tensors(run: list[Node], propagation: FakeTensorPropagation) -> bool:
     """One that only fills a tensor for PyTorch, such as a first state, is not worth a library."""
-    return any(rehearsal.storages(x) for x in operands_of(run))
+    return any(propagation.storages(x) for x in operands_of(run))
 
 
-def _unfit(run: list[Node], rehearsal: Rehearsal) -> Iterator[Node]:
-    operands, values = operands_of(run), rehearsal.env
-    outside = {storage for x in operands for storage in rehearsal.storages(x)}
+def _unfit(run: list[Node], propagation: FakeTensorPropagation) -> Iterator[Node]:
+    operands, values = operands_of(run), propagation.env
+    outside = {storage for x in operands for storage in propagation.storages(x)}
     nests = {x for x in operands if not isinstance(values[x], Tensor) and tensors_in(values[x])}
     for node in run:
-        if outside & rehearsal.writes.get(node, set()) or nests.intersection(node.all_input_nodes):
+        if outside & propagation.writes.get(node, set()) or nests.intersection(
+            node.all_input_nodes
+        ):
             yield node
     for node in results_of(run):
-        if not isinstance(values[node], Tensor) or outside.intersection(rehearsal.storages(node)):
+        if not isinstance(values[node], Tensor) or outside.intersection(propagation.storages(node)):
             yield node
-        outside.update(rehearsal.storages(node))
+        outside.update(propagation.storages(node))

@@ -13,10 +13,10 @@ from torch.fx import GraphModule, Node
 
 from ..errors import InputError, RouladeError
 from .cutting import calls_in, extract, operands_of, replace, results_of, runs_of
-from .pieces import Piece
-from .probing import culprits, name_of
+from .partitions import Partition
+from .probing import name_of, unsupported_nodes
+from .propagation import FakeTensorPropagation
 from .recurrent import install
-from .rehearsal import Rehearsal
 
 OPTIONS = ("executor", "tune", "weights", "threads", "cache_dir")
 _MODES: dict[str, dict[str, Any]] = {
@@ -80,21 +80,21 @@ class _Graph:
         if strided := [name for name in map(name_of, calls_in(module)) if name in _BY_STRIDES]:
             return self._eager(module, f"as {strided[0]} depends on the layout of memory")
         try:
-            rehearsal = Rehearsal(module, args)
+            propagation = FakeTensorPropagation(module, args)
         except Exception as error:  # Any of PyTorch's, or of a custom operator's.
             return self._eager(module, f"which cannot be traced again: {error}")
-        refused = culprits(rehearsal) if failure else rehearsal.obstacles
+        refused = unsupported_nodes(propagation) if failure else propagation.obstacles
         if failure and not refused:
             return self._eager(module, f"as {failure}")
         self._warn(*refused.values())
 
         def function_for(run: list[Node]) -> Any:
             results = results_of(run)
-            part, examples = extract(module, run, results), [rehearsal.env[x] for x in results]
+            part, examples = extract(module, run, results), [propagation.env[x] for x in results]
             retry = partial(self._give_up if failure else self._divide, part)
-            return Piece(part, operands_of(run), examples, self.options, self._warn, retry).run
+            return Partition(part, operands_of(run), examples, self.options, self._warn, retry).run
 
-        return replace(module, runs_of(rehearsal, refused), function_for).forward
+        return replace(module, runs_of(propagation, refused), function_for).forward
 
     def _give_up(self, module: GraphModule, _: Any, failure: RouladeError) -> Callable[..., Any]:
         return self._eager(module, f"as {failure}")

@@ -1,4 +1,4 @@
-"""Finds the nodes that keep a graph from compiling, by importing each kind of node alone."""
+"""Finds the unsupported nodes of a graph, by importing each kind of node alone."""
 
 from typing import Any
 
@@ -12,18 +12,18 @@ from ..errors import RouladeError
 from ..frontend import open_model
 from ..frontend.source import Call
 from .cutting import calls_in, extract, operands_of
-from .rehearsal import Rehearsal, tensors_in
+from .propagation import FakeTensorPropagation, tensors_in
 
 
-def culprits(rehearsal: Rehearsal) -> dict[Node, str]:
+def unsupported_nodes(propagation: FakeTensorPropagation) -> dict[Node, str]:
     def kind(x: Node) -> Any:
-        return x.target if x.op == "get_attr" else repr(rehearsal.env[x])  # With shape and dtype.
+        return x.target if x.op == "get_attr" else repr(propagation.env[x])  # With shape and dtype.
 
     found, verdicts = {}, dict[tuple[Any, str], str | None]()
-    for node in calls_in(rehearsal.module):
+    for node in calls_in(propagation.module):
         key = node.target, str(map_arg((node.args, node.kwargs), kind))
         if key not in verdicts:
-            verdicts[key] = _refusal(node, rehearsal)
+            verdicts[key] = _refusal(node, propagation)
         if reason := verdicts[key]:
             found[node] = reason
     return found
@@ -33,12 +33,12 @@ def name_of(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).removesuffix(".default")
 
 
-def _refusal(node: Node, rehearsal: Rehearsal) -> str | None:
-    operands = [rehearsal.env[x] for x in operands_of([node])]
+def _refusal(node: Node, propagation: FakeTensorPropagation) -> str | None:
+    operands = [propagation.env[x] for x in operands_of([node])]
     sizes = tree_leaves(tree_map_only(Tensor, lambda x: list(x.shape), operands))
     if any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in sizes):
         return None  # It depends on data, which takes the nodes before it.
-    module = extract(rehearsal.module, [node], [node])
+    module = extract(propagation.module, [node], [node])
 
     def alone(*tensors: Tensor) -> list[Tensor]:
         copies = [x.clone() for x in tensors]

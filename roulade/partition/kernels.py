@@ -26,7 +26,7 @@ class Task:
     symbols: list[Symbol]  # The sizes that it takes at run time.
     kind: Kind
     parts: int  # See `Group`.
-    packed: int | None  # The input that is a product's constant weight: a schedule lays it out.
+    packed: int | None  # The input that is a matmul's constant weight: a schedule lays it out.
     pattern: Pattern | None = None  # Of that weight, if it has zeros enough to skip them.
     sizes: dict[Symbol, int] = field(default_factory=dict)  # Typical values of `symbols`.
     weight: int = 0  # Runs per inference: call sites times trips.
@@ -52,7 +52,7 @@ class Task:
 
     @cached_property
     def anchor(self) -> Node:
-        """The product or the first reduction, or else the last node."""
+        """The matmul or the first reduction, or else the last node."""
         anchors = (
             node for node in self.graph.nodes if kind_of(node) not in (Kind.FREE, Kind.ELEMENTWISE)
         )
@@ -65,8 +65,8 @@ class Task:
         steps = [node.op.name for node in others if kind_of(node) is not Kind.FREE]
         shape = (anchor.inputs[0] if self.kind is Kind.REDUCE else anchor.output).shape
         if isinstance(anchor.op, Contract):
-            batch, rows, depth, columns = anchor.op.extents(anchor)
-            shape = (*batch, product(rows), product(depth), columns)
+            batch, rows, k, columns = anchor.op.extents(anchor)
+            shape = (*batch, product(rows), product(k), columns)
             steps[:0] = [anchor.op.name] * (anchor in others)
         steps[:0] = self.operators
         extents = "x".join(str(self.typical(extent)) for extent in shape)
@@ -75,7 +75,7 @@ class Task:
 
     @property
     def flops(self) -> int:
-        """Products with the zeros of a sparse weight do not count."""
+        """Multiplications by the zeros of a sparse weight do not count."""
         skipped = 0.0
         if self.pattern and isinstance(op := self.anchor.op, Contract):
             skipped = self.typical(op.flops(self.anchor)) * (1 - self.pattern.density)
@@ -103,18 +103,18 @@ class Task:
         nodes = (n for n in self.graph.nodes if isinstance(n.op, Primitive) and n.op.may_fail(n))
         return next(nodes, None)
 
-    def is_turned(self, output: Value) -> bool:
-        """Whether an output of a product is transposed."""
+    def is_transposed(self, output: Value) -> bool:
+        """Whether an output of a matmul is transposed."""
         result = self.anchor.output
         if self.pattern is None or self.parts > 1:
             return False
         return turns(output.node, result.count // result.shape[-1], result.shape[-1])
 
     def positions(self, output: Value, row: Size, column: Size) -> list[Size]:
-        """Where an output of a product has its elements for one column of each part."""
+        """Where an output of a matmul has its elements for one column of each part."""
         result = self.anchor.output
         rows, columns = result.count // result.shape[-1], result.shape[-1] // self.parts
-        if self.is_turned(output):
+        if self.is_transposed(output):
             return [column * rows + row]
         parts = output.count // rows // columns
         assert isinstance(parts, int)

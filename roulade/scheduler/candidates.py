@@ -15,7 +15,7 @@ from tvm import tirx
 from ..codegen import Target, link
 from ..codegen.target import THREAD_LIMIT
 from ..schedules import Knobs
-from .operands import Operand
+from .operands import OperandFile
 from .tuning import Budget
 from .workers import Failure
 
@@ -27,7 +27,7 @@ class Candidate:
     """A kernel, and all that a worker needs to run it as the model would."""
 
     knobs: Knobs
-    operands: list[Operand]
+    operands: list[OperandFile]
     sizes: list[int]
     threads: int
     looped: bool = False

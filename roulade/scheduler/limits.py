@@ -17,7 +17,7 @@ from ..schedules import Template
 from .bench import Bench
 from .candidates import KERNEL, Candidate
 from .measuring import sample
-from .operands import Operand
+from .operands import OperandFile
 from .workers import Failure
 
 _CHAINS = 12  # Independent sums: enough to fill the pipelines, and few enough for 16 registers.
@@ -42,7 +42,9 @@ def require_device(bench: Bench) -> None:
     """Runs an empty kernel, so that a missing GPU is one error and not a failure of each task."""
     code = GridBuilder(Graph([], [], [Value((1,), "int32")]), [])
     code.launch(1, 1)
-    built = bench.build([lambda: (code.finish(KERNEL), Candidate({}, [Operand("o", 4)], [], 1))])
+    built = bench.build(
+        [lambda: (code.finish(KERNEL), Candidate({}, [OperandFile("o", 4)], [], 1))]
+    )
     (result,) = bench.run(lambda worker, probe: sample(worker, probe, 10), built)
     if isinstance(result, Failure):
         raise RouladeError(f"cannot tune for {bench.target.device}: {result}")
@@ -74,7 +76,7 @@ class Limits:
         if nbytes not in self._bandwidths:
             probe, steps = self._reading, max(1, nbytes // (4 * self._step))
             if isinstance(probe, Candidate):
-                table = Operand("c", 4 * self._step * steps)
+                table = OperandFile("c", 4 * self._step * steps)
                 probe = replace(probe, operands=[table, probe.operands[1]])
             self._bandwidths[nbytes] = self._rate(probe, steps, 4 * self._step)
         return self._bandwidths[nbytes]
@@ -110,5 +112,5 @@ def _probe(target: Target, reads: bool) -> tuple[Any, Candidate]:
         with code.lanes(0, lanes, 0, lanes - 1) as (_, lane):
             for k, total in enumerate(totals):
                 code.store(code.memory[sums], thread * width + k * lanes + lane, total.get())
-    operands = [Operand(kind, 4 * target.threads * width) for kind in "co"]
+    operands = [OperandFile(kind, 4 * target.threads * width) for kind in "co"]
     return code.finish(KERNEL), Candidate({}, operands, [1], target.threads)

@@ -16,7 +16,7 @@ _TOLERANCE = {"float16": 2e-2, "float32": 1e-3, "float64": 1e-9}
 _INTEGERS = 100  # Made-up integers are below this, unless they are checked indices.
 
 
-class Operand(NamedTuple):
+class OperandFile(NamedTuple):
     kind: str  # "i" for an input, "c" for a constant and "o" for an output.
     nbytes: int
     file: str = "-"  # Or zeros.
@@ -29,12 +29,12 @@ class Operands:
         self._template, self._folder, self._seed = template, folder, seed
         self._layouts: dict[tuple[int, ...], int] = {}
 
-    def of(self, knobs: Knobs) -> list[Operand]:
+    def of(self, knobs: Knobs) -> list[OperandFile]:
         task = self._template.task
         inputs = [self._input(k, x, knobs) for k, x in enumerate(task.graph.inputs)]
-        return inputs + [Operand("o", task.typical(x.nbytes)) for x in task.graph.outputs]
+        return inputs + [OperandFile("o", task.typical(x.nbytes)) for x in task.graph.outputs]
 
-    def _input(self, place: int, x: Value, knobs: Knobs) -> Operand:
+    def _input(self, place: int, x: Value, knobs: Knobs) -> OperandFile:
         task = self._template.task
         data = task.constants[place].data if place in task.constants else None
         name = f"{task.key}-{place}"
@@ -49,7 +49,7 @@ class Operands:
                 _write(path, [made_up(task, x, np.random.default_rng([self._seed, place]))])
             else:
                 _write(path, self._template.pack(knobs, data) if place == task.packed else [data])
-        return Operand("i" if data is None else "c", path.stat().st_size, name)
+        return OperandFile("i" if data is None else "c", path.stat().st_size, name)
 
 
 def made_up(task: Task, x: Value, random: np.random.Generator) -> np.ndarray:
@@ -90,9 +90,9 @@ def _split(task: Task, outputs: bytes) -> Iterator[np.ndarray]:
         offset += task.typical(x.nbytes)
 
 
-def _write(path: Path, pieces: Iterable[np.ndarray]) -> None:
+def _write(path: Path, chunks: Iterable[np.ndarray]) -> None:
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
-        for piece in pieces:
-            file.write(np.ascontiguousarray(piece).data)
+        for chunk in chunks:
+            file.write(np.ascontiguousarray(chunk).data)
     partial.replace(path)

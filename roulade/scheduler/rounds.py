@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from ..schedules import Template
 from .bench import Bench, open_bench
 from .candidates import Candidate
-from .contest import ROUND_TRIALS, Contest
 from .evolution import CostModel
 from .limits import Limits, footprint, require_device
 from .logbook import Logbook
 from .policy import Pick, choose
 from .progress import Progress
 from .records import Store
+from .task_tuner import ROUND_TRIALS, TaskTuner
 from .tuning import Budget, Tuning
 from .workers import Worker
 
@@ -30,13 +30,13 @@ def tune(
         if target.device:
             require_device(bench)
         store = Store(cache_dir, target, bench.cpu)
-        contests = [
-            Contest(template, bench, store, footprint(template.task, tasks), tuning.seed)
+        tuners = [
+            TaskTuner(template, bench, store, footprint(template.task, tasks), tuning.seed)
             for template in templates
         ]
-        histories = [contest.history for contest in contests]
+        histories = [tuner.history for tuner in tuners]
         with Progress(histories, tuning, budget) as progress:
-            ending = _Run(contests, bench, tuning, progress, logbook).until_done()
+            ending = _Run(tuners, bench, tuning, progress, logbook).until_done()
             progress.finish(ending)
         logbook.finish(histories, ending, bench.seconds)
     return store, {history.key: history.trials for history in histories}
@@ -45,16 +45,16 @@ def tune(
 class _Run:
     def __init__(
         self,
-        contests: Sequence[Contest],
+        tuners: Sequence[TaskTuner],
         bench: Bench,
         tuning: Tuning,
         progress: Progress,
         logbook: Logbook,
     ) -> None:
-        self.contests, self.bench, self.tuning = contests, bench, tuning
+        self.tuners, self.bench, self.tuning = tuners, bench, tuning
         self.progress, self.logbook, self.budget = progress, logbook, bench.budget
-        self.histories = [contest.history for contest in contests]
-        self.costs = CostModel([contest.template for contest in contests], tuning.seed)
+        self.histories = [tuner.history for tuner in tuners]
+        self.costs = CostModel([tuner.template for tuner in tuners], tuning.seed)
 
     def until_done(self) -> str:
         """Returns why it ended."""
@@ -62,8 +62,8 @@ class _Run:
         self.logbook.start(self.histories)
         if not self._ending() and not self.bench.target.device:  # A GPU's limits stay unknown.
             limits = Limits(self.bench)
-            for contest in self.contests:
-                contest.history.floor = limits.floor(contest.template, contest.footprint)
+            for tuner in self.tuners:
+                tuner.history.floor = limits.floor(tuner.template, tuner.footprint)
         while not (ending := self._ending()):
             pick = choose(self.histories, self.tuning.policy, self.tuning.early_stop)
             if pick is None:
@@ -82,29 +82,31 @@ class _Run:
 
     def _measure_defaults(self) -> None:
         """Of the tasks that have no record. The largest go first, in case time runs out."""
-        waiting = [contest for contest in self.contests if contest.history.latency is None]
+        waiting = [tuner for tuner in self.tuners if tuner.history.latency is None]
         waiting.sort(key=lambda c: -c.task.weight * (c.task.flops + 4 * c.task.nbytes))
         batch = max(2, len(self.bench.pool.workers), len(os.sched_getaffinity(0)))
         for first in range(0, len(waiting), batch):
             self._start(waiting[first : first + batch])
             self.progress.refresh()
 
-    def _start(self, contests: Sequence[Contest]) -> None:
-        built = self.bench.build([c.recipe(c.template.default()) for c in contests])
+    def _start(self, tuners: Sequence[TaskTuner]) -> None:
+        built = self.bench.build([c.recipe(c.template.default()) for c in tuners])
 
         def sample(worker: Worker, default: Candidate) -> list[float]:
-            return contests[built.index(default)].sample_default(worker, default)
+            return tuners[built.index(default)].sample_default(worker, default)
 
         results = self.bench.run(sample, built)
-        for contest, default, samples in zip(contests, built, results, strict=True):
-            contest.start(default, samples)
+        for tuner, default, samples in zip(tuners, built, results, strict=True):
+            tuner.start(default, samples)
 
     def _round(self, pick: Pick) -> None:
-        contest, budget = self.contests[pick.task], self.budget
-        history, start, before = contest.history, budget.elapsed, dict(self.bench.seconds)
+        tuner, budget = self.tuners[pick.task], self.budget
+        history, start, before = tuner.history, budget.elapsed, dict(self.bench.seconds)
         affordable = max(1.0, budget.left / history.trial_seconds)
         size = max(ROUND_TRIALS, 2 * len(self.bench.pool.workers))
-        records = contest.play(int(min(size, affordable, budget.trials - budget.spent)), self.costs)
+        records = tuner.run_round(
+            int(min(size, affordable, budget.trials - budget.spent)), self.costs
+        )
         budget.spent += len(records)
         history.seconds += budget.elapsed - start
         if records:

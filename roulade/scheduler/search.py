@@ -44,7 +44,7 @@ class Search:
 
         sources: list[Iterable[Point]] = [
             islice(fresh(map(space.point, borrowed)), _BORROWED),
-            map(space.point, space.template.rivals()),
+            map(space.point, space.template.seeds()),
         ]
         if self._evolution is not None:
             steps, trades = (list(fresh(near)) for near in space.neighbours(space.point(best)))

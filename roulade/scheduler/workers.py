@@ -102,8 +102,8 @@ class Worker:
         answers.register(process.stdout, select.POLLIN)
         while not reply.endswith(b"\n"):
             if answers.poll(POLL_SECONDS * 1000):
-                reply += (piece := os.read(process.stdout.fileno(), 4096))
-                if not piece:
+                reply += (chunk := os.read(process.stdout.fileno(), 4096))
+                if not chunk:
                     raise died(process.wait())
             elif self.budget.overdue:
                 raise OutOfTime

@@ -57,7 +57,7 @@ class Template:
         """The knobs that make no difference, given the others."""
         return ()
 
-    def rivals(self) -> list[Knobs]:
+    def seeds(self) -> list[Knobs]:
         """Good schedules of other kinds than the default, which no short move would reach."""
         return []
 
@@ -75,7 +75,7 @@ class Template:
         return ()
 
     def pack(self, knobs: Knobs, weight: np.ndarray) -> Iterator[np.ndarray]:
-        """The task's packed input as the kernel reads it, in consecutive pieces."""
+        """The task's packed input as the kernel reads it, in consecutive chunks."""
         yield weight
 
     def build(self, knobs: Knobs, name: str) -> Any:
@@ -95,9 +95,7 @@ class MatmulTemplate(Template):
         super().__init__(task, target)
         self.node = task.anchor
         assert isinstance(self.node.op, Contract)
-        self.batch_shape, self.row_shape, self.depth_shape, n = self.node.op.extents(self.node)
-        self.batch, self.m, self.k = map(
-            product, (self.batch_shape, self.row_shape, self.depth_shape)
-        )
+        self.batch_shape, self.row_shape, self.k_shape, n = self.node.op.extents(self.node)
+        self.batch, self.m, self.k = map(product, (self.batch_shape, self.row_shape, self.k_shape))
         self.columns = n // task.parts
         self.dtype = self.node.output.dtype

@@ -7,7 +7,7 @@ import pytest
 from tuning_cases import choose, dense, record_files, slow_default, stored
 
 from roulade import RouladeError
-from roulade.scheduler import contest
+from roulade.scheduler import task_tuner
 
 
 @contextmanager
@@ -59,14 +59,14 @@ def test_no_room_to_start_is_an_error_that_loses_nothing(tuned):
 
 
 def test_no_room_to_build_candidates_loses_nothing(tuned, monkeypatch):
-    (template, best), attempt = tuned, contest.Contest._try
+    (template, best), attempt = tuned, task_tuner.TaskTuner._try
 
     def with_no_room(*arguments):
         with no_file_beyond(1000):
             return attempt(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(contest.Contest, "_try", with_no_room)
+        patch.setattr(task_tuner.TaskTuner, "_try", with_no_room)
         assert choose(template, trials=1000).knobs == best
     again = choose(template, trials=1)
     assert (again.knobs, again.trials) == (best, 1)

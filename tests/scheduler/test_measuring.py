@@ -12,11 +12,11 @@ from roulade import Tuning, ops
 from roulade.ir import Value
 from roulade.scheduler.bench import open_bench
 from roulade.scheduler.candidates import Candidate
-from roulade.scheduler.contest import Contest
 from roulade.scheduler.limits import Limits, footprint
-from roulade.scheduler.measuring import Comparison, duel, sample
+from roulade.scheduler.measuring import Comparison, paired_timing, sample
 from roulade.scheduler.operands import Operands, made_up, mismatch
 from roulade.scheduler.records import Store
+from roulade.scheduler.task_tuner import TaskTuner
 from roulade.scheduler.tuning import Budget
 from roulade.schedules import template_for
 
@@ -69,9 +69,9 @@ def test_noise_alone_seldom_wins_a_duel():
     assert sum(Comparison(*map(list, pair)).won for pair in samples) < 40
 
 
-def answering(holder, challenger, cores=1):
-    """A worker in which the two sides of a duel take so many seconds."""
-    answers = {"time 0": challenger, "time 1": holder, "cores ": cores}
+def answering(incumbent, challenger, cores=1):
+    """A worker in which the two sides of a paired timing take so many seconds."""
+    answers = {"time 0": challenger, "time 1": incumbent, "cores ": cores}
     return SimpleNamespace(
         provide=lambda names: None,
         ask=lambda commands, timeout: [answers.get(command[:6], 0) for command in commands],
@@ -82,8 +82,8 @@ def answering(holder, challenger, cores=1):
     ("cores", "slices", "won"), [(1, 1, True), (0.5, 1, False), (0.5, 2, True)]
 )
 def test_fewer_threads_win_only_on_an_idle_machine(cores, slices, won):
-    holder, challenger = (Candidate({}, [], [], 2, slices=n) for n in (2, slices))
-    assert duel(answering(2.0, 1.0, cores), holder, challenger, 2.0).won == won
+    incumbent, challenger = (Candidate({}, [], [], 2, slices=n) for n in (2, slices))
+    assert paired_timing(answering(2.0, 1.0, cores), incumbent, challenger, 2.0).won == won
 
 
 @pytest.mark.parametrize(
@@ -91,15 +91,15 @@ def test_fewer_threads_win_only_on_an_idle_machine(cores, slices, won):
     [((1, 0), 1.05, False), ((1, 0), 1.3, True), ((1, 1), 1.05, True), ((0, 1), 1.05, True)],
 )
 def test_balance_is_given_up_only_for_a_large_gain(balances, speedup, won):
-    holder, challenger = (Candidate({"balance": b}, [], [], 2, slices=2) for b in balances)
-    assert duel(answering(speedup, 1.0), holder, challenger, speedup).won == won
+    incumbent, challenger = (Candidate({"balance": b}, [], [], 2, slices=2) for b in balances)
+    assert paired_timing(answering(speedup, 1.0), incumbent, challenger, speedup).won == won
 
 
 def test_a_candidate_knows_its_threads_and_a_worker_its_cores(bench):
     template = template_for(dense(256, 256, 256).task, replace(TARGET, threads=2))
-    contest = Contest(template, bench, Store(None, TARGET, "cpu"), 0, 0)
+    tuner = TaskTuner(template, bench, Store(None, TARGET, "cpu"), 0, 0)
     serial = dense(256, 256, 256).default()
-    built = bench.build([contest.recipe(template.default()), contest.recipe(serial)])
+    built = bench.build([tuner.recipe(template.default()), tuner.recipe(serial)])
     assert [candidate.slices for candidate in built] == [2, 1]
     shares = bench.pool.workers[0].ask(["cores 2"] * 9, 10)
     assert max(shares) > 0 and min(shares) < 1.2
@@ -107,12 +107,12 @@ def test_a_candidate_knows_its_threads_and_a_worker_its_cores(bench):
 
 def test_a_duel_times_each_side_by_the_clock(bench, monkeypatch):
     template = dense()
-    contest = Contest(template, bench, Store(None, TARGET, "cpu"), 0, 0)
-    (quick,) = bench.build([contest.recipe(template.default())])
+    tuner = TaskTuner(template, bench, Store(None, TARGET, "cpu"), 0, 0)
+    (quick,) = bench.build([tuner.recipe(template.default())])
     inject(monkeypatch.setattr, lambda knobs: "int usleep(unsigned); usleep(10000);")
-    (slow,) = bench.build([contest.recipe(template.default())])
-    result = duel(bench.pool.workers[0], slow, quick, 0.01)
-    assert 0 < min(result.challenger) < 0.01 <= min(result.holder)
+    (slow,) = bench.build([tuner.recipe(template.default())])
+    result = paired_timing(bench.pool.workers[0], slow, quick, 0.01)
+    assert 0 < min(result.challenger) < 0.01 <= min(result.incumbent)
 
 
 def test_only_kernels_outside_loops_meet_the_rest_of_the_model():
@@ -133,8 +133,8 @@ def test_cold_weights_take_turns_and_only_loops_count_trips(bench, monkeypatch, 
     inject(monkeypatch.setattr, lambda knobs: check)
     template = dense(1, 32, 64)
     template.task.looped = looped
-    contest = Contest(template, bench, Store(None, TARGET, "cpu"), copies * 4 * 32 * 64, 0)
-    built = bench.build([contest.recipe(template.default())])
+    tuner = TaskTuner(template, bench, Store(None, TARGET, "cpu"), copies * 4 * 32 * 64, 0)
+    built = bench.build([tuner.recipe(template.default())])
     ((samples, _),) = bench.run(lambda worker, candidate: sample(worker, candidate, 10), built)
     assert min(samples) > 0
 

@@ -20,7 +20,7 @@ from tuning_cases import (
     workers_of,
 )
 
-from roulade.scheduler import contest
+from roulade.scheduler import task_tuner
 
 GREEDY = "for (int k = 0; k < 64; k++) { void *volatile p = malloc(1 << 26); if (!p) exit(42); }"
 
@@ -87,31 +87,31 @@ def test_a_hang_does_not_outlast_the_budget(monkeypatch, clock, tmp_path):
 
 
 def test_a_killed_worker_is_replaced(monkeypatch):
-    killed, screen = [], contest.screen
+    killed, quick_timing = [], task_tuner.quick_timing
 
     def kill_first(*arguments):
         (worker,) = workers_of(os.getpid())
         os.kill(worker, signal.SIGKILL)
         os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
         killed.append(worker)
-        return screen(*arguments)
+        return quick_timing(*arguments)
 
-    monkeypatch.setattr(contest, "screen", kill_first)
+    monkeypatch.setattr(task_tuner, "quick_timing", kill_first)
     assert choose(dense(), trials=2).trials == 2
     assert len(set(killed)) == 2
     assert not any(record["error"] for record in stored())
 
 
 def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
-    template, play = dense(), contest.Contest.play
+    template, run_round = dense(), task_tuner.TaskTuner.run_round
 
     def interrupted_in_the_next_round(self, count, costs):
         if self.history.speedups[-1] > 1:
             signal.raise_signal(signal.SIGINT)
-        return play(self, 2, costs)
+        return run_round(self, 2, costs)
 
     slow_default(monkeypatch.setattr, template)
-    monkeypatch.setattr(contest.Contest, "play", interrupted_in_the_next_round)
+    monkeypatch.setattr(task_tuner.TaskTuner, "run_round", interrupted_in_the_next_round)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         choice = choose(template, trials=100, early_stop=False)

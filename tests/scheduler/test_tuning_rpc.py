@@ -14,7 +14,7 @@ from tuning_cases import CRASH, HANG, PATIENCE, choose, dense, inject, slow_defa
 from tvm import rpc
 
 from roulade import RouladeError
-from roulade.scheduler import contest, remote
+from roulade.scheduler import remote, task_tuner
 
 HOST = "127.0.0.1"
 # What `python -m tvm.exec.rpc_tracker` and `rpc_server` run, without their second process.
@@ -61,7 +61,7 @@ def farm(tmp_path):
 
 
 def test_servers_share_the_trials_and_survive_faults_and_each_other(farm, monkeypatch, caplog):
-    (port, servers, free), screen = farm, contest.screen
+    (port, servers, free), quick_timing = farm, task_tuner.quick_timing
 
     def tune(template, trials, alive, spared=0, victims=()):
         """After `spared` trials all servers must be at work at once, and then the victims die."""
@@ -70,11 +70,11 @@ def test_servers_share_the_trials_and_survive_faults_and_each_other(farm, monkey
         def watched(*arguments):
             if 0 <= next(turns) < alive:
                 together.wait(PATIENCE)
-            return screen(*arguments)
+            return quick_timing(*arguments)
 
         until(lambda: free() == alive)
         with monkeypatch.context() as patch:
-            patch.setattr(contest, "screen", watched)
+            patch.setattr(task_tuner, "quick_timing", watched)
             patch.setattr(remote, "_CONNECT_SECONDS", PATIENCE)
             return choose(template, trials=trials, rpc=f"{HOST}:{port}/farm")
 

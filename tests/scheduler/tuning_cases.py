@@ -25,9 +25,9 @@ CRASH = "*(volatile int *)0 = 0;"
 HANG = "for (volatile int i = 0;; i++) continue;"
 
 
-def dense(rows=12, depth=32, columns=64, typical=20):
-    weight = ops.constant(normal(depth, columns))
-    program = program_of(lambda x: ops.matmul(x, weight), (rows, depth), typical=typical)
+def dense(rows=12, k=32, columns=64, typical=20):
+    weight = ops.constant(normal(k, columns))
+    program = program_of(lambda x: ops.matmul(x, weight), (rows, k), typical=typical)
     (task,) = pipeline.lower(program)
     return template_for(task, TARGET)
 

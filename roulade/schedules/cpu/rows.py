@@ -1,7 +1,7 @@
-"""The template for maps and reductions: everything for one row, then everything for the next.
+"""The template for elementwise kernels and reductions: all for one row, then all for the next.
 
 Vectors lie along the row. Where it is the rows that are neighbours in memory, as in pooling, each
-lane takes a row of its own. A map is that second case, with rows of one element.
+lane takes a row of its own. An elementwise kernel is that second case, with rows of one element.
 """
 
 from contextlib import ExitStack
@@ -19,7 +19,7 @@ from ..template import Knobs, Template
 from .loops import Lanes, longest_run, shared, sweep
 
 _KEPT_BYTES = 1 << 17  # The most stack for computed rows that a later pass reads again.
-_FLOAT32_TERMS = 256  # The most terms that one lane adds in float32. More are added in float64.
+_FLOAT32_LENGTH = 256  # The most elements that one lane adds in float32. More take float64.
 
 
 class Rows(Template):
@@ -155,7 +155,7 @@ class Rows(Template):
         return fits and base_of(x).node is not None and bool(readers or x in graph.outputs)
 
 
-def _accumulator(node: Node, terms: Size) -> str:
+def _accumulator(node: Node, length: Size) -> str:
     assert isinstance(node.op, Reduce)
-    drifts = node.op.function == "sum" and not at_most(terms, _FLOAT32_TERMS)
+    drifts = node.op.function == "sum" and not at_most(length, _FLOAT32_LENGTH)
     return "float64" if drifts and node.output.dtype == "float32" else node.output.dtype

@@ -1,4 +1,4 @@
-"""The template for a copy that transposes: squares are turned in registers, with no gather."""
+"""The template for a copy that transposes: squares are transposed in registers, with no gather."""
 
 from functools import cached_property, partial
 

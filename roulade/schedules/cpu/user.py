@@ -21,7 +21,7 @@ from ...runtime.faults import Fault
 from ..template import Knobs, Template
 
 _STACK_BYTES = 1 << 15  # Larger temporaries are on the heap.
-_WIDEST = 64  # A longer vectorised loop runs in pieces.
+_WIDEST = 64  # A longer vectorised loop runs in chunks.
 _UNROLLED = 256  # The most copies of one statement.
 
 
@@ -165,8 +165,8 @@ class _Writer:
                 return
             scalars(start, width)
 
-        with code.loop(count // width) as piece:
-            vector(piece * width)
+        with code.loop(count // width) as chunk:
+            vector(chunk * width)
         if count % width != 0:
             scalars(count // width * width, count % width)
 

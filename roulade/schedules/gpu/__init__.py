@@ -8,12 +8,12 @@ from ...ops.primitive import Kind
 from ...ops.sequences import ArgSort
 from ...partition import Task
 from ..template import Template
-from .matmul import GridProduct
+from .matmul import GridMatmul
 from .opaque import GridScatter, GridSort
 from .rows import GridRows
 
 _BY_ANCHOR: dict[type, type[Template]] = {
-    Contract: GridProduct,
+    Contract: GridMatmul,
     Scatter: GridScatter,
     ArgSort: GridSort,
 }

@@ -1,9 +1,9 @@
-"""The template for a matrix product and the maps that follow it.
+"""The template for a matmul and its epilogue.
 
 A work group is `across` by `down` by `slices` items. An item sums `rows` by `columns` elements of
 each of the task's parts in registers, so it has all four gates of its cells of an LSTM.
 
-- With many rows, the group stages both operands in shared memory, `depth` terms at a time.
+- With many rows, the group stages both operands in shared memory, in blocks of k, `depth` long.
 - A recurrent step has too few results to fill a device, and uses each weight once. So `depth` is 0,
   the weights go straight to registers, and the sum is cut into slices that meet in shared memory.
 
@@ -23,7 +23,7 @@ _REGISTERS = 64  # For sums, of 4 bytes each.
 _NAMES = "across", "down", "slices", "rows", "columns", "depth"
 
 
-class GridProduct(GridTemplate, MatmulTemplate):
+class GridMatmul(GridTemplate, MatmulTemplate):
     def choices(self) -> dict[str, list[int]]:
         m, k, n = map(self.task.typical, (self.m, self.k, self.columns))
         return {
@@ -90,7 +90,7 @@ class GridProduct(GridTemplate, MatmulTemplate):
         return self.task.parts, knobs["across"] * knobs["columns"], len(self.batch_shape)
 
     def pack(self, knobs: Knobs, weight: np.ndarray) -> Iterator[np.ndarray]:
-        """[batch, panel, part, term, the panel's columns]. The last column fills the last panel."""
+        """[batch, panel, part, k, the panel's columns]. The last column fills the last panel."""
         batch, k, n = map(self.task.typical, (self.batch, self.k, self.columns))
         width = knobs["across"] * knobs["columns"]
         for matrix in weight.reshape(batch, k, self.task.parts, n):

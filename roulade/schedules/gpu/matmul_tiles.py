@@ -1,4 +1,4 @@
-"""The loops of a matrix product on a GPU. See product.py for the words."""
+"""The loops of a matmul on a GPU. See matmul.py for the words."""
 
 from collections.abc import Callable
 from itertools import product as pairs
@@ -11,8 +11,8 @@ from ...ir.sizes import ceildiv, product
 from ...ops.terms import Term, literal
 from ..template import Knobs, MatmulTemplate
 
-_SKEW = 4  # Added to a staged term's rows, so that its neighbours fall in other banks.
-_UNROLL = 4  # Terms whose loads are in flight together.
+_SKEW = 4  # Added to the staged rows of one k, so that those of the next fall in other banks.
+_UNROLL = 4  # Steps along k whose loads are in flight together.
 
 
 def shared_elements(knobs: Knobs, parts: int) -> tuple[int, int, int]:
@@ -23,22 +23,22 @@ def shared_elements(knobs: Knobs, parts: int) -> tuple[int, int, int]:
 
 
 class GridTiles:
-    def __init__(self, shape: MatmulTemplate, code: GridBuilder, knobs: Knobs) -> None:
-        self.shape, self.code, self.knobs, self.parts = shape, code, knobs, shape.task.parts
+    def __init__(self, matmul: MatmulTemplate, code: GridBuilder, knobs: Knobs) -> None:
+        self.matmul, self.code, self.knobs, self.parts = matmul, code, knobs, matmul.task.parts
         self.height, self.width = knobs["down"] * knobs["rows"], knobs["across"] * knobs["columns"]
-        self.panels = ceildiv(shape.columns, self.width)
-        grid = shape.batch, ceildiv(shape.m, self.height), self.panels
+        self.panels = ceildiv(matmul.columns, self.width)
+        grid = matmul.batch, ceildiv(matmul.m, self.height), self.panels
         group_shape = knobs["slices"], knobs["down"], knobs["across"]
         self.items = knobs["slices"] * knobs["down"] * knobs["across"]
         group, self.item = code.launch(product(grid), self.items)
         self.batch, self.block, self.panel = self._parts_of(group, grid)
         self.slice, self.y, self.x = self._parts_of(self.item, group_shape)
-        self.zero = literal(code, 0, shape.dtype)
+        self.zero = literal(code, 0, matmul.dtype)
         # An item's rows are neighbours, and its columns lie between those of the other items.
         self.rows = [self.y * knobs["rows"] + r for r in range(knobs["rows"])]
         columns = [c * knobs["across"] + self.x for c in range(knobs["columns"])]
         self.columns = list(pairs(range(self.parts), columns))
-        self.sums = [Variable(code, shape.dtype) for _ in pairs(self.rows, self.columns)]
+        self.sums = [Variable(code, matmul.dtype) for _ in pairs(self.rows, self.columns)]
 
     def write(self) -> None:
         for total in self.sums:
@@ -54,34 +54,34 @@ class GridTiles:
 
     def _sum_directly(self) -> None:
         rows = [self._row_index(row) for row in self.rows]
-        with self.code.strided(self.shape.k, self.slice, self.knobs["slices"], _UNROLL) as term:
-            left = [self._left(row, term) for row in rows]
-            self._multiply(left, [self._right(part, term, c) for part, c in self.columns])
+        with self.code.strided(self.matmul.k, self.slice, self.knobs["slices"], _UNROLL) as k:
+            left = [self._left(row, k) for row in rows]
+            self._multiply(left, [self._right(part, k, c) for part, c in self.columns])
 
     def _sum_staged(self) -> None:
-        code, k, depth = self.code, self.shape.k, self.knobs["depth"]
+        code, extent, kc = self.code, self.matmul.k, self.knobs["depth"]
         counts = shared_elements(self.knobs, self.parts)
-        left, right = (code.shared(self.shape.dtype, count) for count in counts[:2])
+        left, right = (code.shared(self.matmul.dtype, count) for count in counts[:2])
         pitch = self.height + _SKEW
 
-        def stage(memory: Memory, place: Size, term: Size, read: Callable[[Size], Term]) -> None:
-            if k % depth != 0:
+        def stage(memory: Memory, place: Size, k: Size, read: Callable[[Size], Term]) -> None:
+            if extent % kc != 0:
                 code.store(memory, place, self.zero)
-            with code.below(step * depth + term, k) as inside:
+            with code.below(step * kc + k, extent) as inside:
                 code.store(memory, place, read(inside))
 
-        with code.loop(ceildiv(k, depth)) as step:
-            with code.strided(self.height * depth, self.item, self.items, 8) as place:
-                row, term = self._parts_of(place, (self.height, depth))
-                stage(left, term * pitch + row, term, lambda t: self._left(self._row_index(row), t))
+        with code.loop(ceildiv(extent, kc)) as step:
+            with code.strided(self.height * kc, self.item, self.items, 8) as place:
+                row, k = self._parts_of(place, (self.height, kc))
+                stage(left, k * pitch + row, k, lambda t: self._left(self._row_index(row), t))
             with code.strided(counts[1], self.item, self.items, 8) as place:
-                part, term, column = self._parts_of(place, (self.parts, depth, self.width))
-                stage(right, place, term, lambda t: self._right(part, t, column))
+                part, k, column = self._parts_of(place, (self.parts, kc, self.width))
+                stage(right, place, k, lambda t: self._right(part, t, column))
             code.barrier()
-            with code.strided(depth, self.slice, self.knobs["slices"], _UNROLL) as term:
-                places = ((part * depth + term) * self.width + c for part, c in self.columns)
+            with code.strided(kc, self.slice, self.knobs["slices"], _UNROLL) as k:
+                places = ((part * kc + k) * self.width + c for part, c in self.columns)
                 self._multiply(
-                    [code.load(left, term * pitch + row) for row in self.rows],
+                    [code.load(left, k * pitch + row) for row in self.rows],
                     [code.load(right, place) for place in places],
                 )
             code.barrier()
@@ -92,42 +92,42 @@ class GridTiles:
             total.set(a.fma(b, total.get()))
 
     def _row_index(self, row: Size) -> Index:
-        shape, code = self.shape, self.code
-        row = code.clamped(self.block * self.height + row, shape.m)
+        matmul, code = self.matmul, self.code
+        row = code.clamped(self.block * self.height + row, matmul.m)
         # Through a view its parts are worked out ahead of the sum. Without one they recombine.
-        split = self._parts_of if shape.node.inputs[0].node else unflatten
-        return unflatten(self.batch, shape.batch_shape) + split(row, shape.row_shape)
+        split = self._parts_of if matmul.node.inputs[0].node else unflatten
+        return unflatten(self.batch, matmul.batch_shape) + split(row, matmul.row_shape)
 
-    def _left(self, row: Index, term: Size) -> Term:
-        return self.code.read(
-            self.shape.node.inputs[0], row + unflatten(term, self.shape.depth_shape)
-        )
+    def _left(self, row: Index, k: Size) -> Term:
+        return self.code.read(self.matmul.node.inputs[0], row + unflatten(k, self.matmul.k_shape))
 
-    def _right(self, part: Size, term: Size, column: Size) -> Term:
-        shape, code, b = self.shape, self.code, self.shape.node.inputs[1]
-        if shape.task.packed is not None:
+    def _right(self, part: Size, k: Size, column: Size) -> Term:
+        matmul, code, b = self.matmul, self.code, self.matmul.node.inputs[1]
+        if matmul.task.packed is not None:
             run = (self.batch * self.panels + self.panel) * self.parts + part
-            position = (run * shape.k + term) * self.width + column
-            return code.load(code.memory[b], position).to(shape.dtype)
-        column = part * shape.columns + code.clamped(
-            self.panel * self.width + column, shape.columns
+            position = (run * matmul.k + k) * self.width + column
+            return code.load(code.memory[b], position).to(matmul.dtype)
+        column = part * matmul.columns + code.clamped(
+            self.panel * self.width + column, matmul.columns
         )
-        index = unflatten(self.batch, shape.batch_shape) + unflatten(term, shape.depth_shape)
+        index = unflatten(self.batch, matmul.batch_shape) + unflatten(k, matmul.k_shape)
         return code.read(b, (*index, column))
 
     def _finish_alone(self) -> None:
         code, rows, columns = self.code, self.knobs["rows"], self.knobs["columns"]
-        tile = code.stack(self.shape.dtype, len(self.sums))
+        tile = code.stack(self.matmul.dtype, len(self.sums))
         for place, total in enumerate(self.sums):
             code.store(tile, place, total.get())
         with code.loop(rows) as r, code.loop(columns) as c:
             row, column = self.y * rows + r, c * self.knobs["across"] + self.x
-            self._maps(row, column, lambda p: code.load(tile, (r * self.parts + p) * columns + c))
+            self._epilogue(
+                row, column, lambda p: code.load(tile, (r * self.parts + p) * columns + c)
+            )
 
     def _finish_together(self) -> None:
         code, slices = self.code, self.knobs["slices"]
         area = self.height * self.parts * self.width
-        tile = code.shared(self.shape.dtype, slices * area)
+        tile = code.shared(self.matmul.dtype, slices * area)
 
         def place(row: Size, part: Size, column: Size) -> Size:
             return (row * self.parts + part) * self.width + column
@@ -136,31 +136,31 @@ class GridTiles:
             code.store(tile, self.slice * area + place(row, *at), total.get())
         code.barrier()
         with code.strided(area, self.item, self.items) as element:
-            total = Variable(code, self.shape.dtype)
+            total = Variable(code, self.matmul.dtype)
             total.set(self.zero)
-            with code.unrolled(slices, 8) as k:
-                total.set(total.get() + code.load(tile, k * area + element))
+            with code.unrolled(slices, 8) as s:
+                total.set(total.get() + code.load(tile, s * area + element))
             code.store(tile, element, total.get())
         code.barrier()
         with code.strided(self.height * self.width, self.item, self.items) as element:
             row, column = self._parts_of(element, (self.height, self.width))
-            self._maps(row, column, lambda part: code.load(tile, place(row, part, column)))
+            self._epilogue(row, column, lambda part: code.load(tile, place(row, part, column)))
 
-    def _maps(self, row: Size, column: Size, result: Callable[[Size], Term]) -> None:
+    def _epilogue(self, row: Size, column: Size, result: Callable[[Size], Term]) -> None:
         """Computes the outputs at one place of the group's tile, given its `result` by part."""
-        shape, code, rows = self.shape, self.code, self.shape.batch * self.shape.m
+        matmul, code, rows = self.matmul, self.code, self.matmul.batch * self.matmul.m
         with (
-            code.below(self.block * self.height + row, shape.m) as inside,
-            code.below(self.panel * self.width + column, shape.columns) as column,
+            code.below(self.block * self.height + row, matmul.m) as inside,
+            code.below(self.panel * self.width + column, matmul.columns) as column,
         ):
-            row = code.name(self.batch * shape.m + inside, 0, rows - 1)
-            code.computed[shape.node.output] = lambda position: result(
-                (position - column) // shape.columns - row * self.parts
+            row = code.name(self.batch * matmul.m + inside, 0, rows - 1)
+            code.computed[matmul.node.output] = lambda position: result(
+                (position - column) // matmul.columns - row * self.parts
             )
-            for x in shape.task.graph.outputs:
-                for position in shape.task.positions(x, row, column):
+            for x in matmul.task.graph.outputs:
+                for position in matmul.task.positions(x, row, column):
                     code.write(x, position)
 
-    def _parts_of(self, position: Size, shape: tuple[Size, ...]) -> Index:
-        index = unflatten(position, shape)
-        return tuple(self.code.name(i, 0, n - 1) for i, n in zip(index, shape, strict=True))
+    def _parts_of(self, position: Size, extents: tuple[Size, ...]) -> Index:
+        index = unflatten(position, extents)
+        return tuple(self.code.name(i, 0, n - 1) for i, n in zip(index, extents, strict=True))

@@ -1,6 +1,6 @@
-"""Maps and reductions. `lanes` neighbouring work items share a row, and add up in shared memory.
+"""Elementwise kernels and reductions. `lanes` work items share a row, and add up in shared memory.
 
-With one lane, each item has a row to itself. A map is that case, with rows of one element.
+With one lane, each item has a row to itself. An elementwise kernel is that, with rows of 1 element.
 """
 
 from ...codegen import Builder
@@ -15,21 +15,21 @@ from ..cpu.rows import Rows, _accumulator
 from ..template import Knobs
 from .template import BUSY_GROUPS, WARP, GridTemplate, powers
 
-_TERMS_PER_LANE = 4
+_ELEMENTS_PER_LANE = 4
 
 
 class GridRows(GridTemplate, Rows):
     def choices(self) -> dict[str, list[int]]:
-        lanes = powers(self.target.group_items, self._terms)
+        lanes = powers(self.target.group_items, self._length)
         return GridTemplate.choices(self) | {"lanes": lanes, "unroll": [1, 2, 4]}
 
     def guess(self) -> Knobs:
         knobs = GridTemplate.guess(self)
-        wanted = self._terms // _TERMS_PER_LANE
+        wanted = self._length // _ELEMENTS_PER_LANE
         if self.reductions and self._lies_across():  # Lanes then serve only to fill the device.
             rows = max(1, self.task.typical(self.rows.count))
             wanted = min(wanted, BUSY_GROUPS * knobs["items"] // rows)
-        elif self._terms >= WARP:
+        elif self._length >= WARP:
             wanted = max(wanted, WARP)
         lanes = max(n for n in self.space()["lanes"] if n <= max(1, wanted))
         return knobs | {"lanes": lanes, "unroll": 4 if self.reductions else 1}
@@ -38,13 +38,13 @@ class GridRows(GridTemplate, Rows):
         return super().valid(knobs) and knobs["lanes"] <= knobs["items"]
 
     @property
-    def _terms(self) -> int:
+    def _length(self) -> int:
         return (
             self.task.typical(self._width(self.reductions[0].inputs[0])) if self.reductions else 1
         )
 
     def _lies_across(self) -> bool:
-        """Whether the terms of a row are no neighbours in memory."""
+        """Whether the elements of a row are no neighbours in memory."""
         code, (x,) = Builder(self.task.graph, self.task.symbols), self.reductions[0].inputs
         return longest_run(code, x.shape, lambda at: code.read_flat(x, at), self._width(x))[1] > 0
 

@@ -2,7 +2,7 @@
 
 from ....codegen import Target
 from ....partition import Task
-from .dense import Product
+from .dense import Matmul
 from .integers import Integers
 from .sparse import Sparse
 from .winograd import Winograd
@@ -10,9 +10,9 @@ from .winograd import Winograd
 _WINOGRAD_FROM = 0.2  # The density above which it saves a convolution more than skipping zeros.
 
 
-def matmul_template(task: Task, target: Target) -> Product:
+def matmul_template(task: Task, target: Target) -> Matmul:
     forms: list[Sparse | Winograd | Integers] = [Sparse(task, target), Winograd(task, target)]
     if task.pattern and task.pattern.density > _WINOGRAD_FROM:
         forms.reverse()
     forms.append(Integers(task, target))
-    return next((form for form in forms if form.applies), Product(task, target))
+    return next((form for form in forms if form.applies), Matmul(task, target))

@@ -1,14 +1,15 @@
-"""The template for a matrix product and the maps that follow it.
+"""The template for a matmul and its epilogue, the elementwise operators that follow it.
 
 The columns are cut into panels. A panel has `vectors` vectors from each of the task's parts, so it
 holds all four gates of some cells of an LSTM, and a constant weight is packed panel by panel. One
-unit of work is a panel times a `block` of rows: it is summed `rows` at a time in registers, `depth`
-terms at a time, into a tile on the stack, and the maps then read the tile.
+unit of work is a panel times a `block` of rows. It is summed in registers, `rows` at a time, into
+a tile on the stack, which the epilogue then reads. `k` is the reduction axis, and the knob `depth`
+is kc, the length of its blocks, or 0 for none.
 
 A panel may be stored as several `streams`, since a core reads faster from a few places than from
-one. The next weights, and the maps' operands, may be fetched while the sum runs. To fetch a right
-operand that is not constant is to pack it, `depth` terms at a time. With `balance`, threads share
-the units out as they go.
+one. `fetch_weights` prefetches the next weights while the sum runs, and `fetch_maps` the epilogue's
+operands. For a right operand that is not constant, `fetch_weights` packs each block of k instead.
+With `balance`, threads share the units out as they go.
 
 Columns that do not fill a vector are not padded: the last vector moves back to end at the end.
 """
@@ -24,13 +25,13 @@ from ...template import Knobs
 from .dense_tiles import Tiles
 from .geometry import Geometry
 
-STACK_BYTES = 3 << 18  # The most stack that any form of a product takes.
+STACK_BYTES = 3 << 18  # The most stack that any form of a matmul takes.
 _WORTH_BALANCE = 2e5  # Operations in a unit, beside which an atomic addition is nothing.
 _TILE_BYTES = 1 << 17  # The most that a dense one does.
 CACHE_BYTES = 1 << 19  # What a core may expect to find again in its own cache.
 
 
-class Product(Geometry):
+class Matmul(Geometry):
     def choices(self) -> dict[str, list[int]]:
         m, k, run, columns = map(self.task.typical, (self.m, self.k, self.run, self.columns))
         most = min(-(-columns // self.lanes), self.target.registers // 2 // self.task.parts)
@@ -49,7 +50,7 @@ class Product(Geometry):
         }
 
     @property
-    def pieces(self) -> list[int]:
+    def panel_shares(self) -> list[int]:
         """Into how many shares the forms that copy their rows may cut the panels."""
         vectors, threads = -(-self.task.typical(self.columns) // self.lanes), self.target.threads
         return sorted(n for n in {f << k for f in (1, threads) for k in range(13)} if n <= vectors)
@@ -87,10 +88,10 @@ class Product(Geometry):
         # The smaller operand is the one to read again and again, and never one that is scattered.
         knobs["rows_first"] = int(m > n * self.task.parts or (m > 1 and self.rows_are_neighbours))
         reused, most = m >= 2 * knobs["rows"], 16
-        parts = (knobs | {"depth": d, "fetch_weights": 1} for d in space["depth"] if d <= 256)
-        copying = [option for option in parts if self.copies(option) and self.valid(option)]
+        blocked = (knobs | {"depth": d, "fetch_weights": 1} for d in space["depth"] if d <= 256)
+        copying = [option for option in blocked if self.copies(option) and self.valid(option)]
         if copying and m >= 4 * knobs["rows"] and self.panels(knobs) >= 4:
-            # A panel's terms lie far apart, often in the same few sets of the cache.
+            # A panel's lines lie far apart, often in the same few sets of the cache.
             knobs, most = copying[-1], 32
         elif reused and 2 * self.features(knobs)["panel_bytes"] >= CACHE_BYTES:
             # It would be gone from the cache before the next rows came, so they take it in parts.
@@ -115,22 +116,22 @@ class Product(Geometry):
         rows, vectors = knobs["rows"], knobs["vectors"] * self.task.parts
         panels, blocks = self.panels(knobs), -(-m // (rows * knobs["block"]))
         units = max(1, batch * panels * blocks)
-        term = partial(self.term_cycles, vectors=vectors)
+        cycles = partial(self.cycles_per_k, vectors=vectors)
         balance = math.ceil(units / knobs["threads"]) / units
-        depth = knobs["depth"] or k
+        kc = knobs["depth"] or k
         return super().features(knobs) | {
-            "cycles": batch * panels * k * (m // rows * term(rows) + term(m % rows)) * balance,
+            "cycles": batch * panels * k * (m // rows * cycles(rows) + cycles(m % rows)) * balance,
             "accumulators": rows * vectors,
             "units": units,
-            "panel_bytes": depth * vectors * self.lanes * self.weight_size,
-            "block_bytes": depth * rows * knobs["block"] * self.itemsize,
+            "panel_bytes": kc * vectors * self.lanes * self.weight_size,
+            "block_bytes": kc * rows * knobs["block"] * self.itemsize,
             "weight_reads": blocks * k * columns * self.task.parts * self.weight_size,
             "row_reads": panels * m * k * self.itemsize,
         }
 
     @staticmethod
-    def term_cycles(rows: int, vectors: int) -> float:
-        """For one term of a sum: multiplying, loading, or waiting for the term before."""
+    def cycles_per_k(rows: int, vectors: int) -> float:
+        """For one step along k: multiplying, loading, or waiting for the step before."""
         spilled = 0.5 * max(0, rows - 10)  # Addresses of rows that no register is left for.
         bound = max(rows * vectors / 2, (rows + vectors) / 2, 2.5 * vectors, 4)
         return bound + spilled + 0.1 * (rows + 2 * vectors) + 0.25 if rows else 0
@@ -145,7 +146,7 @@ class Product(Geometry):
         )
 
     def pack(self, knobs: Knobs, weight: np.ndarray) -> Iterator[np.ndarray]:
-        """[batch, panel, stream, term, the stream's share of the panel's columns]."""
+        """[batch, panel, stream, k, the stream's share of the panel's columns]."""
         panels = self.panel_columns(knobs)
         for matrix in weight.reshape(self.task.typical(self.batch), -1, weight.shape[-1]):
             for stream in panels.reshape(len(panels) * knobs["streams"], -1):

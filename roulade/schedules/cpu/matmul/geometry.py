@@ -22,15 +22,15 @@ class Geometry(MatmulTemplate):
 
     @cached_property
     def run(self) -> Size:
-        """How many consecutive terms of the sum lie at even steps in both operands."""
+        """How many consecutive k lie at even steps in both operands."""
         a, b = self.node.inputs
-        for axis in range(len(self.depth_shape)):
-            shape = self.depth_shape[axis:]
-            term = Symbol("term", 0, product(shape) - 1)
-            inner, rank = unflatten(term.size, shape), len(shape)
+        for axis in range(len(self.k_shape)):
+            shape = self.k_shape[axis:]
+            k = Symbol("term", 0, product(shape) - 1)
+            inner, rank = unflatten(k.size, shape), len(shape)
             left = (*any_index(a.shape)[:-rank], *inner)
             right = (*any_index(b.shape)[: -rank - 1], *inner, 0)
-            if None not in (stride(position(a, left), term), stride(position(b, right), term)):
+            if None not in (stride(position(a, left), k), stride(position(b, right), k)):
                 break
         return product(shape)
 
@@ -39,7 +39,7 @@ class Geometry(MatmulTemplate):
         """Whether the left operand lies transposed in memory."""
         row = Symbol("row", 0, self.m - 1)
         index = any_index(self.batch_shape) + unflatten(row.size, self.row_shape)
-        place = position(self.node.inputs[0], index + (0,) * len(self.depth_shape))
+        place = position(self.node.inputs[0], index + (0,) * len(self.k_shape))
         return self.k != 1 and stride(place, row) == 1
 
     def panels(self, knobs: Knobs) -> int:

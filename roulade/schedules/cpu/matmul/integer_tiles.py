@@ -1,4 +1,4 @@
-"""The sums of a product in integers. See integers.py."""
+"""The sums of a matmul in integers. See integers.py."""
 
 from functools import partial, reduce
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from ....ops.terms import Term, literal, vector_type
 from .dense_tiles import Span, Tiles
 from .panels import Unit
 
-PIECE = 256  # Terms. Their sum fits an int32 twice over.
+KC = 256  # The sum of a block of k fits an int32 twice over.
 _TOP = float(np.iinfo("int16").max)
 _INFINITY = int(np.float32("inf").view("int32"))  # The bits of a NaN are more.
 _LEAST = int(np.float32(1e-33).view("int32"))  # `_TOP` over this is still finite.
@@ -35,26 +35,26 @@ PAIRS = {
 
 class IntegerTiles(Tiles):
     def _accumulate(
-        self, unit: Unit, runs: Span, terms: Span, copy: Memory | None, first: Size, rows: int
+        self, unit: Unit, runs: Span, k_span: Span, copy: Memory | None, first: Size, rows: int
     ) -> None:
-        code, k = self.code, self.shape.k
+        code, k = self.code, self.matmul.k
         if self.knobs["fetch_maps"]:
-            self.fetch_maps(unit, first, rows)
+            self.prefetch_epilogue(unit, first, rows)
         with code.loop(rows * self.vectors) as i:
             self.store(unit.tile, first * self.width + i * self.lanes, self.zero)
-        with code.loop(ceildiv(k, PIECE)) as i:
-            piece = i * PIECE, code.name(minimum(PIECE, k - i * PIECE), 1, PIECE)
-            inputs = [self.stack(PIECE) for _ in range(rows)]
-            largest = [self._stage(unit, first + r, piece, x) for r, x in enumerate(inputs)]
+        with code.loop(ceildiv(k, KC)) as i:
+            block = i * KC, code.name(minimum(KC, k - i * KC), 1, KC)
+            inputs = [self.stack(KC) for _ in range(rows)]
+            largest = [self._stage(unit, first + r, block, x) for r, x in enumerate(inputs)]
             code.branch(
                 reduce(_larger, largest) < _INFINITY,
-                partial(self._in_integers, unit, first, piece, inputs, largest),
-                partial(self._in_floats, unit, first, piece, inputs),
+                partial(self._in_integers, unit, first, block, inputs, largest),
+                partial(self._in_floats, unit, first, block, inputs),
             )
 
-    def _stage(self, unit: Unit, row: Size, piece: Span, room: Memory) -> Term:
-        """Copies a piece of a row, and zeros up to a whole vector. Returns its largest's bits."""
-        shape, code, (start, count) = self.shape, self.code, piece
+    def _stage(self, unit: Unit, row: Size, block: Span, room: Memory) -> Term:
+        """Copies a block of a row, and zeros up to a whole vector. Returns its largest's bits."""
+        matmul, code, (start, count) = self.matmul, self.code, block
         index, whole = self.row_index(unit.batch, unit.first + row), count // self.lanes
         self.store(room, (count - 1) // self.lanes * self.lanes, self.zero)
         for lanes, done, trips in (
@@ -63,9 +63,9 @@ class IntegerTiles(Tiles):
         ):
             with code.loop(trips) as j:
                 at = done + j * lanes
-                with code.lanes(start + at, lanes, 0, shape.k - 1) as (term, lane):
-                    depth = unflatten(term, shape.depth_shape)
-                    code.store(room, at + lane, code.read(shape.node.inputs[0], index + depth))
+                with code.lanes(start + at, lanes, 0, matmul.k - 1) as (k, lane):
+                    k_index = unflatten(k, matmul.k_shape)
+                    code.store(room, at + lane, code.read(matmul.node.inputs[0], index + k_index))
         largest = Variable(code, "int32", self.lanes)
         largest.set(literal(code, _LEAST, "int32"))
         with code.loop(ceildiv(count, self.lanes)) as j:
@@ -75,10 +75,10 @@ class IntegerTiles(Tiles):
         return code.keep(Term(code, overall, "int32", nodes=2))
 
     def _in_integers(
-        self, unit: Unit, first: Size, piece: Span, inputs: list[Memory], largest: list[Term]
+        self, unit: Unit, first: Size, block: Span, inputs: list[Memory], largest: list[Term]
     ) -> None:
-        code, (start, count) = self.code, piece
-        rounded, steps = [self.stack(PIECE // 2) for _ in inputs], []
+        code, (start, count) = self.code, block
+        rounded, steps = [self.stack(KC // 2) for _ in inputs], []
         for source, room, bits in zip(inputs, rounded, largest, strict=True):
             size, halves = bits.view("float32"), code.retyped(room, "int16")
             scale = code.keep(size.like(_TOP) / size)
@@ -99,9 +99,9 @@ class IntegerTiles(Tiles):
             for v, total in enumerate(row):
                 self._add(unit, first + r, v, total.get(), step)
 
-    def _in_floats(self, unit: Unit, first: Size, piece: Span, inputs: list[Memory]) -> None:
-        """Slowly, for a piece with an infinity or a NaN. A factor of (1, 0) or (0, 1) unpacks."""
-        code, (start, count) = self.code, piece
+    def _in_floats(self, unit: Unit, first: Size, block: Span, inputs: list[Memory]) -> None:
+        """Slowly, for a block with an infinity or a NaN. A factor of (1, 0) or (0, 1) unpacks."""
+        code, (start, count) = self.code, block
         with code.loop(count) as j:
             one = code.keep(code.integer(1 + j % 2 * 0xFFFF).to("int32"))
             for v in range(self.vectors):
@@ -114,14 +114,14 @@ class IntegerTiles(Tiles):
         self.store(unit.tile, place, whole.to("float32").fma(factor, self.load(unit.tile, place)))
 
     def _pairs(self, unit: Unit, pair: Size, v: int) -> Term:
-        """Two terms of each column of a vector, as int16."""
-        code, streams, pairs = self.code, self.knobs["streams"], ceildiv(self.shape.k, 2)
+        """Two weights of each column of a vector, as int16."""
+        code, streams, pairs = self.code, self.knobs["streams"], ceildiv(self.matmul.k, 2)
         span = self.width // streams
         stream, offset = divmod(v * self.lanes, span)
         before = (unit.batch * self.panels + unit.panel) * streams + stream
         start = 2 * ((before * pairs + pair) * span + offset)
         with self.vector(2 * self.lanes) as (_, lane):
-            weights = code.load(code.memory[self.shape.node.inputs[1]], start + lane)
+            weights = code.load(code.memory[self.matmul.node.inputs[1]], start + lane)
             return code.keep(weights.to("int16"))
 
     def _times(self, weights: Term, pair: Term) -> Term:

@@ -1,9 +1,9 @@
-"""The template for a product of float32 rows and int8 weights, on x86.
+"""The template for a matmul of float32 rows and int8 weights, on x86.
 
-With `integers` at 0 it is a product like any other, and converting each weight to float costs more
-than reading it. At 1 the rows are rounded to int16 as it runs, `PIECE` terms to a scale, and one
-instruction multiplies and adds two terms. That rounding can move a piece's sum no further than the
-rounding of one weight does, where that weight meets the piece's largest input.
+With `integers` at 0 it is a matmul like any other, and converting each weight to float costs more
+than reading it. At 1 the rows are rounded to int16 as it runs, `KC` elements to a scale, and one
+instruction multiplies and adds two of them. That rounding can move a block's sum no further than
+the rounding of one weight does, where that weight meets the block's largest input.
 """
 
 from collections.abc import Iterator
@@ -12,14 +12,14 @@ import numpy as np
 
 from ....codegen import Builder
 from ...template import Knobs
-from .dense import Product
+from .dense import Matmul
 from .integer_tiles import PAIRS, IntegerTiles
 
 _PLAIN = {"depth": 0, "unroll": 1, "fetch_weights": 0}
 _SUMMING = {"avx512vnni", "avxvnni"}
 
 
-class Integers(Product):
+class Integers(Matmul):
     @property
     def applies(self) -> bool:
         types = self.dtype, self.node.inputs[1].dtype
@@ -43,11 +43,11 @@ class Integers(Product):
 
     def guess(self) -> Knobs:
         """Many rows share a weight's conversion. Then integers win only if one step also sums."""
-        floats, integers = self.rivals()
+        floats, integers = self.seeds()
         few = self.task.typical(self.m) < 2 * floats["rows"]
         return integers if few or self.saving > 1 else floats
 
-    def rivals(self) -> list[Knobs]:
+    def seeds(self) -> list[Knobs]:
         floats = super().guess()
         return [floats, floats | _PLAIN | {"integers": 1}]
 
@@ -59,7 +59,7 @@ class Integers(Product):
         return (*super().layout(knobs), knobs["integers"])
 
     def pack(self, knobs: Knobs, weight: np.ndarray) -> Iterator[np.ndarray]:
-        """In integers, each stream is [pair of terms, column, 2]."""
+        """In integers, each stream is [pair of k, column, 2]."""
         for stream in super().pack(knobs, weight):
             if knobs["integers"]:
                 even = np.pad(stream, ((0, len(stream) % 2), (0, 0)))

@@ -1,6 +1,6 @@
-"""What the forms of a product share: its panels, and the maps that read a finished tile.
+"""What the forms of a matmul share: its panels, and the epilogue that reads a finished tile.
 
-See product.py for the words.
+See dense.py for the words.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -37,18 +37,18 @@ class Unit(NamedTuple):
 
 @dataclass
 class Panels:
-    shape: Geometry
+    matmul: Geometry
     code: Builder
     knobs: Knobs
     lanes: int
 
     def __post_init__(self) -> None:
         span = self.knobs["vectors"] * self.lanes
-        self.width = self.shape.task.parts * span  # Of a panel, and of the tile.
+        self.width = self.matmul.task.parts * span  # Of a panel, and of the tile.
         self.vectors = self.width // self.lanes
-        self.panels = ceildiv(self.shape.columns, span)
+        self.panels = ceildiv(self.matmul.columns, span)
         self.backwards: Size = 0  # 1 while a thread takes its units from the last to the first.
-        self.zero = literal(self.code, 0, self.shape.dtype)
+        self.zero = literal(self.code, 0, self.matmul.dtype)
 
     @contextmanager
     def units(self, grid: Index) -> Iterator[Index]:
@@ -64,13 +64,13 @@ class Panels:
 
     def stack(self, count: int) -> Memory:
         """Room that starts on a cache line. TVM aligns it to 16 bytes, unless it is of vectors."""
-        lines = self.code.stack("float32x16", -(-count * self.shape.itemsize // LINE))
-        return self.code.retyped(lines, self.shape.dtype)
+        lines = self.code.stack("float32x16", -(-count * self.matmul.itemsize // LINE))
+        return self.code.retyped(lines, self.matmul.dtype)
 
     def load(self, memory: Memory, first: Size, lanes: int | None = None) -> Term:
-        """A vector, in the product's dtype."""
+        """A vector, in the matmul's dtype."""
         with self.vector(lanes) as (_, lane):
-            return self.code.keep(self.code.load(memory, first + lane).to(self.shape.dtype))
+            return self.code.keep(self.code.load(memory, first + lane).to(self.matmul.dtype))
 
     def store(self, memory: Memory, first: Size, term: Term, lanes: int | None = None) -> None:
         with self.vector(lanes) as (_, lane):
@@ -78,7 +78,7 @@ class Panels:
 
     def totals(self, count: int, lanes: int | None = None) -> list[Variable]:
         """Registers to sum in, at zero."""
-        totals = [Variable(self.code, self.shape.dtype, lanes or self.lanes) for _ in range(count)]
+        totals = [Variable(self.code, self.matmul.dtype, lanes or self.lanes) for _ in range(count)]
         for total in totals:
             total.set(self.zero)
         return totals
@@ -101,23 +101,23 @@ class Panels:
         return [partial(self.load, memory, first, lanes) for first in firsts]
 
     def row_index(self, batch: Size, row: Size) -> Index:
-        shape = self.shape
-        index = unflatten(self.code.name(row, 0, shape.m - 1), shape.row_shape)
+        matmul = self.matmul
+        index = unflatten(self.code.name(row, 0, matmul.m - 1), matmul.row_shape)
         # Through a view its parts are worked out ahead of the sum. Without one they recombine.
-        index = self.named(index, shape.row_shape) if shape.node.inputs[0].node else index
-        return unflatten(batch, shape.batch_shape) + index
+        index = self.named(index, matmul.row_shape) if matmul.node.inputs[0].node else index
+        return unflatten(batch, matmul.batch_shape) + index
 
-    def fetch_maps(self, unit: Unit, first: Size, rows: Size) -> None:
-        """Fetches what the maps will read and write for these rows, found by a dry run of them."""
+    def prefetch_epilogue(self, unit: Unit, first: Size, rows: Size) -> None:
+        """Prefetches what the epilogue will read and write for these rows, found by a dry run."""
         code = self.code
         with code.loop(rows) as r, code.loop(self.knobs["vectors"]) as v:
             row = self._row(unit, first + r)
             with self.columns(unit, v) as (column, _):
                 known, code.touched = set(code.symbols), []
                 with suppress(Divergent), code.block():
-                    self.maps(unit, row, column, 0)
+                    self.epilogue(unit, row, column, 0)
             for memory, position in dict.fromkeys(code.touched):
-                moves = self.shape.m == 1 or not symbols(row).isdisjoint(symbols(position))
+                moves = self.matmul.m == 1 or not symbols(row).isdisjoint(symbols(position))
                 if moves and memory in code.memory.values() and symbols(position) <= known:
                     code.prefetch(memory, position)
 
@@ -127,15 +127,15 @@ class Panels:
             row, place = self._row(unit, r), unit.corner + r * self.width + v * self.lanes
             try:
                 with code.block() as statements, self.columns(unit, v) as (column, lane):
-                    self.maps(unit, row, column, place + lane)
+                    self.epilogue(unit, row, column, place + lane)
                 code.blocks[-1] += statements
             except Divergent:
                 with code.loop(self.lanes) as lane:
-                    column = code.name(self.start(unit, v) + lane, 0, self.shape.columns - 1)
-                    self.maps(unit, row, column, place + lane)
+                    column = code.name(self.start(unit, v) + lane, 0, self.matmul.columns - 1)
+                    self.epilogue(unit, row, column, place + lane)
 
     def columns(self, unit: Unit, vector: Size) -> Any:
-        return self.code.lanes(self.start(unit, vector), self.lanes, 0, self.shape.columns - 1)
+        return self.code.lanes(self.start(unit, vector), self.lanes, 0, self.matmul.columns - 1)
 
     def vector(self, lanes: int | None = None) -> Any:
         return self.code.lanes(0, lanes or self.lanes, 0, (lanes or self.lanes) - 1)
@@ -143,30 +143,32 @@ class Panels:
     def named(self, index: Index, extents: Index) -> Index:
         return tuple(self.code.name(i, 0, n - 1) for i, n in zip(index, extents, strict=True))
 
-    def piece(self, number: Size) -> tuple[Size, Size]:
+    def panel_share(self, number: Size) -> tuple[Size, Size]:
         """The first panel, and how many there are, in one of the knob `pieces` shares of them."""
         pieces, code = self.knobs["pieces"], self.code
         first = code.name(self.panels * number // pieces, 0, self.panels)
         return first, code.name(self.panels * (number + 1) // pieces - first, 0, self.panels)
 
-    def maps(self, unit: Unit, row: Size, column: Size, place: Size) -> None:
+    def epilogue(self, unit: Unit, row: Size, column: Size, place: Size) -> None:
         """Computes the outputs at one column of each part, the first of which is at `place`."""
-        shape, code = self.shape, self.code
+        matmul, code = self.matmul, self.code
 
         def from_tile(position: Size) -> Term:
-            part = (position - column) // shape.columns - row * shape.task.parts
+            part = (position - column) // matmul.columns - row * matmul.task.parts
             return code.load(unit.tile, place + part * self.knobs["vectors"] * self.lanes)
 
-        code.computed[shape.node.output] = from_tile
-        for x in shape.task.graph.outputs:
-            for position in shape.task.positions(x, row, column):
+        code.computed[matmul.node.output] = from_tile
+        for x in matmul.task.graph.outputs:
+            for position in matmul.task.positions(x, row, column):
                 code.write(x, position)
 
     def _row(self, unit: Unit, r: Size) -> Size:
-        shape = self.shape
-        return self.code.name(unit.batch * shape.m + unit.first + r, 0, shape.batch * shape.m - 1)
+        matmul = self.matmul
+        return self.code.name(
+            unit.batch * matmul.m + unit.first + r, 0, matmul.batch * matmul.m - 1
+        )
 
     def start(self, unit: Unit, vector: Size) -> Size:
         """The first column of a vector, within its part."""
         first = (unit.panel * self.knobs["vectors"] + vector) * self.lanes
-        return minimum(first, self.shape.columns - self.lanes)
+        return minimum(first, self.matmul.columns - self.lanes)

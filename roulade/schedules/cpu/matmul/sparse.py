@@ -1,14 +1,14 @@
-"""The template for a product whose weight has many zeros. The weight's format is one of its knobs.
+"""The template for a matmul whose weight has many zeros. The weight's format is one of its knobs.
 
 With `sparse` at 0 the weight is dense. Otherwise so many neighbouring columns make a chain, which
-lists the terms at which any of them is not zero: 1 is CSR, and more is a blocked format. `together`
-columns are summed at once, in steps of one term from each of their chains. The shorter chains are
-padded with a term that reads a row of zeros, so padding never touches the other operand.
+lists each k at which any of them is not zero: 1 is CSR, and more is a blocked format. `together`
+columns are summed at once, in steps of one k from each of their chains. The shorter chains are
+padded with a k that reads a row of zeros, so padding never touches the other operand.
 
-A unit of work is `rows` vectors of rows times one of `pieces` shares of the panels. It copies
-`depth` terms of those rows to the stack, transposed, so that a term is whole vectors. A single row
-has its vectors along the columns instead, and gathers its terms. With a `window` it picks them from
-so many vectors of neighbouring terms, which takes more steps but far fewer loads.
+A unit of work is `rows` vectors of rows times one of `pieces` shares of the panels. It copies a
+block of k (`depth` long) of those rows to the stack, transposed, so that each k is whole vectors.
+A single row has its vectors along the columns instead, and gathers its elements. With a `window` it
+picks them from so many neighbouring vectors, which takes more steps but far fewer loads.
 """
 
 import math
@@ -20,17 +20,17 @@ import numpy as np
 from ....codegen import Builder
 from ...template import Knobs
 from ..shuffles import pick_widths
-from .dense import CACHE_BYTES, STACK_BYTES, Product
+from .dense import CACHE_BYTES, STACK_BYTES, Matmul
 from .panels import LINE
-from .sparse_packing import Steps, chained, windowed
+from .sparse_packing import SparseSteps, chained, windowed
 from .sparse_tiles import Blocking, SparseTiles
 
-_NEAREST_BYTES = 3 << 13  # What the copied terms may take of the first-level cache.
+_L1_BYTES = 3 << 13  # What the copied block may take of the first-level cache.
 _FEW = 0.05  # Below this share of the weight, copying rows in and out takes longer than summing.
-_WORTH_BLOCKS = 16  # The fewest steps in a block of terms that pay for loading the sums again.
+_WORTH_BLOCKS = 16  # The fewest steps in a block of k that pay for loading the sums again.
 
 
-class Sparse(Product):
+class Sparse(Matmul):
     @property
     def applies(self) -> bool:
         sizes = self.run, self.columns
@@ -45,19 +45,19 @@ class Sparse(Product):
         return knobs["rows"] * self.row_lanes
 
     def blocks(self, knobs: Knobs) -> tuple[int, int]:
-        """How many blocks of terms a run has, and their length. The last one moves back to fit."""
+        """How many blocks of k a run has, and their length. The last one moves back to fit."""
         run = self.task.typical(self.run)
         count = -(-run // (knobs["depth"] or run))
         return count, -(-run // count)
 
     def choices(self) -> dict[str, list[int]]:
         powers = [1 << k for k in range(self.lanes.bit_length())]
-        depths = (48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 1 << 14)
+        kcs = (48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 1 << 14)
         return super().choices() | {
-            "depth": [0, *(n for n in depths if n < self.task.typical(self.k))],
+            "depth": [0, *(n for n in kcs if n < self.task.typical(self.k))],
             "sparse": [0, *powers],
             "together": powers,
-            "pieces": self.pieces,
+            "pieces": self.panel_shares,
             "window": [0, *(pick_widths(self.target, self.dtype) if self.row_lanes == 1 else ())],
         }
 
@@ -68,9 +68,9 @@ class Sparse(Product):
     def fits(self, knobs: Knobs) -> bool:
         if not knobs["sparse"]:
             return super().fits(knobs)
-        rows, (count, depth) = knobs["rows"], self.blocks(knobs)
+        rows, (count, kc) = knobs["rows"], self.blocks(knobs)
         held = -(-self.panels(knobs) // knobs["pieces"]) if count > 1 or self.run != self.k else 1
-        copied = (depth + 1) * self.height(knobs)
+        copied = (kc + 1) * self.height(knobs)
         sums = held * knobs["vectors"] * self.task.parts * self.lanes * self.height(knobs)
         registers = rows * knobs["together"] + min(rows, knobs["sparse"]) + 1
         return (
@@ -78,7 +78,7 @@ class Sparse(Product):
             and (rows - 1) * self.lanes < max(1, self.task.typical(self.m))
             and (self.row_lanes == 1 or registers <= self.target.registers)
             and knobs["pieces"] <= self.panels(knobs)
-            and depth >= self.lanes * max(1, knobs["window"])
+            and kc >= self.lanes * max(1, knobs["window"])
             and (not knobs["window"] or (knobs["sparse"], knobs["together"]) == (1, self.lanes))
             and copied <= np.iinfo("uint16").max
             and (copied + sums) * self.itemsize <= STACK_BYTES
@@ -87,7 +87,7 @@ class Sparse(Product):
     def guess(self) -> Knobs:
         return min(self._formats, key=self._cost)
 
-    def rivals(self) -> list[Knobs]:
+    def seeds(self) -> list[Knobs]:
         ranked = sorted(self._formats, key=self._cost)
         near = [knobs for knobs in ranked if self._cost(knobs) < 3 * self._cost(ranked[0])]
         return [*near[:4], *(knobs | {"depth": 0} for knobs in near[:2])]
@@ -118,13 +118,13 @@ class Sparse(Product):
             "fetch_maps": int(m > self.lanes),
             "balance": int(m > self.lanes and threads > 1),
         }
-        near = _NEAREST_BYTES // (self.height(knobs) * self.itemsize)
+        near = _L1_BYTES // (self.height(knobs) * self.itemsize)
         near = max(near, math.ceil(_WORTH_BLOCKS / stored * (2 if stored < _FEW else 1)))
-        depths = sorted(space["depth"], key=lambda n: abs((n or self.task.typical(self.k)) - near))
-        # Few rows cost little to copy again, and many pieces let a thread turn round each trip.
+        kcs = sorted(space["depth"], key=lambda n: abs((n or self.task.typical(self.k)) - near))
+        # Few rows cost little to copy again, and many shares let a thread reverse each trip.
         wanted = threads * (8 if m <= self.lanes else 1) / -(-m // self.height(knobs))
-        pieces = sorted(space["pieces"], key=lambda n: (n < wanted, abs(n - wanted)))
-        options = (knobs | {"depth": d, "pieces": n} for d in depths for n in pieces)
+        shares = sorted(space["pieces"], key=lambda n: (n < wanted, abs(n - wanted)))
+        options = (knobs | {"depth": d, "pieces": n} for d in kcs for n in shares)
         return next(filter(self.valid, options), None)
 
     def _cost(self, knobs: Knobs) -> float:
@@ -134,7 +134,7 @@ class Sparse(Product):
         stored: float = k * n * (self._stored(width, knobs["together"]) if width else 1)
         nbytes = stored * (self.weight_size + (2 / width if width else 0))
         if width and knobs["window"]:
-            # However few its terms, a group's window has to move over most of them.
+            # However few its weights, a group's window has to move over most of k.
             moving = 0.8 / (knobs["window"] * self.lanes)
             stored = min(k * n, 1.1 * stored + moving * k * n)
             nbytes = stored * (self.weight_size + 1)
@@ -181,7 +181,7 @@ class Sparse(Product):
         return *super().layout(knobs), *own, knobs["window"], *self.blocks(knobs)
 
     def pack(self, knobs: Knobs, weight: np.ndarray) -> Iterator[np.ndarray]:
-        """A table of int64, the steps' terms as uint16 places in the copy, and their weights.
+        """A table of int64, the steps' k as uint16 places in the copy, and their weights.
 
         The table says where the other two begin, and then at which step each group of `together`
         columns does, block by block.
@@ -190,12 +190,12 @@ class Sparse(Product):
             yield from super().pack(knobs, weight)
             return
         matrix, run = weight.reshape(-1, weight.shape[-1]), self.task.typical(self.run)
-        (count, depth), columns = self.blocks(knobs), self.panel_columns(knobs).ravel()
+        (count, kc), columns = self.blocks(knobs), self.panel_columns(knobs).ravel()
         blocks = []
         for outer in range(0, len(matrix), run):
-            for first in range(0, count * depth, depth):
-                terms = matrix[outer : outer + run][first : first + depth].T[columns]
-                blocks.append(self._steps(knobs, terms, first - min(first, run - depth)))
+            for first in range(0, count * kc, kc):
+                block = matrix[outer : outer + run][first : first + kc].T[columns]
+                blocks.append(self._steps(knobs, block, first - min(first, run - kc)))
         lengths, places, weights = map(np.concatenate, zip(*blocks, strict=True))
         table = np.concatenate([[0, 0, 0], np.cumsum(lengths)]).astype("int64")
         gap = np.zeros(-(table.nbytes + places.nbytes) % LINE, "uint8")
@@ -203,8 +203,8 @@ class Sparse(Product):
         table[:2] = table.nbytes // places.itemsize, before // weights.itemsize
         yield from (table, places.ravel(), gap, weights.ravel())
 
-    def _steps(self, knobs: Knobs, terms: np.ndarray, shift: int) -> Steps:
-        common = terms, shift, self.blocks(knobs)[1], knobs["together"]
+    def _steps(self, knobs: Knobs, block: np.ndarray, shift: int) -> SparseSteps:
+        common = block, shift, self.blocks(knobs)[1], knobs["together"]
         if knobs["window"]:
             return windowed(*common, knobs["window"] * self.lanes)
         steps = chained(*common, knobs["sparse"])

@@ -1,4 +1,4 @@
-"""The loops of a product with a sparse weight. See sparse.py for the words."""
+"""The loops of a matmul with a sparse weight. See sparse.py for the words."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +18,7 @@ from .panels import Panels, Unit
 class Blocking(NamedTuple):
     row_lanes: int  # Rows in a vector.
     per_run: int  # Blocks of the reduction axis.
-    depth: int  # Their length.
+    kc: int  # Their length.
 
 
 @dataclass
@@ -27,34 +27,34 @@ class SparseTiles(Panels):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        shape, weight = self.shape, self.shape.node.inputs[1]
-        self.row_lanes, self.per_run, self.depth = self.blocking
+        matmul, weight = self.matmul, self.matmul.node.inputs[1]
+        self.row_lanes, self.per_run, self.kc = self.blocking
         self.height = self.knobs["rows"] * self.row_lanes
-        self.blocks = shape.k // shape.run * self.per_run
-        self.full = at_most(self.height, shape.m)  # Then the last rows move back to fit.
+        self.blocks = matmul.k // matmul.run * self.per_run
+        self.full = at_most(self.height, matmul.m)  # Then the last rows move back to fit.
         self.whole_vectors = self.full and self.row_lanes == self.lanes
-        self.turned = self.whole_vectors and all(
-            map(shape.task.is_turned, shape.task.graph.outputs)
+        self.writes_transposed = self.whole_vectors and all(
+            map(matmul.task.is_transposed, matmul.task.graph.outputs)
         )
         self.weights = self.code.memory[weight]
         types = "int64", "uint16", "uint8"
         self.table, self.places, self.bytes = (self.code.retyped(self.weights, t) for t in types)
 
     def write(self) -> None:
-        shape, code, height = self.shape, self.code, self.height
-        grid = ceildiv(shape.m, height), self.knobs["pieces"]
-        with self.units(grid) as (row_block, piece):
+        matmul, code, height = self.matmul, self.code, self.height
+        grid = ceildiv(matmul.m, height), self.knobs["pieces"]
+        with self.units(grid) as (row_block, share):
             first = (
-                minimum(row_block * height, shape.m - height) if self.full else row_block * height
+                minimum(row_block * height, matmul.m - height) if self.full else row_block * height
             )
-            first = code.name(first, 0, shape.m - (height if self.full else 1))
-            rows = height if self.full else code.name(minimum(height, shape.m - first), 1, height)
-            start, panels = self.piece(piece)
-            held = 1 if self.blocks == 1 else -(-shape.panels(self.knobs) // self.knobs["pieces"])
-            copy = self.stack((self.depth + 1) * height)
+            first = code.name(first, 0, matmul.m - (height if self.full else 1))
+            rows = height if self.full else code.name(minimum(height, matmul.m - first), 1, height)
+            start, panels = self.panel_share(share)
+            held = 1 if self.blocks == 1 else -(-matmul.panels(self.knobs) // self.knobs["pieces"])
+            copy = self.stack((self.kc + 1) * height)
             sums = self.stack(held * self.width * height)
             tile = self.stack(self.row_lanes * self.width)
-            self.store(copy, self.depth * height, self.zero, height)
+            self.store(copy, self.kc * height, self.zero, height)
             if self.blocks != 1:
                 with code.loop(panels * self.vectors * height) as i:
                     self.store(sums, i * self.lanes, self.zero)
@@ -65,59 +65,59 @@ class SparseTiles(Panels):
                     corner = 0 if self.blocks == 1 else i * self.width * height
                     last = partial(code.if_at_most, self.blocks - 1, block)
                     if self.knobs["fetch_maps"]:
-                        last(partial(self._fetch, unit))
-                    with code.apart():
+                        last(partial(self._prefetch, unit))
+                    with code.outlined():
                         self._sum(copy, sums, corner, block * self.panels + unit.panel)
                     last(partial(self._deliver, unit, sums, corner))
 
     def _copy(self, copy: Memory, first: Size, block: Size) -> None:
-        """Fills [term, row] from the left operand."""
-        shape, code, a, lanes = self.shape, self.code, self.shape.node.inputs[0], self.lanes
-        outer = code.name(block // self.per_run, 0, shape.k // shape.run - 1) * shape.run
-        start = minimum(block % self.per_run * self.depth, shape.run - self.depth)
+        """Fills [k, row] from the left operand."""
+        matmul, code, a, lanes = self.matmul, self.code, self.matmul.node.inputs[0], self.lanes
+        outer = code.name(block // self.per_run, 0, matmul.k // matmul.run - 1) * matmul.run
+        start = minimum(block % self.per_run * self.kc, matmul.run - self.kc)
 
-        def read(row: Index, term: Size) -> Term:
-            return code.keep(code.read(a, row + unflatten(outer + term, shape.depth_shape)))
+        def read(row: Index, k: Size) -> Term:
+            return code.keep(code.read(a, row + unflatten(outer + k, matmul.k_shape)))
 
-        if shape.rows_are_neighbours and self.whole_vectors:
-            with code.loop(self.depth) as j, code.loop(self.knobs["rows"]) as r:
-                term = code.name(start + j, 0, shape.run - 1)
-                with code.lanes(first + r * lanes, lanes, 0, shape.m - 1) as (row, _):
+        if matmul.rows_are_neighbours and self.whole_vectors:
+            with code.loop(self.kc) as j, code.loop(self.knobs["rows"]) as r:
+                k = code.name(start + j, 0, matmul.run - 1)
+                with code.lanes(first + r * lanes, lanes, 0, matmul.m - 1) as (row, _):
                     vector = read(
-                        (0,) * len(shape.batch_shape) + unflatten(row, shape.row_shape), term
+                        (0,) * len(matmul.batch_shape) + unflatten(row, matmul.row_shape), k
                     )
                 self.store(copy, j * self.height + r * lanes, vector)
             return
         with code.loop(self.knobs["rows"]) as r:
-            rows = [first + r * self.row_lanes + k for k in range(self.row_lanes)]
-            indices = [self.row_index(0, minimum(row, shape.m - 1)) for row in rows]
-            with code.loop(ceildiv(self.depth, lanes)) as i:
-                j = code.name(minimum(i * lanes, self.depth - lanes), 0, self.depth - lanes)
-                with code.lanes(start + j, lanes, 0, shape.run - 1) as (term, _):
-                    vectors = [read(index, term) for index in indices]
-                turned = transposed(vectors, self.row_lanes, lanes)
-                for place, vector in zip(self._square(j, r), turned, strict=True):
+            rows = [first + r * self.row_lanes + n for n in range(self.row_lanes)]
+            indices = [self.row_index(0, minimum(row, matmul.m - 1)) for row in rows]
+            with code.loop(ceildiv(self.kc, lanes)) as i:
+                j = code.name(minimum(i * lanes, self.kc - lanes), 0, self.kc - lanes)
+                with code.lanes(start + j, lanes, 0, matmul.run - 1) as (k, _):
+                    vectors = [read(index, k) for index in indices]
+                square = transposed(vectors, self.row_lanes, lanes)
+                for place, vector in zip(self._square(j, r), square, strict=True):
                     self.store(copy, place, vector)
 
     def _square(self, line: Size, r: Size) -> list[Size]:
         """Where the vectors lie that hold `lanes` lines of [line, row], for one vector of rows."""
         each = self.lanes // self.row_lanes
-        return [(line + k * each) * self.height + r * self.row_lanes for k in range(self.row_lanes)]
+        return [(line + n * each) * self.height + r * self.row_lanes for n in range(self.row_lanes)]
 
     def _sum(self, copy: Memory, sums: Memory, corner: Size, panel: Size) -> None:
-        """Adds a block of terms to [column, row] of one panel. Panels count on across blocks."""
+        """Adds a block of k to [column, row] of one panel. Panels count on across blocks."""
         code, knobs, single = self.code, self.knobs, self.row_lanes == 1
         together, width, rows = knobs["together"], knobs["sparse"], knobs["rows"]
         lanes, groups = together if single else self.row_lanes, self.width // together
         each = 1 + together // 2 if knobs["window"] else together // width  # Places in a step.
-        places_at, weights_at = (self._number(self.table, k) for k in range(2))
+        places_at, weights_at = (self._number(self.table, n) for n in range(2))
         with code.loop(groups) as group:
             totals = self.totals(1 if single else together * rows, lanes)
-            at = [corner + group * together * self.height + k * lanes for k in range(len(totals))]
+            at = [corner + group * together * self.height + n * lanes for n in range(len(totals))]
             if self.blocks != 1:
                 for total, place in zip(totals, at, strict=True):
                     total.set(self.load(sums, place, lanes))
-            begin, end = (self._number(self.table, panel * groups + group + k) for k in (2, 3))
+            begin, end = (self._number(self.table, panel * groups + group + n) for n in (2, 3))
             with code.loop(end - begin) as i:
                 places = places_at + (begin + i) * each
                 weights = weights_at + (begin + i) * together
@@ -127,11 +127,11 @@ class SparseTiles(Panels):
                     )
                     self.add_outer(totals, [gather], self.loads(self.weights, [weights], lanes))
                 for first in range(0, 0 if single else together, width):
-                    term = self._number(self.places, places + first // width)
+                    k = self._number(self.places, places + first // width)
                     factors = self.loads(
-                        self.weights, (weights + first + k for k in range(width)), 1
+                        self.weights, (weights + first + n for n in range(width)), 1
                     )
-                    vectors = self.loads(copy, (term + r * lanes for r in range(rows)), lanes)
+                    vectors = self.loads(copy, (k + r * lanes for r in range(rows)), lanes)
                     self.add_outer(totals[first * rows :], factors, vectors)
             for total, place in zip(totals, at, strict=True):
                 self.store(sums, place, total.get(), lanes)
@@ -139,13 +139,13 @@ class SparseTiles(Panels):
     def _gathered(self, copy: Memory, places: Size) -> Term:
         """For each column of a group, its chain's element of the single row."""
         width, together = self.knobs["sparse"], self.knobs["together"]
-        terms = (self._number(self.places, places + k) for k in range(together // width))
-        chains = [widened(self.load(copy, term, 1), width) for term in terms]
+        indices = (self._number(self.places, places + n) for n in range(together // width))
+        chains = [widened(self.load(copy, k, 1), width) for k in indices]
         return shuffled(chains, range(together))
 
     def _picked(self, copy: Memory, places: Size) -> Term:
         first = self._number(self.places, places)
-        window = [self.load(copy, first + k * self.lanes) for k in range(self.knobs["window"])]
+        window = [self.load(copy, first + n * self.lanes) for n in range(self.knobs["window"])]
         with self.vector() as (_, lane):
             return picked(window, self.code.load(self.bytes, 2 * places + 2 + lane).to("int32"))
 
@@ -155,31 +155,33 @@ class SparseTiles(Panels):
     @contextmanager
     def _by_columns(self, unit: Unit) -> Iterator[tuple[Size, Size]]:
         """A loop over a panel's columns. Yields each, and where its sums lie."""
-        with self.code.loop(self.vectors) as v, self.code.loop(self.lanes) as k:
-            column = self.code.name(self.start(unit, v) + k, 0, self.shape.columns - 1)
-            yield column, (v * self.lanes + k) * self.height
+        with self.code.loop(self.vectors) as v, self.code.loop(self.lanes) as n:
+            column = self.code.name(self.start(unit, v) + n, 0, self.matmul.columns - 1)
+            yield column, (v * self.lanes + n) * self.height
 
-    def _fetch(self, unit: Unit) -> None:
-        if not self.turned:
-            self.fetch_maps(unit, 0, unit.rows)
+    def _prefetch(self, unit: Unit) -> None:
+        if not self.writes_transposed:
+            self.prefetch_epilogue(unit, 0, unit.rows)
             return
         with self._by_columns(unit) as (column, _), self.code.loop(self.knobs["rows"]) as r:
-            for x in self.shape.task.graph.outputs:
-                (first,) = self.shape.task.positions(x, unit.first + r * self.lanes, column)
+            for x in self.matmul.task.graph.outputs:
+                (first,) = self.matmul.task.positions(x, unit.first + r * self.lanes, column)
                 self.code.prefetch(self.code.memory[x], first)
 
     def _deliver(self, unit: Unit, sums: Memory, corner: Size) -> None:
-        """Gives a panel's sums to the maps: as rows again, unless the outputs are turned."""
+        """Gives a panel's sums to the epilogue: as rows again, unless it writes them transposed."""
         code, each = self.code, self.row_lanes
-        if self.turned:
+        if self.writes_transposed:
             with suppress(Divergent):
                 with (
                     code.block() as statements,
                     self._by_columns(unit) as (column, at),
                     code.loop(self.knobs["rows"]) as r,
-                    code.lanes(unit.first + r * each, each, 0, self.shape.m - 1) as (row, lane),
+                    code.lanes(unit.first + r * each, each, 0, self.matmul.m - 1) as (row, lane),
                 ):
-                    self.maps(unit._replace(tile=sums), row, column, corner + at + r * each + lane)
+                    self.epilogue(
+                        unit._replace(tile=sums), row, column, corner + at + r * each + lane
+                    )
                 code.blocks[-1] += statements
                 return
         with code.loop(ceildiv(unit.rows, each)) as r:

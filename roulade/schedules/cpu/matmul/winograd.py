@@ -1,6 +1,6 @@
-"""The template for a product that is a 3x3 convolution of stride 1.
+"""The template for a matmul that is a 3x3 convolution of stride 1.
 
-With `winograd` at 0 it is a product like any other. At 2 or 4 it computes squares of that many
+With `winograd` at 0 it is a matmul like any other. At 2 or 4 it computes squares of that many
 outputs a side by Winograd's minimal filtering (Lavin and Gray, 2016), in 2.25 or 4 times fewer
 multiplications. A unit of work is a `block` of groups of `rows` squares, times one of `pieces`
 shares of the panels.
@@ -20,7 +20,7 @@ from ....ir.indexing import any_index, strides
 from ....ir.sizes import ceildiv
 from ....ops.views import position
 from ...template import Knobs
-from .dense import STACK_BYTES, Product
+from .dense import STACK_BYTES, Matmul
 from .winograd_tiles import Image, WinogradTiles
 from .winograd_transforms import POINTS, transforms
 
@@ -32,11 +32,11 @@ def _overlapped(a: float, b: float) -> float:
     return max(a, b) + 0.3 * min(a, b)
 
 
-class Winograd(Product):
+class Winograd(Matmul):
     @cached_property
     def image(self) -> Image | None:
         a = self.node.inputs[0]
-        if self.batch_shape or len(self.row_shape) != 3 or self.depth_shape[:-1] != (3, 3):
+        if self.batch_shape or len(self.row_shape) != 3 or self.k_shape[:-1] != (3, 3):
             return None
         affine = strides(position(a, any_index(a.shape)), a.shape)
         if affine is None or affine[1][1:3] != affine[1][3:5] or affine[1][5] != 1:
@@ -45,7 +45,7 @@ class Winograd(Product):
 
     @property
     def applies(self) -> bool:
-        sizes, lanes = (self.depth_shape[-1], self.columns), self.target.lanes(self.dtype)
+        sizes, lanes = (self.k_shape[-1], self.columns), self.target.lanes(self.dtype)
         whole = all(isinstance(n, int) and n >= lanes for n in sizes)
         plain = self.task.packed is not None and self.node.inputs[1].dtype == "float32"
         return whole and plain and self.image is not None
@@ -59,12 +59,12 @@ class Winograd(Product):
     @property
     def pitch(self) -> int:
         """From one transformed square to the next. The gap keeps them in different cache sets."""
-        return (-(-self.task.typical(self.depth_shape[-1]) // self.lanes) | 1) * self.lanes
+        return (-(-self.task.typical(self.k_shape[-1]) // self.lanes) | 1) * self.lanes
 
     def choices(self) -> dict[str, list[int]]:
         space = super().choices()
         blocks = sorted({*space["block"], *(n for n in (3, 5, 7) if n < space["block"][-1])})
-        return space | {"block": blocks, "winograd": [0, *POINTS], "pieces": self.pieces}
+        return space | {"block": blocks, "winograd": [0, *POINTS], "pieces": self.panel_shares}
 
     def unused(self, knobs: Knobs) -> tuple[str, ...]:
         return ("depth", "unroll", "rows_first", "streams") if knobs["winograd"] else ("pieces",)
@@ -84,7 +84,7 @@ class Winograd(Product):
     def guess(self) -> Knobs:
         return min(self._forms, key=self._cost)
 
-    def rivals(self) -> list[Knobs]:
+    def seeds(self) -> list[Knobs]:
         return self._forms
 
     @cached_property
@@ -116,16 +116,16 @@ class Winograd(Product):
             reading = self.task.typical(self.node.inputs[1].nbytes) / knobs["threads"] / _COLD_BYTES
             return _overlapped(super().features(knobs)["cycles"], reading)
         rows, vectors = knobs["rows"], knobs["vectors"] * self.task.parts
-        planes, channels = (knobs["winograd"] + 2) ** 2, self.task.typical(self.depth_shape[-1])
+        planes, channels = (knobs["winograd"] + 2) ** 2, self.task.typical(self.k_shape[-1])
         groups = -(-self._squares(knobs) // rows)
         blocks = -(-groups // knobs["block"])
-        turns = -(-blocks * knobs["pieces"] // knobs["threads"])
-        groups, panels = min(groups, turns * knobs["block"]), self.panels(knobs) / knobs["pieces"]
-        summing = groups * panels * planes * channels * self.term_cycles(rows, vectors)
-        turning = groups * rows * planes * 7 * (channels / self.lanes + panels * vectors)
+        waves = -(-blocks * knobs["pieces"] // knobs["threads"])
+        groups, panels = min(groups, waves * knobs["block"]), self.panels(knobs) / knobs["pieces"]
+        summing = groups * panels * planes * channels * self.cycles_per_k(rows, vectors)
+        transforming = groups * rows * planes * 7 * (channels / self.lanes + panels * vectors)
         nbytes = panels * planes * channels * vectors * self.lanes * self.itemsize
-        reading = nbytes / _COLD_BYTES + (turns - 1) * nbytes / _WARM_BYTES
-        return turning + _overlapped(summing, reading)
+        reading = nbytes / _COLD_BYTES + (waves - 1) * nbytes / _WARM_BYTES
+        return transforming + _overlapped(summing, reading)
 
     def features(self, knobs: Knobs) -> dict[str, float]:
         return super().features(knobs) | {"cycles": self._cost(knobs)}
@@ -146,8 +146,8 @@ class Winograd(Product):
             both = np.kron(matrix, matrix)
             for columns in self.panel_columns(knobs):
                 with np.errstate(all="ignore"):
-                    turned = (both @ weight[..., columns].reshape(9, -1)).astype(weight.dtype)
-                yield turned
+                    transformed = (both @ weight[..., columns].reshape(9, -1)).astype(weight.dtype)
+                yield transformed
             knobs = knobs | {"streams": 1}
         yield from super().pack(knobs, weight)
 

@@ -33,11 +33,11 @@ class WinogradTiles(Panels):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        shape, knobs = self.shape, self.knobs
+        matmul, knobs = self.matmul, self.knobs
         self.side = knobs["winograd"]
         self.planes, self.block = (self.side + 2) ** 2, knobs["rows"] * knobs["block"]
-        self.channels = shape.task.typical(shape.depth_shape[-1])
-        self.weights = self.code.memory[shape.node.inputs[1]]
+        self.channels = matmul.task.typical(matmul.k_shape[-1])
+        self.weights = self.code.memory[matmul.node.inputs[1]]
         # From plane to plane. Odd in vectors, so that the planes fall in different cache sets.
         self.patch_plane = (self.block * self.pitch // self.lanes | 1) * self.lanes
         self.sum_plane = (self.block * self.vectors | 1) * self.lanes
@@ -45,56 +45,56 @@ class WinogradTiles(Panels):
     def write(self) -> None:
         code, squares, rows = self.code, product(self.grid), self.knobs["rows"]
         grid = ceildiv(squares, self.block), self.knobs["pieces"]
-        with self.units(grid) as (block, piece):
+        with self.units(grid) as (block, share):
             first = block * self.block
             count = code.name(minimum(self.block, squares - first), 1, self.block)
             groups = code.name(ceildiv(count, rows), 1, self.knobs["block"])
             patches = self.stack(self.planes * self.patch_plane)
             sums = self.stack(self.planes * self.sum_plane)
             with code.loop(groups * rows) as i:  # The last group is filled with its last square.
-                self._turn_patch(self._corner(minimum(first + i, squares - 1)), patches, i)
-            start, panels = self.piece(piece)
+                self._transform_patch(self._corner(minimum(first + i, squares - 1)), patches, i)
+            start, panels = self.panel_share(share)
             with code.loop(panels) as k:
                 panel = code.name(start + k, 0, self.panels - 1)
-                with code.apart(), code.loop(self.planes) as plane, code.loop(groups) as group:
+                with code.outlined(), code.loop(self.planes) as plane, code.loop(groups) as group:
                     self._sum(patches, sums, panel, plane, group)
                 with code.loop(count) as i:
                     if self.knobs["fetch_maps"]:
                         ahead = self._corner(minimum(first + i + 1, squares - 1))
                         for line in self._lines(ahead, panel, sums):
-                            self.fetch_maps(line, 0, line.rows)
+                            self.prefetch_epilogue(line, 0, line.rows)
                     self._deliver(self._corner(first + i), panel, sums, i)
 
     def _corner(self, square: Size) -> Index:
         """The image, line and pixel of a square's first output."""
         square = self.code.name(square, 0, product(self.grid) - 1)
         image, down, across = self.named(unflatten(square, self.grid), self.grid)
-        return self.named((image, down * self.side, across * self.side), self.shape.row_shape)
+        return self.named((image, down * self.side, across * self.side), self.matmul.row_shape)
 
     def _pixel(self, corner: Index, down: Size, across: Size) -> Size:
         """Where a pixel of the padded image lies. One past its edge is the last, and is unused."""
-        (offset, strides), (_, lines, pixels) = self.image, self.shape.row_shape
+        (offset, strides), (_, lines, pixels) = self.image, self.matmul.row_shape
         index = (
             corner[0],
             minimum(corner[1] + down, lines + 1),
             minimum(corner[2] + across, pixels + 1),
         )
         place = offset + sum(i * step for i, step in zip(index, strides, strict=True))
-        return self.code.name(place, 0, base_of(self.shape.node.inputs[0]).count - self.channels)
+        return self.code.name(place, 0, base_of(self.matmul.node.inputs[0]).count - self.channels)
 
-    def _turn_patch(self, corner: Index, patches: Memory, square: Size) -> None:
+    def _transform_patch(self, corner: Index, patches: Memory, square: Size) -> None:
         code, size = self.code, range(self.side + 2)
-        image = base_of(self.shape.node.inputs[0])
+        image = base_of(self.matmul.node.inputs[0])
         pixels = [[self._pixel(corner, i, j) for j in size] for i in size]
         with code.loop(ceildiv(self.channels, self.lanes)) as v:
             first = minimum(v * self.lanes, self.channels - self.lanes)
             first = code.name(first, 0, self.channels - self.lanes)
             lines = ([self.load(code.memory[image], at + first) for at in line] for line in pixels)
-            for i, j, term in self._turned(transforms(self.side).patch, lines):
+            for i, j, term in self._transformed(transforms(self.side).patch, lines):
                 plane = i * len(size) + j
                 self.store(patches, plane * self.patch_plane + square * self.pitch + first, term)
 
-    def _turned(
+    def _transformed(
         self, matrix: np.ndarray, lines: Iterable[list[Term]]
     ) -> Iterator[tuple[int, int, Term]]:
         """The elements of `matrix @ lines @ matrix.T`."""
@@ -116,8 +116,10 @@ class WinogradTiles(Panels):
         start, totals = (panel * self.planes + plane) * area, self.totals(rows * self.vectors)
         step = -(-self.width // self.knobs["block"])
         with code.loop(self.channels) as c:
-            # The next plane is fetched at a pace that spreads it over all the groups.
-            for offset in range(0, step * self.knobs["fetch_weights"], LINE // self.shape.itemsize):
+            # The next plane is prefetched at a pace that spreads it over all the groups.
+            for offset in range(
+                0, step * self.knobs["fetch_weights"], LINE // self.matmul.itemsize
+            ):
                 code.prefetch(
                     self.weights, start + area + (group * self.channels + c) * step + offset
                 )
@@ -140,7 +142,7 @@ class WinogradTiles(Panels):
                 [self.load(sums, (i * size + j) * self.sum_plane + first) for j in range(size)]
                 for i in range(size)
             )
-            results = list(self._turned(transforms(self.side).result, lines))
+            results = list(self._transformed(transforms(self.side).result, lines))
             for i, j, term in results:
                 self.store(tile, (i * self.side + j) * self.width + v * self.lanes, term)
             terms = [term for _, _, term in results]
@@ -156,14 +158,14 @@ class WinogradTiles(Panels):
 
     def _lines(self, corner: Index, panel: Size, tile: Memory) -> Iterator[Unit]:
         """A loop over a square's lines, cut at the edge of the image."""
-        code, (image, line, pixel), (_, lines, pixels) = self.code, corner, self.shape.row_shape
+        code, (image, line, pixel), (_, lines, pixels) = self.code, corner, self.matmul.row_shape
         rows = code.name(minimum(self.side, pixels - pixel), 1, self.side)
         with code.loop(minimum(self.side, lines - line)) as i:
-            first = flatten((image, line + i, pixel), self.shape.row_shape)
+            first = flatten((image, line + i, pixel), self.matmul.row_shape)
             yield Unit(0, panel, first, rows, tile, i * self.side * self.width)
 
     def _sum_plainly(self, corner: Index, panel: Size, tile: Memory) -> None:
-        code, image = self.code, self.code.memory[base_of(self.shape.node.inputs[0])]
+        code, image = self.code, self.code.memory[base_of(self.matmul.node.inputs[0])]
         start = (self.panels * self.planes + panel * 9) * self.channels * self.width
         with code.loop(self.side) as i, code.loop(self.side) as j:
             totals = self.totals(self.vectors)

@@ -21,9 +21,9 @@ def transforms(side: int) -> Transforms:
     """Toom and Cook's: evaluate polynomials at the points and at infinity, and interpolate."""
     points = np.array(POINTS[side], float)
 
-    def evaluation(terms: int) -> np.ndarray:
-        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+    def evaluation(degree: int) -> np.ndarray:
+        return np.vstack([np.vander(points, degree + 1, increasing=True), np.eye(degree + 1)[-1]])
 
     scale = np.array([*(np.prod(x - points[points != x]) for x in points), 1])[:, None]
-    patch = np.round(np.linalg.inv(evaluation(side + 2)).T * scale, 12)
-    return Transforms(patch, evaluation(3) / scale, evaluation(side).T)
+    patch = np.round(np.linalg.inv(evaluation(side + 1)).T * scale, 12)
+    return Transforms(patch, evaluation(2) / scale, evaluation(side - 1).T)

@@ -1,4 +1,4 @@
-"""Runs a graph on tensors without elements, to see what each node shares, writes and needs."""
+"""Fake-tensor propagation: runs a graph without data, to see what each node shares and writes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from .recurrent import whole_layers
 GRADIENTS = "all that needs gradients (for inference, call the model under torch.no_grad())"
 
 
-class Rehearsal(Interpreter):
+class FakeTensorPropagation(Interpreter):
     """Dynamo guards on grad mode, strides and all else that is seen here, so it holds for good."""
 
     module: GraphModule

@@ -1,4 +1,4 @@
-"""A run of nodes as a function, which picks a library for each call or builds one."""
+"""A partition is a run of nodes as a function, which picks or builds a library for each call."""
 
 import ctypes
 import logging
@@ -51,7 +51,7 @@ class _Library:
         return any(old is None or (old is new and not w.equals(new)) for w, old, new in sources)
 
 
-class Piece:
+class Partition:
     def __init__(
         self,
         module: GraphModule,

@@ -1,4 +1,4 @@
-"""One task's tuning: a holder, which is the best schedule so far, and rounds of challengers."""
+"""One task's tuning: the incumbent, which is the best schedule so far, and its challengers."""
 
 import logging
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ..schedules import Knobs, Template
 from .bench import Bench
 from .candidates import KERNEL, Candidate, Recipe
 from .evolution import CostModel
-from .measuring import MARGIN, Comparison, duel, sample, screen
+from .measuring import MARGIN, Comparison, paired_timing, quick_timing, sample
 from .operands import Operands
 from .policy import History
 from .records import Record, Store, best_of, family_of, new_record, sizes_of
@@ -22,16 +22,16 @@ from .workers import Failure, Worker
 
 ROUND_TRIALS = 8
 
-_DUELS = 2  # The most in one round.
-_REMATCH = 1.1  # A schedule that an earlier run found this much faster may be tried again.
+_PAIRED_TIMINGS = 2  # The most in one round.
+_RETRY = 1.1  # A schedule that an earlier run found this much faster may be tried again.
 _FAILURES_IN_A_ROW = 8
-_ENOUGH_SAMPLES = 9  # To correct the holder's latency by.
+_ENOUGH_SAMPLES = 9  # To correct the incumbent's latency by.
 _PROPOSING_SECONDS = 0.05  # A trial's share of the search, which is much the same for all tasks.
 
 log = logging.getLogger("roulade.tuning")
 
 
-class Contest:
+class TaskTuner:
     def __init__(
         self, template: Template, bench: Bench, store: Store, footprint: int, seed: int
     ) -> None:
@@ -39,7 +39,7 @@ class Contest:
         self._bench, self._store, self._seed = bench, store, seed
         self._operands = Operands(template, bench.folder, seed)
         self._expected = b""  # The default's outputs.
-        self._holder: Candidate | None = None  # Not built until it is needed.
+        self._incumbent: Candidate | None = None  # Not built until it is needed.
         self._search: Search | None = None
         self._failures_in_a_row = 0
         self._blank = new_record(template, template.default())
@@ -68,35 +68,38 @@ class Contest:
     def start(
         self, default: Candidate | Failure | None, samples: list[float] | Failure | None
     ) -> None:
-        """Makes the default the holder, given what `sample_default` has found."""
+        """Makes the default the incumbent, given what `sample_default` has found."""
         if isinstance(samples, Failure):  # Once more: it may have been the worker that failed.
             (default,) = self._bench.build([self.recipe(self._blank.default)])
             (samples,) = self._bench.run(self.sample_default, [default])
         if isinstance(samples, Failure):
             self._set_aside(f"its default schedule failed: {samples}")
         elif samples and isinstance(default, Candidate):
-            self._holder, self.history.trial_seconds = default, default.seconds + _PROPOSING_SECONDS
+            self._incumbent, self.history.trial_seconds = (
+                default,
+                default.seconds + _PROPOSING_SECONDS,
+            )
             self.history.latency, self.history.speedups = median(samples), [1.0]
-            self._store.add(self.task, [self._holder_record()])
+            self._store.add(self.task, [self._incumbent_record()])
 
-    def play(self, count: int, costs: CostModel) -> list[Record]:
+    def run_round(self, count: int, costs: CostModel) -> list[Record]:
         """One round of at most `count` trials. Returns a record of each."""
         bench, history = self._bench, self.history
-        if self._holder is None:
+        if self._incumbent is None:
             self._resume()
-        if self._holder is None or history.closed:
+        if self._incumbent is None or history.closed:
             return []
         if self._search is None:
             self._search = Search(self.template, costs, self._seed)
             for record in self._store.of(self.template):
                 # A failure, or a gain that was not confirmed, may have been the machine's doing.
-                if record.speedup and record.speedup < _REMATCH * history.speedups[-1]:
+                if record.speedup and record.speedup < _RETRY * history.speedups[-1]:
                     self._search.observe(record.knobs, record.speedup)
         with bench.doing("training"):
             self._search.train()
         with bench.doing("proposing"):
             similar = borrowed(self.template, self._store)
-            proposals = self._search.propose(count, self._holder.knobs, similar)
+            proposals = self._search.propose(count, self._incumbent.knobs, similar)
         if not proposals:
             history.closed = "no schedule is left to try"
             return []
@@ -114,20 +117,20 @@ class Contest:
         """Takes up the best stored schedule, unless it proves wrong or slower than the default."""
         (default,) = self._bench.build([self.recipe(self._blank.default)])
         self.start(default, *self._bench.run(self.sample_default, [default]))
-        while self._holder and (best := best_of(self._store.of(self.template))):
-            if best.knobs == self._holder.knobs:
+        while self._incumbent and (best := best_of(self._store.of(self.template))):
+            if best.knobs == self._incumbent.knobs:
                 return
             stored, result = self._recheck(best.knobs)
             if isinstance(result, Failure):  # Once more, before a record is given up.
                 stored, result = self._recheck(best.knobs)
             if result is None:  # Out of time, so the record stands.
-                self._holder = None
+                self._incumbent = None
                 self.history.latency, self.history.speedups = best.latency, [best.speedup or 1.0]
             elif isinstance(result, Comparison) and not result.lost:
                 assert isinstance(stored, Candidate)
-                self._holder, self.history.latency = stored, median(result.challenger)
+                self._incumbent, self.history.latency = stored, median(result.challenger)
                 self.history.speedups = [best.speedup or 1.0]
-                self._store.add(self.task, [self._holder_record()])
+                self._store.add(self.task, [self._incumbent_record()])
                 return
             else:
                 why = result if isinstance(result, Failure) else "it is slower than the default"
@@ -136,44 +139,46 @@ class Contest:
 
     def _recheck(self, knobs: Knobs) -> tuple[object, Comparison | Failure | None]:
         (stored,) = self._bench.build([self.recipe(knobs)])
-        (result,) = self._bench.run(self._screen, [stored])
+        (result,) = self._bench.run(self._quick_timing, [stored])
         if isinstance(result, Comparison):
-            (result,) = self._bench.run(self._duel, [stored])
+            (result,) = self._bench.run(self._paired_timing, [stored])
         return stored, result
 
     def _try(self, proposals: Sequence[Knobs]) -> list[Record]:
-        bench, history, old = self._bench, self.history, self._holder
+        bench, history, old = self._bench, self.history, self._incumbent
         built = bench.build([self.recipe(knobs) for knobs in proposals])
-        results = bench.run(self._screen, built)
+        results = bench.run(self._quick_timing, built)
         timed = [
             (candidate, result)
             for candidate, result in zip(built, results, strict=True)
             if isinstance(candidate, Candidate) and isinstance(result, Comparison)
         ]
         # Latency only falls: what other programs take of the machine is not the model's.
-        samples = [seconds for _, result in timed for seconds in result.holder]
+        samples = [seconds for _, result in timed for seconds in result.incumbent]
         if history.latency and len(samples) >= _ENOUGH_SAMPLES:
             history.latency = min(history.latency, median(samples))
         pairs = zip(proposals, results, strict=True)
         records = [self._record(knobs, result) for knobs, result in pairs if result is not None]
         if records:
             history.speedups.append(history.speedups[-1])
-            for candidate, result in sorted(timed, key=lambda pair: -pair[1].speedup)[:_DUELS]:
+            for candidate, result in sorted(timed, key=lambda pair: -pair[1].speedup)[
+                :_PAIRED_TIMINGS
+            ]:
                 if result.speedup >= MARGIN and (again := self._challenge(candidate)):
                     records = [again if r.knobs == again.knobs else r for r in records]
-            self._store.add(self.task, [*records, self._holder_record()])
+            self._store.add(self.task, [*records, self._incumbent_record()])
         history.trials += len(records)
         history.failures += sum(record.error is not None for record in records)
         candidates = [candidate for candidate in built if isinstance(candidate, Candidate)]
         if candidates:
             history.trial_seconds = fmean(c.seconds for c in candidates) + _PROPOSING_SECONDS
-        assert old and self._holder
-        bench.discard(old.files.union(*(c.files for c in candidates)) - self._holder.files)
+        assert old and self._incumbent
+        bench.discard(old.files.union(*(c.files for c in candidates)) - self._incumbent.files)
         return records
 
     def _challenge(self, candidate: Candidate) -> Record | None:
-        """A duel, whose winner holds the task. Returns the challenger's record, if it ended."""
-        (result,) = self._bench.run(self._duel, [candidate])
+        """A paired timing, whose winner is the incumbent. Gives the challenger's record, if any."""
+        (result,) = self._bench.run(self._paired_timing, [candidate])
         if result is None:
             return None
         record = self._record(candidate.knobs, result)
@@ -185,21 +190,21 @@ class Contest:
         if isinstance(result, Failure) or not result.won:
             return record
         assert record.speedup
-        self._holder, self.history.latency = candidate, record.latency
+        self._incumbent, self.history.latency = candidate, record.latency
         self.history.speedups[-1] = record.speedup
         return replace(record, confirmed=True)
 
-    def _screen(self, worker: Worker, candidate: Candidate) -> Comparison:
-        assert self._holder and self.history.latency
+    def _quick_timing(self, worker: Worker, candidate: Candidate) -> Comparison:
+        assert self._incumbent and self.history.latency
         latency = self.history.latency
-        return screen(worker, self.task, self._holder, candidate, latency, self._expected)
+        return quick_timing(worker, self.task, self._incumbent, candidate, latency, self._expected)
 
-    def _duel(self, worker: Worker, candidate: Candidate) -> Comparison:
-        assert self._holder and self.history.latency
-        return duel(worker, self._holder, candidate, self.history.latency)
+    def _paired_timing(self, worker: Worker, candidate: Candidate) -> Comparison:
+        assert self._incumbent and self.history.latency
+        return paired_timing(worker, self._incumbent, candidate, self.history.latency)
 
     def _record(self, knobs: Knobs, result: Comparison | Failure) -> Record:
-        """Of a schedule that was compared with the holder."""
+        """Of a schedule that was compared with the incumbent."""
         record = partial(replace, self._blank, knobs=knobs)
         if isinstance(result, Failure):
             return record(error=str(result))
@@ -207,10 +212,10 @@ class Contest:
         latency, speedup = self.history.latency, self.history.speedups[-1]
         return record(latency=latency / result.speedup, speedup=speedup * result.speedup)
 
-    def _holder_record(self) -> Record:
-        assert self._holder
+    def _incumbent_record(self) -> Record:
+        assert self._incumbent
         knobs, latency, speedup = (
-            self._holder.knobs,
+            self._incumbent.knobs,
             self.history.latency,
             self.history.speedups[-1],
         )
