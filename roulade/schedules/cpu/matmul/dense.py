@@ -60,6 +60,7 @@ class Matmul(Geometry):
 
     def fits(self, knobs: Knobs) -> bool:
         rows, vectors = knobs["rows"], knobs["vectors"] * self.task.parts
+        # Registers hold the sums, the fewer factors and one of the others: see `add_outer`.
         # A single row of many parts may spill, as there is nothing smaller.
         fits = rows * vectors + min(rows, vectors) + 1 <= self.target.registers
         height = rows * (knobs["block"] if knobs["depth"] else 1)
@@ -96,6 +97,7 @@ class Matmul(Geometry):
         elif reused and 2 * self.features(knobs)["panel_bytes"] >= CACHE_BYTES:
             # It would be gone from the cache before the next rows came, so they take it in parts.
             knobs["depth"], most = max(n for n in space["depth"] if n <= 256), 32
+        # A block of rows is read again for each panel, so it gets a quarter of the cache.
         fitting = CACHE_BYTES // 4 // max(1, (knobs["depth"] or k) * knobs["rows"] * self.itemsize)
         knobs = best({"block": b} for b in space["block"][::-1] if b <= max(1, min(fitting, most)))
         unit_flops = self.task.flops / self.features(knobs)["units"]
@@ -131,7 +133,13 @@ class Matmul(Geometry):
 
     @staticmethod
     def cycles_per_k(rows: int, vectors: int) -> float:
-        """For one step along k: multiplying, loading, or waiting for the step before."""
+        """For one step along k, on a core that multiplies and loads two vectors a cycle.
+
+        The slowest of four things bounds it: the multiply-adds, the loads, the weights' way from
+        the second-level cache (2.5 cycles a vector), and the 4 cycles for which a sum waits for the
+        step before. The small terms are fitted. They stand for the loop's other instructions, and
+        among tiles of one bound they favour the one that loads least.
+        """
         spilled = 0.5 * max(0, rows - 10)  # Addresses of rows that no register is left for.
         bound = max(rows * vectors / 2, (rows + vectors) / 2, 2.5 * vectors, 4)
         return bound + spilled + 0.1 * (rows + 2 * vectors) + 0.25 if rows else 0

@@ -124,8 +124,14 @@ class Tiles(Panels):
         return (unit.batch * self.panels + unit.panel + panels_on) * self.matmul.k * self.width
 
     def _prefetch_weights(self, unit: Unit, first: Size, k: Size, k_span: Span) -> None:
-        """Prefetches the next block of k or panel, at a pace that spreads it over this one."""
+        """Prefetches the next block of k or panel, at a pace that spreads it over this one.
+
+        The weights in use are read by `groups` groups of rows, of `count` steps each, and the next
+        ones are as many: `count` lines of `width`. So each step asks for `width / groups` elements,
+        and the last step for the last of them. In a burst they would stall the loads of the sum.
+        """
         matmul, code, rows = self.matmul, self.code, self.knobs["rows"]
+        # The rows that meet these weights before the next are needed, and this one among them.
         together, row = matmul.task.typical(matmul.m), unit.first + first
         if self.knobs["rows_first"] or self.knobs["depth"]:
             together, row = min(together, self.block), row % self.block
@@ -133,6 +139,7 @@ class Tiles(Panels):
         groups = max(1, together // rows)
         step = -(-self.width // groups)
         done = minimum(row // rows, groups - 1) * count + k - begin
+        # A thread that goes backwards wants the panel before, which begins two before the next.
         back = 2 * self.backwards * ((begin + count) // matmul.k)
         start = self._packed(unit, -back) + (begin + count) * self.width + done * step
         for offset in range(0, step, LINE // matmul.weight_size):

@@ -118,6 +118,7 @@ class Sparse(Matmul):
             "fetch_maps": int(m > self.lanes),
             "balance": int(m > self.lanes and threads > 1),
         }
+        # A block of k should fit the nearest cache, unless its chains would then be too short.
         near = _L1_BYTES // (self.height(knobs) * self.itemsize)
         near = max(near, math.ceil(_WORTH_BLOCKS / stored * (2 if stored < _FEW else 1)))
         kcs = sorted(space["depth"], key=lambda n: abs((n or self.task.typical(self.k)) - near))
@@ -128,7 +129,12 @@ class Sparse(Matmul):
         return next(filter(self.valid, options), None)
 
     def _cost(self, knobs: Knobs) -> float:
-        """Rough cycles on one core: for arithmetic and loads, or for the weight to arrive."""
+        """Rough cycles on one core: for arithmetic and loads, or for the weight to arrive.
+
+        The constants are fitted. A core reads 24 bytes a cycle from its cache and 10 from beyond,
+        and a place in the copy takes 2 bytes. A stored weight costs the loads or the multiply-adds
+        of its step, whichever are more. Copying rows in and sums out costs 0.7 cycles an element.
+        """
         m, k, n = map(self.task.typical, (self.m, self.k, self.columns * self.task.parts))
         width = knobs["sparse"]
         stored: float = k * n * (self._stored(width, knobs["together"]) if width else 1)

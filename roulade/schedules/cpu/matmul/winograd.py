@@ -29,6 +29,7 @@ _WARM_BYTES = 16
 
 
 def _overlapped(a: float, b: float) -> float:
+    """The cycles of computing and reading at once. The longer hides most of the shorter."""
     return max(a, b) + 0.3 * min(a, b)
 
 
@@ -111,7 +112,11 @@ class Winograd(Matmul):
         return max(1, self.task.typical(images * down * across))
 
     def _cost(self, knobs: Knobs) -> float:
-        """Rough cycles for the slowest thread."""
+        """Rough cycles for the slowest thread, which takes `waves` units.
+
+        It transforms patches and results, at a fitted 7 cycles for each vector of each plane. It
+        sums while the weights arrive: from memory for its first unit, and then from a cache.
+        """
         if not knobs["winograd"]:
             reading = self.task.typical(self.node.inputs[1].nbytes) / knobs["threads"] / _COLD_BYTES
             return _overlapped(super().features(knobs)["cycles"], reading)

@@ -24,6 +24,7 @@ def transforms(side: int) -> Transforms:
     def evaluation(degree: int) -> np.ndarray:
         return np.vstack([np.vander(points, degree + 1, increasing=True), np.eye(degree + 1)[-1]])
 
+    # Lagrange's denominators move to the weights, which leaves the patch's matrix short numbers.
     scale = np.array([*(np.prod(x - points[points != x]) for x in points), 1])[:, None]
     patch = np.round(np.linalg.inv(evaluation(side + 1)).T * scale, 12)
     return Transforms(patch, evaluation(2) / scale, evaluation(side - 1).T)
