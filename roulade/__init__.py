@@ -10,6 +10,8 @@ from .runtime.vm import import_tvm
 if TYPE_CHECKING:
     from .compiler import Tuning, compile, custom_op, from_te, tune
 
+__version__ = "0.1.0"
+
 __all__ = [
     "InputError",
     "Model",

@@ -1,7 +1,6 @@
 """The way of a model: the stages, in order."""
 
 import os
-import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from .ir.printer import show
 from .ir.verify import verify
 from .partition import Kernel, Task, partition
 from .runtime.cache import Builds
+from .runtime.files import temporary_folder
 from .runtime.library import Library
 from .runtime.model import Model
 from .runtime.report import KernelReport, LoopReport, Report, TaskReport
@@ -70,11 +70,11 @@ def build(
     for task, (template, knobs) in schedules.items():
         _dump(task.key, partial(_listing, template, knobs))
     report = report_of(program, choices, executor).to_json()
-    with tempfile.TemporaryDirectory(prefix="roulade-") as folder:
-        path = backend.build(Path(folder), program, schedules, target, executor[0], report, builds)
+    with temporary_folder() as folder:
+        path = backend.build(folder, program, schedules, target, executor[0], report, builds)
         library = Library(path)
     library.description["report"] = report
-    return Model(library, program.signature.classes)
+    return Model(library, program.signature.classes, target.threads)
 
 
 def report_of(

@@ -2,10 +2,10 @@
 
 import os
 import platform
+import resource
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 import tvm
 
 from ..errors import RouladeError
+from ..runtime.files import temporary_folder
 from .devices import write_launches
 from .target import Target
 
@@ -38,7 +39,7 @@ def link(
     elif kernels:
         functions = {f.attrs["global_symbol"]: f.with_attr("target", target.tvm) for f in kernels}
         module = tvm.get_global_func("target.build.llvm")(tvm.IRModule(functions), target.tvm)
-        module.write_to_file(str(folder / "kernels.o"))
+        _write_object(module, folder / "kernels.o")
         objects.append("kernels.o")
     includes = [f"-I{path}" for path in (SOURCES, *headers)]
     linker = "-Wl,--version-script=visible,-Bsymbolic,--no-undefined,--strip-debug,-z,noexecstack"
@@ -46,6 +47,16 @@ def link(
     files = "entry.c", *objects, "-lm", "-ldl", "-olibrary.so"
     _compile(command, folder, "-O1", "-shared", *includes, linker, hashing, *files)
     return folder / "library.so"
+
+
+def _write_object(module: Any, path: Path) -> None:
+    """LLVM ends the process if a write fails, so it writes to memory, and Python to the disk."""
+    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
+        # That limit binds a file in memory too. Where the code fits as text, it fits.
+        path.write_text(module.inspect_source("s"))
+    with os.fdopen(os.memfd_create(path.name), "rb") as memory:
+        module.write_to_file(f"/proc/self/fd/{memory.fileno()}", "o")
+        path.write_bytes(memory.read())
 
 
 def compiler(target: Target | None = None) -> list[str]:
@@ -76,9 +87,9 @@ def _cross_compiler(architecture: str) -> list[str]:
 
 @cache
 def _runtime(command: tuple[str, ...]) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="roulade-") as folder:
-        _compile(command, Path(folder), "-O2", "-c", str(SOURCES / "runtime.c"))
-        return (Path(folder) / "runtime.o").read_bytes()
+    with temporary_folder() as folder:
+        _compile(command, folder, "-O2", "-c", str(SOURCES / "runtime.c"))
+        return (folder / "runtime.o").read_bytes()
 
 
 def _compile(command: Sequence[str], folder: Path, *arguments: str) -> None:

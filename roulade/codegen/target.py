@@ -1,6 +1,5 @@
 """The machine that code is generated for."""
 
-import os
 import platform
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,10 +10,9 @@ import tvm
 from tvm.target import codegen
 
 from ..errors import InputError, UnsupportedError
+from ..runtime.threads import check_threads, default_threads
 from .devices import KINDS, cuda_architecture
 from .features import TESTS, host_features
-
-THREAD_LIMIT = 256  # As in c/runtime.h.
 
 _PORTABLE = {
     "aarch64": {"kind": "llvm", "mtriple": "aarch64-linux-gnu"},
@@ -90,10 +88,7 @@ class Target:
 
 
 def make_target(target: Any = "cpu", threads: int | None = None) -> Target:
-    if threads is None:
-        threads = min(len(os.sched_getaffinity(0)), THREAD_LIMIT)
-    if not isinstance(threads, int) or not 1 <= threads <= THREAD_LIMIT:
-        raise InputError(f"threads must be an integer from 1 to {THREAD_LIMIT}, got {threads!r}")
+    threads = default_threads() if threads is None else check_threads(threads)
     spec = target
     if isinstance(target, str):
         spec = _host() if target == "cpu" else _PORTABLE.get(target, target)

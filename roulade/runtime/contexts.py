@@ -16,28 +16,35 @@ from ..errors import InputError, RouladeError
 from .faults import Fault
 from .inputs import as_array, is_torch, solve_sizes
 from .library import Library
+from .threads import cores, is_forked
 
 _SHAPES_KEPT = 256
+_ALIGNMENT = 64
+
+
+class Head(ctypes.Structure):
+    """How the `context` of backend/c/context.h begins."""
+
+    _fields_ = (
+        ("fault", ctypes.c_int64 * 4),
+        ("state", ctypes.c_void_p),
+        ("queue", ctypes.c_void_p),
+    )
 
 
 class _Process:
-    """OpenMP's threads do not survive a fork, and a child that waits for them hangs."""
+    """A library of format 1 hangs if it waits for threads that a fork has left behind."""
 
-    used_threads = False
-    lost_threads = False
-
-    @classmethod
-    def after_fork(cls) -> None:
-        cls.lost_threads = cls.used_threads or "torch" in sys.modules
+    forked = is_forked()
 
 
-os.register_at_fork(after_in_child=_Process.after_fork)
+os.register_at_fork(after_in_child=lambda: setattr(_Process, "forked", True))
 
 
 class Contexts:
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library, threads: int) -> None:
         self.library, self.description = library, library.description
-        self.threads = min(self.description["threads"], len(os.sched_getaffinity(0)))
+        self.threads = min(threads, self.description["threads"], cores())
         self._native = library.functions
         self._idle: list[int] = []
         self._plans: dict[tuple[Any, ...], tuple[list[int], list[tuple[int, ...]]]] = {}
@@ -73,18 +80,39 @@ class Contexts:
             finally:
                 self._idle.append(context)
 
+    def save_state(self) -> list[np.ndarray] | None:
+        """A copy of the state, or None if there is none or it has never been used."""
+        with self._turn:
+            if not self.description["state"] or not self._idle:
+                return None
+            specs = self.description["state"]
+            state = [empty(spec["shape"], spec["dtype"]) for spec in specs]
+            self._copy_state(self._idle[0], state, saving=True)
+            return state
+
+    def load_state(self, state: Sequence[np.ndarray] | None) -> None:
+        """Goes on from what `save_state` gave."""
+        if state is None:
+            return self.reset()
+        with self._turn:
+            self._idle.append(self._context())
+            self._copy_state(self._idle[0], state, saving=False)
+
     def take_state(self, other: "Contexts") -> None:
         """Goes on from where another library of the same model stands."""
         if self.description["state"] != other.description["state"]:
             raise InputError("these inputs change which buffers the model writes to")
-        first, second = sorted((self, other), key=id)
-        with first._turn, second._turn:
-            if self.description["state"] and other._idle:
-                self._idle.append(self._context())
-                self._take_state(self._idle[0], other, other._idle[0])
+        self.load_state(other.save_state())
 
-    def _take_state(self, context: int, other: "Contexts", source: int) -> None:
-        self._native["take_state"](context, source)
+    def _copy_state(self, context: int, state: Sequence[np.ndarray], saving: bool) -> None:
+        address = Head.from_address(context).state
+        for x in state:
+            ends = (x.ctypes.data, address) if saving else (address, x.ctypes.data)
+            self._copy(context, *ends, x.nbytes)
+            address += room(x.nbytes)
+
+    def _copy(self, context: int, to: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(to, source, nbytes)
 
     def _context(self) -> int:
         try:
@@ -99,16 +127,12 @@ class Contexts:
     ) -> list[np.ndarray]:
         key, specs = tuple(x.shape for x in inputs), self.description["outputs"]
         sizes, shapes = self._plans.get(key) or self._plan(context, key)
-        results = [
-            np.empty(shape, spec["dtype"]) for shape, spec in zip(shapes, specs, strict=True)
-        ]
+        results = [empty(shape, spec["dtype"]) for shape, spec in zip(shapes, specs, strict=True)]
         self._execute(context, sizes, [x.ctypes.data for x in (*inputs, *results)], profile)
         if self._vm is None:
             return results
         shapes, addresses = self._results(context, None)
-        results = [
-            np.empty(shape, spec["dtype"]) for shape, spec in zip(shapes, specs, strict=True)
-        ]
+        results = [empty(shape, spec["dtype"]) for shape, spec in zip(shapes, specs, strict=True)]
         for result, address in zip(results, addresses, strict=True):
             ctypes.memmove(result.ctypes.data, address, result.nbytes)
         return results
@@ -117,8 +141,7 @@ class Contexts:
         self, context: int, sizes: list[int], addresses: list[int], profile: int | None
     ) -> None:
         arguments = _numbers([*sizes, *addresses])
-        threads = 1 if _Process.lost_threads else self.threads
-        _Process.used_threads = True
+        threads = 1 if _Process.forked else self.threads
         if self._vm is None:
             failed = self._native["run_frame"](context, arguments, threads, profile, None)
         else:
@@ -158,6 +181,19 @@ class Contexts:
         named = zip(self.description["sizes"], sizes, strict=True)
         given = "".join(f"; {size['name']} is {number}" for size, number in named)
         return InputError(f"{site['rule']}{where}{given}")
+
+
+def room(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def empty(shape: Sequence[int], dtype: str) -> np.ndarray:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError):
+        raise RouladeError(
+            f"there is not enough memory for a tensor of {dtype} {list(shape)}"
+        ) from None
 
 
 def _numbers(values: Sequence[int]) -> Any:

@@ -5,7 +5,6 @@ others are copied through a staging area. Either way a call returns when its wor
 """
 
 import ctypes
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -14,14 +13,10 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from ..errors import InputError, RouladeError
-from .contexts import Contexts
+from .contexts import Contexts, Head, empty, room
 from .faults import Fault
 from .inputs import as_array, is_torch
-
-_ALIGNMENT = 64
 
 
 class _Functions(ctypes.Structure):
@@ -35,12 +30,6 @@ class _Functions(ctypes.Structure):
         ("wait", CFUNCTYPE(c_int, c_void_p)),
         ("error", CFUNCTYPE(c_char_p)),
     )
-
-
-class _Head(ctypes.Structure):
-    """How the `context` of backend/c/context.h begins."""
-
-    _fields_ = (("fault", c_int64 * 4), ("state", c_void_p), ("queue", c_void_p))
 
 
 class DeviceContexts(Contexts):
@@ -101,14 +90,14 @@ class DeviceContexts(Contexts):
     def _empty(self, shapes: Sequence[tuple[int, ...]], place: Any) -> list[Any]:
         pairs = zip(shapes, (spec["dtype"] for spec in self.description["outputs"]), strict=True)
         if place is None:
-            return [np.empty(shape, dtype) for shape, dtype in pairs]
+            return [empty(shape, dtype) for shape, dtype in pairs]
         torch = sys.modules["torch"]
         return [torch.empty(shape, dtype=getattr(torch, t), device=place) for shape, t in pairs]
 
     def _addresses(self, context: int, tensors: Sequence[Any]) -> list[int]:
         """On the device: a tensor's own, or else a place in the staging area."""
         *starts, total = accumulate(
-            (0 if is_torch(x) else _room(x.nbytes) for x in tensors), initial=0
+            (0 if is_torch(x) else room(x.nbytes) for x in tensors), initial=0
         )
         stage = self.library.native.roulade_stage
         stage.restype = c_void_p
@@ -117,21 +106,13 @@ class DeviceContexts(Contexts):
         pairs = zip(tensors, starts, strict=True)
         return [x.data_ptr() if is_torch(x) else area + start for x, start in pairs]
 
-    def _take_state(self, context: int, other: Contexts, source: int) -> None:
-        """By way of the host, since two libraries may not share addresses."""
-        assert isinstance(other, DeviceContexts)
-        specs = self.description["state"]
-        nbytes = sum(_room(math.prod(s["shape"]) * np.dtype(s["dtype"]).itemsize) for s in specs)
-        state = ctypes.create_string_buffer(nbytes)
-        other._enter(source)
-        other._device.copy(state, _Head.from_address(source).state, nbytes)
-        other._wait(source)
+    def _copy(self, context: int, to: int, source: int, nbytes: int) -> None:
         self._enter(context)
-        self._device.copy(_Head.from_address(context).state, state, nbytes)
+        self._device.copy(to, source, nbytes)
         self._wait(context)
 
     def _enter(self, context: int, stream: int | None = None) -> None:
-        head = _Head.from_address(context)
+        head = Head.from_address(context)
         head.fault[0] = 0
         self._device.enter(head.queue, stream is not None, stream)
 
@@ -140,7 +121,7 @@ class DeviceContexts(Contexts):
             raise self._device_error()
 
     def _error(self, context: int, sizes: list[int]) -> RouladeError:
-        if _Head.from_address(context).fault[0] == Fault.DEVICE:
+        if Head.from_address(context).fault[0] == Fault.DEVICE:
             return self._device_error()
         return super()._error(context, sizes)
 
@@ -164,7 +145,3 @@ def _dense(x: Any, spec: dict[str, Any]) -> Any:
 
 def _address(x: Any) -> int:
     return x.data_ptr() if is_torch(x) else x.ctypes.data
-
-
-def _room(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT

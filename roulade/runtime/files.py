@@ -1,7 +1,8 @@
-"""Writes files in one step."""
+"""Writes files in one step, and gives a full disk a clear error."""
 
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,3 +26,15 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         if temporary.is_file():
             temporary.unlink()
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="roulade-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise RouladeError(
+            f"cannot write to a temporary folder: {error.strerror or error}. "
+            "TMPDIR chooses another place for it."
+        ) from error

@@ -5,7 +5,6 @@ import json
 import platform
 import secrets
 import shutil
-import tempfile
 import threading
 import weakref
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from typing import Any, BinaryIO
 
 from ..errors import ModelError, RouladeError
 from .elf import Elf
-from .files import replacing
+from .files import replacing, temporary_folder
 from .header import MARK, SUFFIXES, c_name, header, header_path
 
 FORMAT = 1  # Of the description, and of the functions in backend/c/interface.h.
@@ -65,6 +64,11 @@ class Library:
         if missing := self.functions["missing_feature"]():
             self.obstacle = f"it uses {missing.decode()} instructions, which this CPU lacks"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._copying:
+            self._file.seek(0)
+            return _from_bytes, (self._file.read(), self.description)
+
     def save(self, path: Path) -> None:
         """Writes the library, and its C header if it has one. Each is as it was, or whole."""
         try:
@@ -87,6 +91,14 @@ class Library:
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is no file's path"
             raise RouladeError(f"cannot write {str(path)!r}: {cause}") from error
+
+
+def _from_bytes(content: bytes, description: dict[str, Any]) -> Library:
+    with temporary_folder() as folder:
+        (folder / "pickled.so").write_bytes(content)
+        library = Library(folder / "pickled.so")
+    library.description = description  # With the report of the compile that gave it.
+    return library
 
 
 def _describe(elf: Elf) -> dict[str, Any]:
@@ -113,8 +125,8 @@ def _check_ours(path: Path) -> None:
 
 def _open_native(file: BinaryIO) -> ctypes.CDLL:
     """Under a name that it has seen before, the loader would give the library that it saw then."""
-    with tempfile.TemporaryDirectory(prefix="roulade-") as folder:
-        alias = Path(folder, f"{secrets.token_hex(8)}.so")
+    with temporary_folder() as folder:
+        alias = folder / f"{secrets.token_hex(8)}.so"
         alias.symlink_to(f"/proc/self/fd/{file.fileno()}")
         try:
             return ctypes.CDLL(str(alias))

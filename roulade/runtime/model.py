@@ -1,9 +1,10 @@
 """The object that `compile` and `load` return."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,15 +14,21 @@ from .device import DeviceContexts
 from .library import Library
 from .report import KernelTime, Profile, Report
 from .signature import Signature
+from .threads import check_threads, default_threads
 
 
 class Model:
     """A compiled model. It may be called from several threads at once."""
 
-    def __init__(self, library: Library, classes: Mapping[str, type] | None = None) -> None:
-        kind = DeviceContexts if library.description.get("device") else Contexts
-        self._library, self._contexts = library, None if library.obstacle else kind(library)
-        self._description = library.description
+    def __init__(
+        self,
+        library: Library,
+        classes: Mapping[str, type] | None = None,
+        threads: int | None = None,
+    ) -> None:
+        self._library, self._description = library, library.description
+        self._threads = threads
+        self._contexts = self._new_contexts()
         self._signature = Signature(**self._description["signature"], classes=dict(classes or {}))
         self.report = Report.from_json(self._description["report"])
 
@@ -55,6 +62,13 @@ class Model:
         """Puts the buffers that the model mutates back to their first values."""
         self.contexts.reset()
 
+    def clone(self) -> Self:
+        """An independent stream from the present state, which shares the code and the weights."""
+        twin = copy.copy(self)
+        twin._contexts = self._new_contexts()
+        twin.__setstate__(self.__getstate__())
+        return twin
+
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes the library, with its weights, and its C header if it has one, atomically."""
         self._library.save(_path(path))
@@ -70,16 +84,42 @@ class Model:
             if "kernel" in site
         )
 
+    def __copy__(self) -> Self:
+        same = object.__new__(type(self))
+        vars(same).update(vars(self))
+        return same
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.clone()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the library and the state, and gives what `load` would on that machine."""
+        return type(self), (self._library, None, self._threads), self.__getstate__()
+
+    def __getstate__(self) -> list[np.ndarray] | None:
+        return None if self._contexts is None else self._contexts.save_state()
+
+    def __setstate__(self, state: list[np.ndarray] | None) -> None:
+        if state is not None:
+            self.contexts.load_state(state)
+
+    def _new_contexts(self) -> Contexts | None:
+        if self._library.obstacle:
+            return None
+        kind = DeviceContexts if self._description.get("device") else Contexts
+        return kind(self._library, self._threads or default_threads())
+
     def _compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
         return self.contexts.compute(tensors, profile)
 
 
-def load(path: str | os.PathLike[str]) -> Model:
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Opens an exported library. A library is code: load only one that you trust."""
+    threads = None if threads is None else check_threads(threads)
     library = Library(_path(path))
     if library.obstacle:
         raise ModelError(f"cannot load the library {os.fspath(path)!r}: {library.obstacle}")
-    return Model(library)
+    return Model(library, threads=threads)
 
 
 def _path(path: Any) -> Path:

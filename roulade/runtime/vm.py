@@ -10,18 +10,26 @@ from importlib import import_module
 from itertools import accumulate
 from typing import Any
 
+from ..errors import RouladeError
+
 _DRIVER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 
 
 def import_tvm() -> Any:
     """TVM imports torch wherever that is installed. This keeps it from being the first to."""
-    if "torch" in sys.modules:
-        return import_module("tvm")
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    hiding = "torch" not in sys.modules
+    if hiding:
+        sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         return import_module("tvm")
+    except (ImportError, OSError, RuntimeError) as error:  # The last: a native library is missing.
+        raise RouladeError(
+            f"cannot import TVM, which the compiler and the VM need: {error}. "
+            "Install Roulade with its dependencies."
+        ) from error
     finally:
-        del sys.modules["torch"]
+        if hiding:
+            del sys.modules["torch"]
 
 
 class Machine:

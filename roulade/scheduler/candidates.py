@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..codegen import Target, link
-from ..codegen.target import THREAD_LIMIT
+from ..runtime.threads import THREAD_LIMIT
 from ..schedules import Knobs
 from .operands import OperandFile
 from .tuning import Budget

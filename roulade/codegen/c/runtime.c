@@ -8,12 +8,16 @@
 #include "runtime.h"
 
 #include <dlfcn.h>
+#include <fenv.h>
 #include <math.h>
 #include <omp.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <time.h>
+
+#include "process.h"
 
 /* TVM's TVMParallelGroupEnv and FTVMParallelLambda. */
 typedef struct {
@@ -37,11 +41,27 @@ static __thread int team_size;
 static __thread roulade_fault *current_fault;
 static __thread double worked, stalled; /* Seconds in the last region, and of them in long waits. */
 
-/* OpenMP's threads outlive a call, so their code must outlive the library that brought it. */
-static __attribute__((constructor)) void keep_openmp_loaded(void) {
+/* OpenMP keeps a pool of threads, which a fork leaves behind: a child that waits for them hangs. */
+static int forked;         /* Whoever used OpenMP before that, the pool may be gone. */
+static int team_lost;      /* We did. Such a child is a worker among others, and works alone. */
+static atomic_int team_used;
+static int quota;
+
+static void after_fork(void) { forked = 1, team_lost = team_used; }
+
+static __attribute__((constructor)) void start(void) {
+  forked = is_forked();
+  pthread_atfork(NULL, NULL, after_fork);
+  quota = within_quotas(ROULADE_THREAD_LIMIT, "");
+  /* OpenMP's threads outlive a call, so their code must outlive the library that brought it. */
   Dl_info place;
   if (dladdr(omp_get_num_threads, &place))
     dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+}
+
+int roulade_default_threads(void) {
+  int asked = omp_get_max_threads();
+  return asked < quota ? asked : quota;
 }
 
 /* Spins at first, then lets other threads run, then sleeps. */
@@ -110,13 +130,12 @@ static int launch(slice_function function, void *closure, int requested) {
 /* TVM's code calls through this pointer, and leaves it null unless someone defines it. */
 int (*__TVMBackendParallelLaunch)(slice_function, void *, int) = launch;
 
-int roulade_with_team(int threads, roulade_fault *fault, int (*work)(void *), void *argument) {
-  *fault = (roulade_fault){0};
-  current_fault = fault;
-  if (threads <= 1) return work(argument);
-  if (threads > ROULADE_THREAD_LIMIT) threads = ROULADE_THREAD_LIMIT;
+static int lead_team(int threads, roulade_fault *fault, int (*work)(void *), void *argument) {
   mailbox boxes[threads];
   for (int k = 0; k < threads; k++) atomic_init(&boxes[k].state, IDLE);
+  /* Timing decides who runs a slice, so all must round, and flush denormals, as the caller does. */
+  fenv_t callers;
+  fegetenv(&callers);
   int result = 0;
 #pragma omp parallel num_threads(threads)
   {
@@ -131,9 +150,25 @@ int roulade_with_team(int threads, roulade_fault *fault, int (*work)(void *), vo
       team = NULL;
       for (int k = 1; k < members; k++) atomic_store(&boxes[k].state, DISMISSED);
     } else {
+      fenv_t own;
+      fegetenv(&own), fesetenv(&callers);
       serve(&boxes[member], member, members);
+      fesetenv(&own);
     }
   }
+  return result;
+}
+
+int roulade_with_team(int threads, roulade_fault *fault, int (*work)(void *), void *argument) {
+  *fault = (roulade_fault){0};
+  current_fault = fault;
+  if (threads <= 1 || team_lost) return work(argument);
+  if (threads > ROULADE_THREAD_LIMIT) threads = ROULADE_THREAD_LIMIT;
+  if (!team_used) team_used = 1;
+  if (!forked) return lead_team(threads, fault, work, argument);
+  int result = 0;
+#pragma omp parallel num_threads(1) /* A region inside another starts threads of its own. */
+  result = lead_team(threads, fault, work, argument);
   return result;
 }
 
@@ -143,7 +178,8 @@ int roulade_with_team(int threads, roulade_fault *fault, int (*work)(void *), vo
 int roulade_with_team_if_free(int threads, roulade_fault *fault, int (*work)(void *), void *argument) {
   static __thread double credit = 0.005, alone_until;
   double start = threads > 1 ? roulade_seconds() : 0;
-  if (threads <= 1 || start < alone_until) return roulade_with_team(1, fault, work, argument);
+  if (threads <= 1 || team_lost || start < alone_until)
+    return roulade_with_team(1, fault, work, argument);
   int result = roulade_with_team(threads, fault, work, argument);
   double end = roulade_seconds(), busy = worked - stalled;
   credit = fmin(credit + busy * (threads - 1) - (end - start - busy), 0.05);
