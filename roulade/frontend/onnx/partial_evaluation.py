@@ -17,8 +17,8 @@ from ...errors import ModelError, UnsupportedError
 from ...ir import Size, Symbol, Value
 from ...ir import sizes as sz
 from ...ir.control import size_symbols
+from ...ops.arithmetic import Arithmetic, is_small
 from ...ops.primitive import Kind, Primitive
-from .arithmetic import Arithmetic, is_small
 
 
 class CallNeeded(Exception):  # Not an error: the import starts again with these fixed.

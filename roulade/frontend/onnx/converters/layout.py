@@ -4,7 +4,7 @@ from .... import ops
 from ....errors import ModelError
 from ....ir import Size, Value
 from ....ir import sizes as sz
-from ..arithmetic import equal
+from ....ops.arithmetic import equal
 from ..partial_evaluation import current, decide, known_size, measured
 from ..registry import Ints, SignedSizes, Sizes, converts, one_of
 

@@ -16,16 +16,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ... import ops
-from ...ir import Expr, Node, Size, Symbol, Value
-from ...ir import sizes as sz
-from ...ir.control import size_symbols
-from ...ops.concatenation import Concat
-from ...ops.elementwise import Cast, Elementwise, Iota
-from ...ops.lookups import Gather, Scatter
-from ...ops.primitive import static
-from ...ops.reductions import Reduce
-from ...ops.views import Copy, View
+from ..ir import Expr, Node, Size, Symbol, Value
+from ..ir import sizes as sz
+from ..ir.control import size_symbols
+from .concatenation import Concat, stack
+from .elementwise import Cast, Elementwise, Iota, as_value
+from .lookups import Gather, Scatter
+from .primitive import constant, static
+from .reductions import Reduce
+from .terms import is_float
+from .views import Copy, View, reshape
 
 # The most elements of a tensor that is evaluated, and the longest text of one element.
 _COUNT_LIMIT = 64
@@ -157,8 +157,8 @@ class Arithmetic:
     def tensor(self, sizes: Sequence[Size]) -> Value:
         """Sizes as a vector of int64."""
         if all(isinstance(size, int) for size in sizes):
-            return ops.constant(sizes, "int64")
-        x = ops.stack([ops.as_value(size, "int64") for size in sizes], 0)
+            return constant(sizes, "int64")
+        x = stack([as_value(size, "int64") for size in sizes], 0)
         self._tables[x] = _objects(sizes, x.shape)
         return x
 
@@ -187,12 +187,12 @@ class Arithmetic:
             del self._tables[x]
         if not all(isinstance(element, int) for element in found):
             return x
-        return ops.reshape(ops.constant(found, x.dtype), x.shape)
+        return reshape(constant(found, x.dtype), x.shape)
 
     def _table(self, x: Value) -> np.ndarray:
         if x.data is None:
             return self._tables[x]
-        read = _simple_ratio if ops.is_float(x.dtype) else int
+        read = _simple_ratio if is_float(x.dtype) else int
         return _objects([read(number) for number in x.data.flat], x.shape)
 
     def _evaluate(self, x: Value) -> np.ndarray:
@@ -206,7 +206,7 @@ class Arithmetic:
         parts = element if isinstance(element, Ratio) else [element]
         if any(isinstance(part, Expr) and len(part.key) > _TEXT_LIMIT for part in parts):
             element = None
-        if ops.is_float(dtype):
+        if is_float(dtype):
             return element
         low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         if element is None:
