@@ -1,0 +1,256 @@
+"""The ways in which one Python object holds others, each as a dict that is read and written whole.
+
+None runs the user's code: a subclass's own `__setattr__`, `__getitem__` or `clear` is bypassed.
+"""
+
+import array
+import contextlib
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import WRAPPER_ASSIGNMENTS, partial
+from types import CellType, FunctionType, MemberDescriptorType, MethodType
+from typing import Any, ClassVar
+
+import numpy as np
+
+ARRAY_LIMIT = 1 << 24  # Bytes. A larger NumPy array is taken for a table that does not change.
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+@dataclass(eq=False)
+class Holder:
+    owner: Any
+    path: str
+    contents: dict[Any, Any] = field(init=False)  # As they were when this was made.
+
+    ordered: ClassVar[bool] = False  # Whether items move from key to key as others come and go.
+
+    def __post_init__(self) -> None:
+        self.contents = self.read()
+
+    def read(self) -> dict[Any, Any]:
+        raise NotImplementedError
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        """Does nothing if the owner cannot change."""
+
+    def path_of(self, key: Any) -> str | None:
+        """None for what a walk need not follow."""
+        return f"{self.path}.{key}" if self.path else str(key)
+
+
+class Indexed(Holder):
+    def path_of(self, key: Any) -> str | None:
+        return f"{self.path}[{key!r}]"
+
+
+class Items(Indexed):
+    def read(self) -> dict[Any, Any]:
+        return dict(self._base().items(self.owner))
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        base, present = self._base(), list(self.read())
+        in_order = list(contents)[: len(present)] == present
+        for key in () if in_order else present:
+            base.__delitem__(self.owner, key)
+        for key, value in contents.items():
+            base.__setitem__(self.owner, key, value)
+
+    def _base(self) -> Any:
+        return OrderedDict if isinstance(self.owner, OrderedDict) else dict
+
+
+class Attributes(Items):
+    """Its owner is an object's `__dict__`, or one of a module's registries."""
+
+    def path_of(self, key: Any) -> str | None:
+        is_registry = key in _REGISTRIES and isinstance(self.contents[key], dict)
+        return None if is_registry or key in WRAPPER_ASSIGNMENTS else Holder.path_of(self, key)
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        """No attribute is missing in between, where another thread could see it."""
+        for key in self.owner.keys() - contents.keys():
+            dict.__delitem__(self.owner, key)
+        super().write(contents)
+
+
+class Elements(Indexed):
+    """Of a list or a deque."""
+
+    ordered = True
+
+    def read(self) -> dict[Any, Any]:
+        return dict(enumerate(self._base().__iter__(self.owner)))
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        self._base().clear(self.owner)
+        self._base().extend(self.owner, contents.values())
+
+    def _base(self) -> Any:
+        return list if isinstance(self.owner, list) else deque
+
+
+class Fields(Indexed):
+    """Of a tuple, which gives way to another when one of them is to differ."""
+
+    def read(self) -> dict[Any, Any]:
+        return dict(enumerate(tuple.__iter__(self.owner)))
+
+    def rebuilt(self, contents: dict[Any, Any]) -> Any:
+        kind, items = type(self.owner), tuple(contents.values())
+        return kind(items) if hasattr(kind, "n_fields") else tuple.__new__(kind, items)
+
+
+class Members(Indexed):
+    def read(self) -> dict[Any, Any]:
+        return {member: member for member in set.__iter__(self.owner)}
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        set.clear(self.owner)
+        set.update(self.owner, contents.values())
+
+
+class Slots(Holder):
+    def read(self) -> dict[Any, Any]:
+        found = {}
+        for name, slot in self._slots().items():
+            with contextlib.suppress(AttributeError):
+                found[name] = slot.__get__(self.owner)
+        return found
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        for name in self.read().keys() - contents.keys():
+            self._slots()[name].__delete__(self.owner)
+        for name, value in contents.items():
+            self._slots()[name].__set__(self.owner, value)
+
+    def _slots(self) -> dict[str, MemberDescriptorType]:
+        tables = (vars(kind) for kind in type(self.owner).__mro__ if "__slots__" in vars(kind))
+        return {k: x for t in tables for k, x in t.items() if isinstance(x, MemberDescriptorType)}
+
+
+class Cell(Holder):
+    """A variable of a closure."""
+
+    def read(self) -> dict[Any, Any]:
+        try:
+            return {"": self.owner.cell_contents}
+        except ValueError:
+            return {}
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        if contents:
+            self.owner.cell_contents = contents[""]
+        else:
+            del self.owner.cell_contents
+
+    def path_of(self, key: Any) -> str:
+        return self.path
+
+
+@dataclass(eq=False)
+class Name(Holder):
+    """One name in a class, or in a Python module's dict. It need not be bound."""
+
+    name: str
+
+    def read(self) -> dict[Any, Any]:
+        table = vars(self.owner) if isinstance(self.owner, type) else self.owner
+        return {self.name: table[self.name]} if self.name in table else {}
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        base: Any = type if isinstance(self.owner, type) else dict
+        if contents:
+            store = base.__setattr__ if base is type else base.__setitem__
+            store(self.owner, self.name, contents[self.name])
+        else:
+            (base.__delattr__ if base is type else base.__delitem__)(self.owner, self.name)
+
+
+class Defaults(Holder):
+    """Of a function, whose `history=[]` lasts from call to call."""
+
+    def read(self) -> dict[Any, Any]:
+        return {"defaults": self.owner.__defaults__, "keywords": self.owner.__kwdefaults__}
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        self.owner.__defaults__, self.owner.__kwdefaults__ = contents.values()
+
+
+class Bound(Holder):
+    """What a `partial` has bound."""
+
+    def read(self) -> dict[Any, Any]:
+        return {name: getattr(self.owner, name) for name in ("func", "args", "keywords")}
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        self.owner.__setstate__((*contents.values(), vars(self.owner)))
+
+
+class Wrapped(Holder):
+    """What a method, a property or a weak reference stands for."""
+
+    def read(self) -> dict[Any, Any]:
+        if isinstance(self.owner, weakref.ref):
+            return {"": self.owner()}
+        names = "__self__", "__func__", "fget", "fset"
+        return {name: getattr(self.owner, name) for name in names if hasattr(self.owner, name)}
+
+    def path_of(self, key: Any) -> str | None:
+        return super().path_of(key) if key else f"{self.path}()"
+
+
+class Bytes(Holder):
+    """The numbers in an array."""
+
+    def read(self) -> dict[Any, Any]:
+        return {
+            "": self.owner.tobytes() if isinstance(self.owner, np.ndarray) else bytes(self.owner)
+        }
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        x, data = self.owner, contents[""]
+        if isinstance(x, np.ndarray):
+            x[...] = np.frombuffer(data, x.dtype).reshape(x.shape)
+        else:
+            x[:] = array.array(x.typecode, data) if isinstance(x, array.array) else data
+
+    def path_of(self, key: Any) -> str:
+        return self.path
+
+
+_BY_TYPE: list[tuple[Any, type[Holder]]] = [
+    (dict, Items),
+    (list | deque, Elements),
+    (tuple, Fields),
+    (set, Members),
+    (CellType, Cell),
+    (FunctionType, Defaults),
+    (partial, Bound),
+    (MethodType | property | staticmethod | classmethod | weakref.ref, Wrapped),
+    (bytearray | array.array, Bytes),
+]
+
+
+def holders_of(x: Any, path: str) -> Iterator[Holder]:
+    kind = type(x)
+    yield from (holder(x, path) for types, holder in _BY_TYPE if issubclass(kind, types))
+    if kind is np.ndarray and x.flags.writeable and x.dtype != object and x.nbytes <= ARRAY_LIMIT:
+        yield Bytes(x, path)
+    if any(vars(base).get("__slots__") for base in kind.__mro__):
+        yield Slots(x, path)
+    if (table := _table_of(x)) is not None and table is not x:  # As in some dicts of attributes.
+        yield from (
+            Attributes(table[k], path) for k in _REGISTRIES if isinstance(table.get(k), dict)
+        )
+        yield Attributes(table, path)
+
+
+def _table_of(x: Any) -> dict[str, Any] | None:
+    try:
+        table = type(x).__getattribute__(x, "__dict__")
+    except AttributeError:
+        return None
+    return table if isinstance(table, dict) else None
