@@ -17,9 +17,11 @@ from .faults import Fault
 from .inputs import as_array, is_torch, solve_sizes
 from .library import Library
 from .threads import cores, is_forked
+from .written import check_written, write_back
 
 _SHAPES_KEPT = 256
 _ALIGNMENT = 64
+_BYTE_LIMIT = 1 << 40  # Of one tensor.
 
 
 class Head(ctypes.Structure):
@@ -46,6 +48,10 @@ class Contexts:
         self.library, self.description = library, library.description
         self.threads = min(threads, self.description["threads"], cores())
         self._native = library.functions
+        outputs = list(enumerate(self.description["outputs"]))
+        # The results that lie in the context's memory, and those that overwrite an input.
+        self._owned = [k for k, spec in outputs if spec["shape"] is None]
+        self._written = {k: s["writes"] for k, s in outputs if s.get("writes") is not None}
         self._idle: list[int] = []
         self._plans: dict[tuple[Any, ...], tuple[list[int], list[tuple[int, ...]]]] = {}
         # State lives in a context, so a model with state has one context, and calls take turns.
@@ -65,10 +71,16 @@ class Contexts:
                 self._native["reset_frame"](context)
 
     def compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
-        """Gives torch tensors if it gets any."""
-        results = self.run(list(map(as_array, tensors, self.description["inputs"])), profile)
+        """Gives torch tensors if it gets any. An argument that is written is its own result."""
+        specs = self.description["inputs"]
+        inputs = list(map(self._dense, tensors, specs))
+        if self._written:
+            check_written(tensors, set(self._written.values()), [spec["name"] for spec in specs])
+        results = self.run(inputs, profile)
         if any(map(is_torch, tensors)):
-            return list(map(sys.modules["torch"].from_numpy, results))
+            results = self._as_torch(results)
+        for output, k in self._written.items():
+            results[output] = write_back(tensors[k], inputs[k])
         return results
 
     def run(self, inputs: Sequence[np.ndarray], profile: int | None = None) -> list[np.ndarray]:
@@ -104,6 +116,12 @@ class Contexts:
             raise InputError("these inputs change which buffers the model writes to")
         self.load_state(other.save_state())
 
+    def _dense(self, x: Any, spec: dict[str, Any]) -> Any:
+        return as_array(x, spec)
+
+    def _as_torch(self, results: list[Any]) -> list[Any]:
+        return list(map(sys.modules["torch"].from_numpy, results))
+
     def _copy_state(self, context: int, state: Sequence[np.ndarray], saving: bool) -> None:
         address = Head.from_address(context).state
         for x in state:
@@ -128,13 +146,14 @@ class Contexts:
         key, specs = tuple(x.shape for x in inputs), self.description["outputs"]
         sizes, shapes = self._plans.get(key) or self._plan(context, key)
         results = [empty(shape, spec["dtype"]) for shape, spec in zip(shapes, specs, strict=True)]
+        for output, k in self._written.items():
+            results[output] = inputs[k]
         self._execute(context, sizes, [x.ctypes.data for x in (*inputs, *results)], profile)
-        if self._vm is None:
-            return results
-        shapes, addresses = self._results(context, None)
-        results = [empty(shape, spec["dtype"]) for shape, spec in zip(shapes, specs, strict=True)]
-        for result, address in zip(results, addresses, strict=True):
-            ctypes.memmove(result.ctypes.data, address, result.nbytes)
+        if self._owned:
+            shapes, addresses = self._results(context, None)
+            for k in self._owned:
+                results[k] = empty(shapes[k], specs[k]["dtype"])
+                ctypes.memmove(results[k].ctypes.data, addresses[k], results[k].nbytes)
         return results
 
     def _execute(
@@ -152,9 +171,12 @@ class Contexts:
             raise self._error(context, sizes)
 
     def _plan(self, context: int, key: tuple[Any, ...]) -> tuple[list[int], list[tuple[int, ...]]]:
+        """The sizes, and the shapes to allocate: a scalar where no result is to be written."""
         sizes = solve_sizes(self.description, key)
-        unknown: list[tuple[int, ...]] = [()] * len(self.description["outputs"])
-        plan = sizes, unknown if self._vm else self._results(context, _numbers(sizes))[0]
+        shapes = self._results(context, _numbers(sizes))[0]
+        for k in *self._owned, *self._written:
+            shapes[k] = ()
+        plan = sizes, shapes
         if len(self._plans) >= _SHAPES_KEPT:
             self._plans.clear()
         self._plans[key] = plan
@@ -170,6 +192,10 @@ class Contexts:
 
     def _error(self, context: int, sizes: list[int]) -> RouladeError:
         code, value, limit, place = (ctypes.c_int64 * 4).from_address(context)
+        if code == Fault.MEMORY and value > _BYTE_LIMIT:
+            return RouladeError(
+                "there is not enough memory: a tensor is over the limit of 2^40 bytes"
+            )
         if code == Fault.MEMORY:
             return RouladeError(f"there is not enough memory: the call needs {value:,} more bytes")
         site = self.description["sites"][place]
@@ -191,9 +217,11 @@ def empty(shape: Sequence[int], dtype: str) -> np.ndarray:
     try:
         return np.empty(shape, dtype)
     except (MemoryError, ValueError):
-        raise RouladeError(
-            f"there is not enough memory for a tensor of {dtype} {list(shape)}"
-        ) from None
+        raise no_memory_for(shape, dtype) from None
+
+
+def no_memory_for(shape: Sequence[int], dtype: str) -> RouladeError:
+    return RouladeError(f"there is not enough memory for a tensor of {dtype} {list(shape)}")
 
 
 def _numbers(values: Sequence[int]) -> Any:

@@ -14,9 +14,9 @@ from itertools import accumulate
 from typing import Any
 
 from ..errors import InputError, RouladeError
-from .contexts import Contexts, Head, empty, room
+from .contexts import Contexts, Head, empty, no_memory_for, room
 from .faults import Fault
-from .inputs import as_array, is_torch
+from .inputs import address_of, as_array, is_torch
 
 
 class _Functions(ctypes.Structure):
@@ -35,17 +35,12 @@ class _Functions(ctypes.Structure):
 class DeviceContexts(Contexts):
     _user: int | None = None  # The process that has opened a device.
 
-    def compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
-        if not any(map(self._is_resident, tensors)):
-            return super().compute(tensors, profile)
-        pairs = zip(tensors, self.description["inputs"], strict=True)
-        inputs = [
-            _dense(x, spec) if self._is_resident(x) else as_array(x, spec) for x, spec in pairs
-        ]
-        return self.run(inputs, profile)
+    def _dense(self, x: Any, spec: dict[str, Any]) -> Any:
+        resident = self.description["device"] == "cuda" and is_torch(x) and x.is_cuda
+        return _dense(x, spec) if resident else as_array(x, spec)
 
-    def _is_resident(self, x: Any) -> bool:
-        return self.description["device"] == "cuda" and is_torch(x) and x.is_cuda
+    def _as_torch(self, results: list[Any]) -> list[Any]:
+        return [x if is_torch(x) else sys.modules["torch"].from_numpy(x) for x in results]
 
     @cached_property
     def _device(self) -> _Functions:
@@ -69,30 +64,27 @@ class DeviceContexts(Contexts):
         place = next((x.device for x in inputs if is_torch(x)), None)
         stream = None if place is None else sys.modules["torch"].cuda.current_stream(place)
         self._enter(context, None if stream is None else stream.cuda_stream)
-        results = self._empty(shapes, place)
+        dtypes = [spec["dtype"] for spec in self.description["outputs"]]
+        results = [_empty(*kind, place) for kind in zip(shapes, dtypes, strict=True)]
         addresses = self._addresses(context, [*inputs, *results])
+        for output, k in self._written.items():
+            results[output], addresses[len(inputs) + output] = inputs[k], addresses[k]
         try:
             for x, address in zip(inputs, addresses, strict=False):
-                device.copy(address, _address(x), x.nbytes)  # A copy onto itself is skipped.
+                device.copy(address, address_of(x), x.nbytes)  # A copy onto itself is skipped.
             self._execute(context, sizes, addresses, profile)
             sources = addresses[len(inputs) :]
-            if self._vm is not None:
+            if self._owned:
                 shapes, sources = self._results(context, None)
-                results = self._empty(shapes, place)
+                for k in self._owned:
+                    results[k] = _empty(shapes[k], dtypes[k], place)
             for result, source in zip(results, sources, strict=True):
-                device.copy(_address(result), source, result.nbytes)
+                device.copy(address_of(result), source, result.nbytes)
         finally:  # The arrays must outlive the copies, even after Ctrl-C.
             sound = device.wait(context)
         if not sound:
             raise self._error(context, sizes)
         return results
-
-    def _empty(self, shapes: Sequence[tuple[int, ...]], place: Any) -> list[Any]:
-        pairs = zip(shapes, (spec["dtype"] for spec in self.description["outputs"]), strict=True)
-        if place is None:
-            return [empty(shape, dtype) for shape, dtype in pairs]
-        torch = sys.modules["torch"]
-        return [torch.empty(shape, dtype=getattr(torch, t), device=place) for shape, t in pairs]
 
     def _addresses(self, context: int, tensors: Sequence[Any]) -> list[int]:
         """On the device: a tensor's own, or else a place in the staging area."""
@@ -143,5 +135,11 @@ def _dense(x: Any, spec: dict[str, Any]) -> Any:
     return x.detach().resolve_neg().contiguous()
 
 
-def _address(x: Any) -> int:
-    return x.data_ptr() if is_torch(x) else x.ctypes.data
+def _empty(shape: tuple[int, ...], dtype: str, place: Any) -> Any:
+    if place is None:
+        return empty(shape, dtype)
+    torch = sys.modules["torch"]
+    try:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=place)
+    except RuntimeError as error:  # No room, or more bytes than an integer counts.
+        raise no_memory_for(shape, dtype) from error

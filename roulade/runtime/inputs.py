@@ -13,6 +13,10 @@ def is_torch(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ()))
 
 
+def address_of(x: Any) -> int:
+    return x.data_ptr() if is_torch(x) else x.ctypes.data
+
+
 def as_array(value: Any, spec: dict[str, Any]) -> np.ndarray:
     """A dense, aligned array of the right dtype. It is a copy only if it has to be."""
     if type(value) is np.ndarray and value.dtype == spec["dtype"] and value.flags.carray:

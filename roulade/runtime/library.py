@@ -109,6 +109,9 @@ def _describe(elf: Elf) -> dict[str, Any]:
         description = json.loads(text)
         if description["format"] > FORMAT:
             raise ModelError(f"its format, {description['format']}, needs a newer Roulade")
+        if description["format"] == 1 and description["bytecode"] is not None:
+            for spec in description["outputs"]:  # The VM's results all lay in the context.
+                spec["shape"] = None
     except (ValueError, KeyError, TypeError) as error:
         raise ModelError("its description is damaged") from error
     return description
