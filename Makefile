@@ -3,7 +3,7 @@ VENV ?= .venv
 TARGET ?= opencl
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint onnx gpu real package bench docs
+.PHONY: demo test lint onnx gpu real package bench docs soak
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,10 @@ gpu: $(VENV)/installed
 	$(BIN)/pytest -q --target $(TARGET) -k 'not million' tests/test_schedules.py \
 		tests/test_executors.py tests/test_random_graphs.py tests/test_weights.py \
 		tests/torch_frontend/test_torch_recurrent.py
+
+# Calls in new processes, on a busy machine and on poisoned memory, must give the same bits.
+soak: $(VENV)/installed
+	SOAK_ROUNDS=1000 $(BIN)/pytest -q tests/deployment/test_soak.py
 
 # Published models, which are downloaded.
 real: $(VENV)/installed

@@ -1,0 +1,82 @@
+/* Kernels in C, which ThreadSanitizer can see into, shaped like those of schedules/cpu/loops.py.
+ * Each reads what all slices of the one before wrote, with nothing but the launch between them. */
+#include <assert.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+
+#include "runtime.h"
+
+enum { THREADS = 4, UNITS = 37, STEPS = 30, GAP = 16 };
+
+typedef struct {
+  void *sync;
+  int32_t slices;
+} launch_env;
+extern int (*__TVMBackendParallelLaunch)(int (*)(int, launch_env *, void *), void *, int);
+extern int64_t roulade_take(int64_t *);
+extern int granted;
+
+typedef struct {
+  int64_t *from, *to, counters[THREADS / 2 * GAP];
+  int balanced, failing, patient;
+  pthread_t caller;
+  atomic_int helped; /* Relaxed, so that it orders nothing. */
+} kernel;
+
+static void unit(kernel *k, int i) {
+  k->to[i] = k->from[(i + UNITS / 2) % UNITS] + 1;
+  if (k->failing && i % 5 == 0) roulade_fail(1 + i, 100 + i, 200 + i);
+}
+
+static void share(kernel *k, int thread) {
+  int pair = thread / 2, begin = UNITS * 2 * pair / THREADS;
+  int count = UNITS * (2 * pair + 2) / THREADS - begin;
+  if (!k->balanced)
+    for (int i = UNITS * thread / THREADS; i < UNITS * (thread + 1) / THREADS; i++) unit(k, i);
+  else
+    for (int done = 0; roulade_take(&k->counters[pair * GAP]) < count; done++)
+      unit(k, begin + (thread % 2 ? count - 1 - done : done)), sched_yield();
+}
+
+/* TVM divides a parallel loop among as many slices as there are. A patient caller waits until a
+ * member has taken one; any other mostly takes them back. */
+static int slice(int number, launch_env *env, void *closure) {
+  kernel *k = closure;
+  if (!pthread_equal(pthread_self(), k->caller)) atomic_store_explicit(&k->helped, 1, memory_order_relaxed);
+  while (k->patient && env->slices > 1 && !atomic_load_explicit(&k->helped, memory_order_relaxed)) sched_yield();
+  int each = (THREADS + env->slices - 1) / env->slices;
+  for (int thread = number * each; thread < (number + 1) * each && thread < THREADS; thread++) share(k, thread);
+  return 0;
+}
+
+static int model(void *argument) {
+  roulade_fault *fault = argument;
+  int64_t buffers[2][UNITS] = {0};
+  for (int step = 0; step < STEPS; step++) {
+    assert(!fault->code);
+    kernel k = {buffers[step % 2], buffers[1 - step % 2], .balanced = step % 3 == 2,
+                .failing = step == STEPS - 1, .patient = step % 4 < 2, .caller = pthread_self()};
+    __TVMBackendParallelLaunch(slice, &k, 0);
+    for (int i = 0; i < UNITS; i++) assert(k.to[i] == step + 1);
+  }
+  /* Several slices have failed at once, and the fault is wholly that of one. */
+  assert(fault->code && fault->value == 99 + fault->code && fault->limit == 199 + fault->code);
+  return 7;
+}
+
+static void *caller(void *unused) {
+  roulade_fault fault;
+  assert(roulade_with_team(THREADS, &fault, model, &fault) == 7);
+  assert(roulade_with_team_if_free(THREADS, &fault, model, &fault) == 7);
+  return unused;
+}
+
+int main(void) {
+  for (granted = 1; granted <= THREADS; granted++) {
+    pthread_t other;
+    pthread_create(&other, 0, caller, 0);
+    caller(0);
+    pthread_join(other, 0);
+  }
+}
