@@ -1,7 +1,8 @@
 """Reading a tensor between its elements: image resizing and grid sampling.
 
-Element `k` of an axis lies at coordinate `k`. Coordinates are float64 where they follow from sizes
-alone, so that a tie between two elements is exact.
+Element `k` of an axis lies at coordinate `k`. Coordinates to interpolate at are float64 where they
+follow from sizes alone. Those that pick the nearest element are rounded to float32 at each step, as
+in ONNX Runtime, since there the last bit decides which element it is.
 """
 
 import math
@@ -40,6 +41,8 @@ from .views import move_axis, reshape, select, unsqueeze
 _REACH = {"linear": 1, "cubic": 2}
 # Up to this many taps are written out one by one, so that they fuse into one kernel.
 _UNROLLED = 4
+# ONNX Runtime takes a coordinate for a tie if it is this close to the middle of two elements.
+_TIE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,11 @@ class Filter:
     antialias: bool = False  # Widens the kernel by the factor by which an axis shrinks.
     exclude_outside: bool = False  # Leaves out taps beyond the edge, instead of repeating the edge.
 
+    @property
+    def dtype(self) -> str:
+        """That of its coordinates."""
+        return "float32" if self.mode == "nearest" else "float64"
+
     def weight(self, distance: Value) -> Value:
         d, a = absolute(distance), self.cubic
         if self.mode == "linear":
@@ -60,37 +68,38 @@ class Filter:
         return where(d <= 1, near, where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0))
 
     def nearest(self, at: Value) -> Value:
-        shifts = {"floor": 0, "round_prefer_ceil": 0.5, "ceil": 0, "round_prefer_floor": -0.5}
+        half = 0.5 + _TIE
+        shifts = {"floor": 0, "round_prefer_ceil": half, "ceil": 0, "round_prefer_floor": -half}
         if self.rounding not in shifts:
             raise ModelError(f"{self.rounding!r} is not a way of rounding: expected {list(shifts)}")
         upwards = self.rounding in ("ceil", "round_prefer_floor")
-        return apply("ceil" if upwards else "floor", at + shifts[self.rounding])
+        return apply("ceil" if upwards else "floor", cast(at, "float64") + shifts[self.rounding])
 
 
-def coordinates(extent: Size, count: Size, transform: str, scale: float | None = None) -> Value:
+def coordinates(
+    extent: Size, count: Size, transform: str, scale: float | None, dtype: str
+) -> Value:
     """Where in an axis of `extent` each of `count` new elements lies.
 
-    `transform` is one of ONNX's. PyTorch's modes are "asymmetric" for "nearest", and otherwise
-    "align_corners" or "half_pixel". `scale` is `count / extent` unless it is given.
+    `transform` is one of ONNX's. PyTorch interpolates at "align_corners" or "half_pixel".
+    `scale` is `count / extent` unless it is given.
     """
-    i, old, new = arange(count, dtype="float64"), _real(extent), _real(count)
-
-    def scaled(x: Value) -> Value:
-        return x * old / new if scale is None else x / scale
-
+    i, old, new = arange(count, dtype=dtype), as_value(extent, dtype), as_value(count, dtype)
+    factor = new / old if scale is None else as_value(scale, dtype)
     match transform:
         case "asymmetric":
-            return scaled(i)
+            return i / factor
         case "align_corners":
             return i * (old - 1) / maximum(new - 1, 1)
         case "half_pixel":
-            return scaled(i + 0.5) - 0.5
+            return (i + 0.5) / factor - 0.5
         case "pytorch_half_pixel":
-            return where(new > 1, scaled(i + 0.5) - 0.5, 0)
+            return where(new > 1, (i + 0.5) / factor - 0.5, 0)
         case "half_pixel_symmetric":
-            return (old - scaled(new)) / 2 + scaled(i + 0.5) - 0.5
+            offset = cast(old / 2 * (1 - new / (factor * old)), "float64")
+            return cast(offset + (cast(i, "float64") + 0.5) / cast(factor, "float64") - 0.5, dtype)
         case "tf_half_pixel_for_nn":
-            return scaled(i + 0.5)
+            return (i + 0.5) / factor
     raise ModelError(f"{transform!r} is not a coordinate transformation")
 
 
@@ -138,7 +147,7 @@ def resize(
     scales = [None] * len(shape) if scales is None else scales
     for axis, count, scale in zip(range(-len(shape), 0), shape, scales, strict=True):
         if count != x.shape[axis] or scale not in (None, 1):
-            at = coordinates(x.shape[axis], count, transform, scale)
+            at = coordinates(x.shape[axis], count, transform, scale, filter.dtype)
             y = resample(y, axis, at, filter, scale)
     return cast(y, x.dtype)
 
@@ -212,7 +221,3 @@ def _index(place: Value, extent: Size) -> Value:
     """The element nearest to a whole coordinate."""
     last = as_value(extent - 1, place.dtype)
     return cast(clamp(where(is_nan(place), 0, place), 0, last), "int64")
-
-
-def _real(size: Size) -> Value:
-    return as_value(size, "float64")

@@ -1,31 +1,38 @@
 """Resizing and grid sampling."""
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
+from typing import TypeAlias
 
 import numpy as np
 
 from .... import ops
 from ....errors import ModelError, UnsupportedError
 from ....ir import Size, Value
+from ....ir import sizes as sz
 from ....ops.resampling import Filter, coordinates, grid_sample, resample
 from ..partial_evaluation import decide, measured
 from ..registry import Floats, Sizes, converts, one_of
 
 _MODES = {"nearest": "nearest", "linear": "linear", "cubic": "cubic"}
 _OLD_MODES = {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic"}
+# For each axis its new extent, and its scale unless that follows from the extents.
+Plan: TypeAlias = list[tuple[Size, float | None]]
 
 
 @converts("Upsample", before=10)
 @converts("Resize", before=11)
 def upsample(x: Value, scales: Floats, *, mode: str = "nearest") -> Value:
-    _check_count("scales", scales, x.rank)
     mode = one_of("mode", mode, nearest="nearest", linear="linear", bilinear="linear")
-    for axis, scale in enumerate(scales):
-        if scale != 1:
-            at = coordinates(x.shape[axis], _scaled(x.shape[axis], scale), "asymmetric", scale)
-            x = _resample(x, axis, at, Filter(mode, "ceil" if scale < 1 else "floor"), scale)
-    return x
+    plan = _plan(list(x.shape), scales, None, "stretch")
+    y = x
+    for axis, (count, _) in enumerate(plan):
+        if (scale := scales[axis]) != 1:
+            filter = Filter(mode, "ceil" if scale < 1 else "floor")
+            at = coordinates(x.shape[axis], count, "asymmetric", scale, filter.dtype)
+            y = _resample(y, axis, _unless_same(at, filter, x.shape, plan), filter, scale)
+    return y
 
 
 @converts("Resize", since=11)
@@ -53,13 +60,14 @@ def resize(
     y, masks = x if mode == "nearest" else ops.widened(x), []
     for k, (axis, extent, (count, scale)) in enumerate(zip(chosen, extents, plan, strict=True)):
         if transform == "tf_crop_and_resize":
-            at = _cropped(roi, k, len(chosen), extent, count)
+            at = _cropped(roi, k, len(chosen), extent, count, filter.dtype)
             inside = (at >= 0) & (at <= extent - 1)
             masks.append(ops.reshape(inside, (count, *[1] * (x.rank - axis - 1))))
         elif count == extent and scale in (None, 1):
             continue
         else:
-            at = coordinates(extent, count, transform, scale)
+            at = coordinates(extent, count, transform, scale, filter.dtype)
+            at = _unless_same(at, filter, extents, plan)
         y = _resample(y, axis, at, filter, scale)
     for inside in masks:
         y = ops.where(inside, y, ops.cast(ops.constant(extrapolation_value), y.dtype))
@@ -82,8 +90,7 @@ def sample_grid(
 
 def _plan(
     extents: list[Size], scales: list[float] | None, sizes: list[Size] | None, policy: str
-) -> list[tuple[Size, float | None]]:
-    """For each axis its new extent, and its scale unless that follows from the extents."""
+) -> Plan:
     if bool(scales) == bool(sizes):
         raise ModelError("it needs either scales or sizes")
     _check_count("scales" if scales else "sizes", scales or sizes or [], len(extents))
@@ -99,7 +106,18 @@ def _plan(
         return [(size, None) for size in sizes]
     old, new = ([decide(n, "the aspect ratio") for n in shape] for shape in (extents, sizes))
     scale = common(b / a for a, b in zip(old, new, strict=True))
-    return [(math.floor(n * scale + 0.5), scale) for n in old]
+    return [(math.floor(float(np.float32(scale) * n) + 0.5), scale) for n in old]
+
+
+def _unless_same(at: Value, filter: Filter, extents: Sequence[Size], plan: Plan) -> Value:
+    """ONNX Runtime copies a tensor whose shape stays as it is, whatever the scales."""
+    changes = [
+        (count - extent, scale) for extent, (count, scale) in zip(extents, plan, strict=True)
+    ]
+    if filter.mode != "nearest" or not any(scale and 1 < scale < 2 for _, scale in changes):
+        return at
+    distance = sum(sz.maximum(change, -change) for change, _ in changes)
+    return ops.where(ops.as_value(distance, "int64") > 0, at, ops.arange(at.count, dtype=at.dtype))
 
 
 def _scaled(extent: Size, scale: float) -> Size:
@@ -113,13 +131,13 @@ def _scaled(extent: Size, scale: float) -> Size:
     return measured(ops.cast(ops.as_value(extent, "float32") * scale, "int64"))
 
 
-def _cropped(roi: Value | None, k: int, rank: int, extent: Size, count: Size) -> Value:
+def _cropped(roi: Value | None, k: int, rank: int, extent: Size, count: Size, dtype: str) -> Value:
     """The coordinates of `count` elements that span the region of interest along its axis `k`."""
     if roi is None or roi.shape != (2 * rank,):
         raise ModelError(f"tf_crop_and_resize needs a region of {2 * rank} numbers, got {roi}")
-    start, end = (ops.cast(ops.select(roi, 0, i), "float64") for i in (k, rank + k))
-    gaps = ops.as_value(count - 1, "float64")
-    spread = ops.arange(count, dtype="float64") * (end - start) * (extent - 1) / gaps
+    start, end = (ops.cast(ops.select(roi, 0, i), dtype) for i in (k, rank + k))
+    gaps = ops.as_value(count - 1, dtype)
+    spread = ops.arange(count, dtype=dtype) * (end - start) * (extent - 1) / gaps
     return ops.where(gaps > 0, spread + start * (extent - 1), (start + end) * (extent - 1) / 2)
 
 
