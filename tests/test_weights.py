@@ -1,5 +1,6 @@
 """Weights in fewer bits."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -36,3 +37,25 @@ def test_each_channel_has_a_scale_of_its_own():
     model.weight.abs_().mul_(torch.logspace(-6, 6, 128)[:, None, None])[7] = 0
     compiled = roulade.compile(model, (x,), weights="int8")
     torch.testing.assert_close(compiled(x), model(x), rtol=5e-3, atol=0)
+
+
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[3], np.s_[:, 5]], ids=["all", "output", "input"])
+def test_a_weight_too_small_for_float16_stays_as_it_is(part):
+    model, x = nn.Linear(128, 256, bias=False).requires_grad_(False), torch.eye(128)
+    model.weight[part] *= 1e-6
+    compiled = roulade.compile(model, (x,), weights="float16")
+    torch.testing.assert_close(compiled(x), model(x), atol=0, rtol=1e-6)
+
+
+def test_int8_does_not_drop_an_input_whose_weights_are_all_small():
+    model, x = nn.Linear(128, 256, bias=False).requires_grad_(False), torch.ones(1, 128)
+    model.weight[:, 5] *= 1e-4
+    x[0, 5] = 1e4
+    torch.testing.assert_close(roulade.compile(model, (x,), weights="int8")(x), model(x))
+
+
+def test_a_few_tiny_elements_do_not_keep_a_weight_large():
+    model, x = nn.Linear(8192, 2, bias=False).requires_grad_(False), torch.eye(4, 8192)
+    model.weight[:, 0] = 1e-9
+    y = roulade.compile(model, (x,), weights="float16")(x)
+    torch.testing.assert_close(y, model(x).half().float(), atol=0, rtol=0)

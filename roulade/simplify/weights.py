@@ -11,6 +11,7 @@ from ..ops.contraction import Contract
 
 STORAGES = ("float16", "int8")
 LARGE = 1 << 14  # Elements. A smaller weight stays in the nearest cache as it is.
+_EVIDENCE = 4  # Fewer elements than this may all be tiny by chance, in weights of an ordinary size.
 
 
 def shrink_weights(graph: Graph, storage: str) -> None:
@@ -18,12 +19,17 @@ def shrink_weights(graph: Graph, storage: str) -> None:
     def shrunk(weight: Value, batch: int) -> tuple[Value, Value | None] | None:
         """The weight, and a scale for each column. None if it has values that would not fit."""
         assert weight.data is not None
-        largest = np.abs(weight.data).max(tuple(range(batch, weight.rank - 1)), keepdims=True)
+        sizes, depth = np.abs(weight.data), tuple(range(batch, weight.rank - 1))
+        largest = sizes.max(depth, keepdims=True)
         if not (largest <= np.finfo("float16" if storage == "float16" else "float32").max).all():
             return None
         if storage == "float16":
-            return ops.constant(weight.data, "float16"), None
+            # Below the least normal number, float16 has ever fewer digits.
+            lost = _underflows(sizes, np.finfo("float16").smallest_normal, depth)
+            return None if lost else (ops.constant(weight.data, "float16"), None)
         scale = np.maximum(largest / 127, np.finfo("float32").tiny)
+        if _underflows(sizes, scale / 2, depth):
+            return None
         return ops.constant(np.rint(weight.data / scale), "int8"), ops.constant(scale)
 
     def rule(node: Node) -> list[Value] | None:
@@ -37,3 +43,14 @@ def shrink_weights(graph: Graph, storage: str) -> None:
         return [y if scale is None else y * ops.reshape(scale, shape)]
 
     rewrite(graph, rule)
+
+
+def _underflows(sizes: np.ndarray, least: np.ndarray | np.floating, depth: tuple[int, ...]) -> bool:
+    """Whether a column, a row or the whole lies below `least`, though it is not all zeros.
+
+    A tiny element among larger ones adds less error than their rounding does. But a tiny column is
+    a whole output, and a tiny row may be meant for an input that is as much larger.
+    """
+    kept, given = sizes >= least, sizes > 0
+    lost = (~kept.any(axes) & (given.sum(axes) >= _EVIDENCE) for axes in (depth, -1, None))
+    return any(map(np.any, lost))
