@@ -43,6 +43,27 @@ def _as_tensor(data: Any, *args: Any, **kwargs: Any) -> Tensor:
     return torch.as_tensor(data, *args, **kwargs)
 
 
+def _istft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: Any = None,
+    return_complex: bool = False,
+) -> Tensor:
+    """PyTorch's own fixes `length`, and whether the signal must be cut or padded to reach it."""
+    options = n_fft, hop_length, win_length, window
+    transform = partial(torch.istft, input, *options, normalized=normalized, onesided=onesided)
+    if not any(isinstance(n, torch.SymInt) for n in (length, input.shape[-1])) or length is None:
+        return transform(center=center, length=length, return_complex=return_complex)
+    whole, start = transform(center=False, return_complex=return_complex), n_fft // 2 * center
+    return F.pad(whole, (0, start + length)).narrow(-1, start, length)
+
+
 def _layer(mode: str, x: Tensor, *rest: Any) -> Any:
     """`torch.lstm` and its like, called directly. The form for packed data stays as it is."""
     is_packed = not isinstance(rest[2], bool)
@@ -53,6 +74,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch._pack_padded_sequence: packing.pack,
     torch._pad_packed_sequence: packing.unpack,
     torch.as_tensor: _as_tensor,
+    **dict.fromkeys((torch.istft, Tensor.istft), _istft),
     torch._native_multi_head_attention: fused_layers.attention,
     torch._transformer_encoder_layer_fwd: fused_layers.encoder_layer,
     torch._C._sparse._sparse_mm: torch.mm,  # type: ignore[attr-defined]
