@@ -89,3 +89,14 @@ def test_a_file_that_is_cut_off_anywhere(tmp_path):
         path.write_bytes(data[:length])
         with pytest.raises(roulade.ModelError, match=r"cut\.onnx.*cut off"):
             roulade.compile(path)
+
+
+def test_external_data_without_lengths(tmp_path):
+    proto, path = model(), tmp_path / "net.onnx"
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(normal(7), "after"))
+    onnx.save(proto, path, save_as_external_data=True, location="w.bin", size_threshold=0)
+    proto = onnx.load(path, load_external_data=False)
+    for tensor in proto.graph.initializer:
+        assert tensor.external_data.pop().key == "length"
+    path.write_bytes(proto.SerializeToString())
+    assert_works(path)

@@ -63,14 +63,14 @@ def _load_external(tensor: TensorProto, model_path: Path) -> None:
     with path.open("rb") as file:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:  # It would pass for a small tensor.
             raise ModelError(f"{subject} is a Git LFS pointer; run `git lfs pull`")
-        if offset < 0 or offset + max(length, _least_bytes(tensor)) > path.stat().st_size:
+        if offset < 0 or offset + max(length, _bytes_of(tensor)) > path.stat().st_size:
             raise ModelError(f"{subject} is cut off")
         file.seek(offset)
-        tensor.raw_data = file.read(max(length, -1))
+        tensor.raw_data = file.read(_bytes_of(tensor) if length < 0 else length)
     tensor.data_location = TensorProto.DEFAULT
 
 
-def _least_bytes(tensor: TensorProto) -> int:
+def _bytes_of(tensor: TensorProto) -> int:
     """A length need not be stored. Types that Roulade lacks are left to be refused later."""
     sizes = {code: np.dtype(dtype).itemsize for dtype, code in CODES.items()}
     return max(0, math.prod(tensor.dims)) * sizes.get(tensor.data_type, 0)

@@ -130,7 +130,7 @@ class Scope:
         _check(schema, inputs, {name: proto for name, (proto, _) in attributes.items()})
         if converter:
             decoded = {name: _decode(*attribute) for name, attribute in attributes.items()}
-            result = converter(inputs, decoded, len(node.output))
+            result = converter(inputs, decoded, list(node.output))
             return list(result) if isinstance(result, tuple) else [result]
         for name, attribute in schema.attributes.items():
             if attribute.default_value.name:

@@ -2,8 +2,8 @@
 
 A converter's signature is its operator's schema. Inputs are positional, and attributes go by name,
 so an attribute that a later opset turned into an input needs no second converter. An input is a
-`Value` unless its annotation below says otherwise. A parameter `outputs` gets the node's number of
-outputs.
+`Value` unless its annotation below says otherwise. A parameter `outputs` gets the names of the node's
+outputs, of which those that are not wanted are empty.
 """
 
 from __future__ import annotations
@@ -78,7 +78,9 @@ class Converter:
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function, eval_str=True).parameters
 
-    def __call__(self, inputs: Sequence[Item], attributes: dict[str, Any], outputs: int) -> Any:
+    def __call__(
+        self, inputs: Sequence[Item], attributes: dict[str, Any], outputs: list[str]
+    ) -> Any:
         arguments: list[Any] = []
         rest = list(inputs)
         for name, parameter in self.parameters.items():

@@ -10,7 +10,7 @@ from ...errors import ModelError, UnsupportedError
 from ..te.custom import CUSTOM_OPS, CustomOp
 from .registry import CONVERTERS, Converter
 
-OLDEST = 9
+OLDEST = 7
 # Operators that have a function body, but one that cannot be compiled.
 _NOT_EXPANDED = ("Bernoulli", "SequenceMap")
 

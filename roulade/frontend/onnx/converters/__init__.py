@@ -2,6 +2,7 @@
 
 from . import (
     algebra,
+    batched_scan,
     branches,
     detection,
     elementwise,

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+import numpy as np
+
 from .... import ops
 from ....errors import ModelError, UnsupportedError
 from ....ir import Value
@@ -18,6 +20,7 @@ _UNARY = (
     *("Asinh", "Acosh", "Atanh"),
 )
 _BINARY = ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor", "Equal", "Less")
+_LARGEST = float(np.finfo("float32").max)
 
 
 def _unary(function: str) -> Callable[[Value], Value]:
@@ -61,7 +64,12 @@ def identity(x: Anything) -> Anything:
     return x
 
 
-@converts("Dropout")
+@converts("Dropout", before=10)
+def dropout_with_mask_of_numbers(data: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    return data, ops.full(data.shape, 1, data.dtype)
+
+
+@converts("Dropout", since=10)
 def dropout(
     data: Value,
     ratio: Value | float = 0.5,
@@ -145,9 +153,14 @@ def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> V
     return negative | (ops.equal(x, math.inf) & bool(detect_positive))
 
 
-@converts("Clip")
-def clip(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
-    low, high = (ops.reshape(v, ()) if isinstance(v, Value) else v for v in (min, max))
+@converts("Clip", before=11)
+def clip_by_attributes(x: Value, *, min: float = -_LARGEST, max: float = _LARGEST) -> Value:
+    return ops.clamp(x, min, max)
+
+
+@converts("Clip", since=11)
+def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
+    low, high = (None if v is None else ops.reshape(v, ()) for v in (min, max))
     return ops.clamp(x, low, high)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from .... import ops
 from ....errors import ModelError, UnsupportedError
 from ....ir import Value
+from ....ir import sizes as sz
 from ..registry import converts
 from ..tensors import dtype_of
 
@@ -20,12 +21,15 @@ def batch_normalization(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
+    spatial: int = 1,
     training_mode: int = 0,
-    outputs: int,
+    outputs: list[str],
 ) -> tuple[Value, ...]:
-    if outputs > 1 and not training_mode:
+    if any(outputs[1:]) and not training_mode:
         raise UnsupportedError("its other outputs are supported only with training_mode=1")
     wide = ops.widened(x if x.rank > 1 else ops.unsqueeze(x, 1))
+    if not spatial:  # Each element of an example is a channel.
+        wide = ops.reshape(wide, (wide.shape[0], sz.product(wide.shape[1:])))
     used = given = [ops.cast(v, wide.dtype) for v in (mean, variance)]
     if training_mode:
         moments = ops.moments(wide, [0, *range(2, wide.rank)])

@@ -73,15 +73,15 @@ def split(
     *,
     axis: int = 0,
     num_outputs: int | None = None,
-    outputs: int,
+    outputs: list[str],
 ) -> tuple[Value, ...]:
-    extent = x.shape[ops.axis_of(axis, x.rank)]
+    extent, count = x.shape[ops.axis_of(axis, x.rank)], len(outputs)
     if not split:
         # Only `num_outputs` allows for a last part that is smaller.
-        each = sz.ceildiv(extent, outputs)
-        split = [each] * (outputs - 1) + [extent - each * (outputs - 1) if num_outputs else each]
-    if {len(split), num_outputs or outputs} != {outputs}:
-        raise ModelError(f"it has {outputs} outputs, but {num_outputs or len(split)} parts")
+        each = sz.ceildiv(extent, count)
+        split = [each] * (count - 1) + [extent - each * (count - 1) if num_outputs else each]
+    if {len(split), num_outputs or count} != {count}:
+        raise ModelError(f"it has {count} outputs, but {num_outputs or len(split)} parts")
     return tuple(ops.split(x, axis, split))
 
 

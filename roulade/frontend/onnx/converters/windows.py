@@ -32,6 +32,7 @@ def window_of(
     if min(*strides, *dilations) < 1:
         raise ModelError("its strides and dilations must be positive")
     padding: list[tuple[Size, Size]] = list(zip(pads, pads[rank:], strict=False))
+    auto_pad = auto_pad or "NOTSET"
     if one_of("auto_pad", auto_pad, NOTSET=False, VALID=False, SAME_UPPER=True, SAME_LOWER=True):
         for k, (extent, stride) in enumerate(zip(space, strides, strict=True)):
             reach = (sz.ceildiv(extent, stride) - 1) * stride + (size[k] - 1) * dilations[k] + 1
@@ -162,11 +163,11 @@ def max_pool(
     pads: Numbers = None,
     storage_order: int = 0,
     strides: Numbers = None,
-    outputs: int,
+    outputs: list[str],
 ) -> tuple[Value, ...]:
     window = window_of(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     y = ops.max_pool(x, window)
-    return (y,) if outputs == 1 else (y, _max_indices(x, window, bool(storage_order)))
+    return (y, _max_indices(x, window, bool(storage_order))) if any(outputs[1:]) else (y,)
 
 
 def _max_indices(x: Value, window: ops.Window, column_major: bool) -> Value:
