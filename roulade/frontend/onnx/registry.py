@@ -2,8 +2,8 @@
 
 A converter's signature is its operator's schema. Inputs are positional, and attributes go by name,
 so an attribute that a later opset turned into an input needs no second converter. An input is a
-`Value` unless its annotation below says otherwise. A parameter `outputs` gets the names of the node's
-outputs, of which those that are not wanted are empty.
+`Value` unless its annotation below says otherwise. A parameter `outputs` gets the names of the
+node's outputs, of which those that are not wanted are empty.
 """
 
 from __future__ import annotations
