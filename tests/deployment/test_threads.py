@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from c_programs import build, run
@@ -129,33 +128,22 @@ def test_a_c_program_that_uses_openmp_and_then_forks(folder, tmp_path):
     run(tmp_path, "./main", folder / "net.so", env=os.environ | {"OMP_NUM_THREADS": "2"})
 
 
-@two_cores
-def test_the_team_flushes_denormals_when_its_caller_does(folder):
-    model, tiny = roulade.load(folder / "net.so"), np.full(1 << 18, 1e-40, "float32")
-    assert model(tiny).view("int32").all()  # The team has started before the caller changes.
-    torch.set_flush_denormal(True)
-    try:
-        assert not any(model(tiny).view("int32").any() for _ in range(200))
-    finally:
-        torch.set_flush_denormal(False)
-    assert all(model(tiny).view("int32").all() for _ in range(200))
-
-
 @pytest.mark.parametrize(
-    "weakened", [None, "POSTED, memory_order_release", "IDLE, memory_order_release"]
+    ("right", "wrong", "complaint"),
+    [
+        ("", "", None),
+        ("POSTED, memory_order_release", "POSTED, memory_order_relaxed", "data race"),
+        ("IDLE, memory_order_release", "IDLE, memory_order_relaxed", "data race"),
+        ("fesetenv(&callers)", "0", "FE_UPWARD"),
+    ],
 )
-def test_the_launch_under_thread_sanitizer(tmp_path, weakened):
-    """It must also find the race that a weaker order makes, or its silence would mean nothing."""
-    text = (SOURCES / "runtime.c").read_text()
-    if weakened:
-        text = text.replace(weakened, weakened.replace("release", "relaxed"))
-    (tmp_path / "runtime.c").write_text(text)
+def test_the_launch_under_thread_sanitizer(tmp_path, right, wrong, complaint):
+    """It must also find each fault that is put in, or its silence would mean nothing."""
+    (tmp_path / "runtime.c").write_text((SOURCES / "runtime.c").read_text().replace(right, wrong))
     options = "-O1", "-g", "-fsanitize=thread", f"-I{SOURCES}"
     run(tmp_path, "cc", *options, "-fopenmp", "-c", "runtime.c")
     sources = HERE / "c/launches.c", HERE / "c/plain_openmp.c", "runtime.o"
     run(tmp_path, "cc", *options, *sources, "-no-pie", "-lm", "-ldl", "-o", "launches")
-    # Where addresses are very random, the sanitizer may find its own taken.
-    done = subprocess.run(
-        ["setarch", "-R", "./launches"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert "data race" in done.stderr if weakened else done.returncode == 0, done.stderr
+    command = "setarch", "-R", "./launches"  # Random addresses may be where the sanitizer's go.
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert complaint in done.stderr if complaint else done.returncode == 0, done.stderr

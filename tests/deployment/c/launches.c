@@ -1,6 +1,7 @@
 /* Kernels in C, which ThreadSanitizer can see into, shaped like those of schedules/cpu/loops.py.
  * Each reads what all slices of the one before wrote, with nothing but the launch between them. */
 #include <assert.h>
+#include <fenv.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -43,6 +44,7 @@ static void share(kernel *k, int thread) {
  * member has taken one; any other mostly takes them back. */
 static int slice(int number, launch_env *env, void *closure) {
   kernel *k = closure;
+  assert(fegetround() == FE_UPWARD); /* The same register says whether to flush denormals. */
   if (!pthread_equal(pthread_self(), k->caller)) atomic_store_explicit(&k->helped, 1, memory_order_relaxed);
   while (k->patient && env->slices > 1 && !atomic_load_explicit(&k->helped, memory_order_relaxed)) sched_yield();
   int each = (THREADS + env->slices - 1) / env->slices;
@@ -67,6 +69,7 @@ static int model(void *argument) {
 
 static void *caller(void *unused) {
   roulade_fault fault;
+  fesetround(FE_UPWARD);
   assert(roulade_with_team(THREADS, &fault, model, &fault) == 7);
   assert(roulade_with_team_if_free(THREADS, &fault, model, &fault) == 7);
   return unused;

@@ -2,6 +2,7 @@
  *
  * ThreadSanitizer cannot see into libgomp. Here it sees the start and the end of a region, which is
  * all the order that OpenMP promises. Whatever lies between is up to runtime.c. */
+#include <fenv.h>
 #include <pthread.h>
 
 int granted = 256; /* OpenMP may give a region fewer threads than it asks for. */
@@ -20,6 +21,7 @@ int omp_get_max_threads(void) { return granted; }
 static void *take_part(void *place) {
   member outer = self;
   self = *(member *)place;
+  if (self.number) fesetenv(FE_DFL_ENV); /* As a thread of a pool that started long ago. */
   self.function(self.data);
   self = outer;
   return 0;
