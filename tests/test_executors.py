@@ -114,7 +114,8 @@ def counting(limit):
 
 def test_a_stack_grows_for_a_million_trips():
     model = compiled(counting, INTEGER)
-    assert model.report.executor == "vm"
+    assert model.report.executor == "graph"
+    assert model.report.reason == "loop gives a size that depends on data"
     for trips in 0, 5, 1_000_000, 2:
         np.testing.assert_array_equal(model(trips), np.arange(trips) * 3)
 
@@ -134,7 +135,8 @@ def test_a_carried_tensor_grows_in_place_for_a_million_trips():
         np.testing.assert_array_equal(model(start, trips), [expected[: trips + 2]])
 
 
-def test_carried_tensors_may_change_shape_in_any_way():
+@both
+def test_carried_tensors_may_change_shape_in_any_way(executor):
     def step(carried, slices):
         keys, a, b = carried
         keys = ops.concat([keys, ops.unsqueeze(slices[0], 1)], 1)
@@ -145,7 +147,7 @@ def test_carried_tensors_may_change_shape_in_any_way():
         last, stacks = ops.scan(step, [ops.full((2, 0), 0, "float32"), a, b], [xs], T)
         return last + stacks
 
-    model = compiled(function, (T, 2), (9,), (4,))
+    model = compiled(function, (T, 2), (9,), (4,), executor=executor)
     for trips in 1, 4, 40:
         xs, first, second = normal(trips, 2), normal(9), normal(4)
         a, b, seen = first, second, []
@@ -155,12 +157,8 @@ def test_carried_tensors_may_change_shape_in_any_way():
         close(model(xs, first, second), (xs.T, a, b, np.stack(seen)))
 
 
-def test_the_graph_executor_names_what_it_cannot_run():
-    with pytest.raises(roulade.UnsupportedError, match="loop gives a size that depends on data"):
-        compiled(counting, INTEGER, executor="graph")
-
-
-def test_sizes_from_data_flow_through_kernels(tmp_path):
+@both
+def test_sizes_from_data_flow_through_kernels(executor, tmp_path):
     weight = normal(6, 20)
 
     def function(x):
@@ -168,7 +166,7 @@ def test_sizes_from_data_flow_through_kernels(tmp_path):
         y = ops.matmul(rows, ops.constant(weight))
         return ops.softmax(y, 0), ops.sum_of(y, 0), ops.matmul(ops.swap_axes(y), y)
 
-    compiled(function, (T, 6)).export(tmp_path / "masked.so")
+    compiled(function, (T, 6), executor=executor).export(tmp_path / "masked.so")
     model = roulade.load(tmp_path / "masked.so")
     for x in normal(50, 6), -np.ones((3, 6), "f"), normal(9, 6):
         y = x[x.sum(1) > 0] @ weight

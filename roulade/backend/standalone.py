@@ -1,20 +1,19 @@
 """What c/standalone.h must know of a model, to give C programs NAME_run and the rest."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from ..ir import Value
 from ..partition import Kernel
 from ..runtime.elf import NAME_LIMIT
 from ..runtime.header import c_sizes
 from ..runtime.report import printable
-from .steps import Steps
+from .host import HostProgram
 
 _SIZE_LIMIT = 1 << 40  # Of a size that the model does not bound. No memory holds more.
 
 
-def standalone(description: dict[str, Any], steps: Steps, tensors: Sequence[Value]) -> str:
-    """C code. `tensors` are the inputs and the outputs."""
+def standalone(description: dict[str, Any], host: HostProgram) -> str:
+    """C code."""
+    tensors = host.inputs + host.results
     sizes, given = description["sizes"], c_sizes(description)
     parameters = [*(f"int64_t n{k}" for k in given), *(f"void *t{k}" for k in range(len(tensors)))]
     arguments = [f"n{k}" if k in given else str(size["low"]) for k, size in enumerate(sizes)]
@@ -31,10 +30,9 @@ def standalone(description: dict[str, Any], steps: Steps, tensors: Sequence[Valu
     )
     sites = "".join(
         f"[{k}] = {_literal(_explanation(site))},\n"
-        for k, (node, site) in enumerate(zip(steps.sites, description["sites"], strict=True))
+        for k, (node, site) in enumerate(zip(host.sites, description["sites"], strict=True))
         if not isinstance(node.op, Kernel) or node.op.task.fallible
     )
-    measures = "".join(f"n[{k}] = {steps.size(x.nbytes)};\n" for k, x in enumerate(tensors))
     return f"""\
 #define PUBLIC(verb) {"roulade_".ljust(NAME_LIMIT, "x")}_##verb
 #define PARAMETERS {"".join(f", {parameter}" for parameter in parameters)}
@@ -42,7 +40,6 @@ def standalone(description: dict[str, Any], steps: Steps, tensors: Sequence[Valu
 #define THREADS {description["threads"]}
 static const struct {{ const char *name; int64_t low, high; }} size_rules[] = {{{rules}{{0}}}};
 static const char *const tensor_names[] = {{{names}0}}, *const site_texts[] = {{{sites}0}};
-static void tensor_bytes(context *f, int64_t *n) {{\n{measures}}}
 #include "standalone.h"
 """
 

@@ -175,8 +175,9 @@ class Program:
     """A whole model.
 
     The graph's inputs are the named ones and then the state; its outputs are the named ones and
-    then the state for the next call. An input's extent is a number or `a * symbol + b`, and the
-    state's extents are numbers.
+    then the state for the next call. An input's extent is a number or `a * symbol + b`. An extent
+    of the state is a number, or a symbol that is not among `sizes`: its first value is that extent
+    of the array in `state`, and its next one is that extent of the matching output.
     """
 
     graph: Graph
@@ -188,6 +189,10 @@ class Program:
     examples: dict[Value, np.ndarray] = field(default_factory=dict)  # Of inputs, to tune on.
     # C passes one number for sizes that the model gives one name: each maps to the first of them.
     follows: dict[Symbol, Symbol] = field(default_factory=dict)
+    # From an output's place to that of the input which it overwrites. Both have the same type.
+    written: dict[int, int] = field(default_factory=dict)
+    # From the place of a state tensor to the axis of its array that comes first in the graph.
+    outermost: dict[int, int] = field(default_factory=dict)
 
 
 _graph: ContextVar[Graph] = ContextVar("graph")

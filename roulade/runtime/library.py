@@ -17,14 +17,13 @@ from .elf import Elf
 from .files import replacing, temporary_folder
 from .header import MARK, SUFFIXES, c_name, header, header_path
 
-FORMAT = 1  # Of the description, and of the functions in backend/c/interface.h.
+FORMAT = 2  # Of the description, and of the functions in backend/c/interface.h.
 DESCRIPTION = ".roulade"  # Its section.
 
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result's type, and then the arguments'.
     "missing_feature": (c_char_p,),
     "create_frame": (c_void_p,),
     "reset_frame": (None, c_void_p),
-    "take_state": (None, c_void_p, c_void_p),
     "destroy_frame": (None, c_void_p),
     "results": (None, c_void_p, c_void_p, c_void_p),
     "run_frame": (c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p),

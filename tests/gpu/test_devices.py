@@ -106,7 +106,7 @@ def test_conditions_and_sizes_from_data(target):
     model = compiled(
         lambda n: ops.while_loop(step, n > 1, [n])[1][0], Value((), "int64"), target=target
     )
-    assert model.report.executor == "vm"
+    assert model.report.executor == "graph"
     assert (model(6).tolist(), len(model(27)), len(model(1))) == (
         [3, 10, 5, 16, 8, 4, 2, 1],
         111,

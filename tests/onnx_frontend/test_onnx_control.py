@@ -155,7 +155,7 @@ def test_a_limit_given_at_run_time_needs_no_new_compile():
     source = OnnxSource(parse(text), None, {}, None, None)
     assert (source.missing, source.varies) == (None, False)
     calls = [{"limit": np.array(n), "x": normal(2)} for n in (4, 1, 0, 50)]
-    assert check(parse(text), *calls).report.executor == "vm"
+    assert check(parse(text), *calls).report.executor == "graph"
 
 
 def test_a_sequence_that_a_loop_appends_to():

@@ -97,7 +97,7 @@ def test_kokoro_whose_length_depends_on_data():
     declared = onnx.helper.make_tensor_value_info("phase", onnx.TensorProto.FLOAT, (1, 11, "F"))
     model.graph.input.append(declared)
     compiled = roulade.compile(model, kwargs=feeds | {"phase": expected[2]})
-    assert compiled.report.executor == "vm"
+    assert compiled.report.executor == "graph"
     for result, wanted in zip(compiled(**feeds, phase=expected[2])[:2], expected, strict=False):
         assert result.shape == wanted.shape
         assert np.linalg.norm(result - wanted) < 0.01 * np.linalg.norm(wanted)

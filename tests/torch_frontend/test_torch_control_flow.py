@@ -120,7 +120,7 @@ def test_sizes_that_depend_on_data():
     }
     x = randn(3, 4)
     compiled = check_table(table, x, also=[(-x.abs(),), (x.abs(),)])
-    assert compiled.report.executor == "vm"
+    assert compiled.report.executor == "graph"
 
 
 def test_items_that_are_not_sizes_stay_on_the_graph_executor():
@@ -186,4 +186,4 @@ def test_branches_of_different_extents():
     def model(x):
         return torch.cond(x.sum() > 0, lambda x: x[:2] * 2, lambda x: x + 1, (x,)).exp()
 
-    assert check(model, torch.ones(5), also=[(-torch.ones(5),)]).report.executor == "vm"
+    assert check(model, torch.ones(5), also=[(-torch.ones(5),)]).report.executor == "graph"

@@ -1,9 +1,10 @@
-/* The context that a program's steps work on, and what the steps are written in.
+/* The context that a host program works on, and what its statements are written in.
  * The generated file defines the counts in capitals before it includes this one. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
+#include "arithmetic.h"
 #include "cpu.h"
 #include "device.h"
 
@@ -13,19 +14,35 @@ enum { FAULT_SIZES = 3, FAULT_MEMORY = 4 }; /* As in runtime/faults.py. */
 typedef struct {
   char *data;
   int64_t bytes;
-} slot;
+} buffer;
+
+/* What a call has overwritten of the tensors that outlast it: see undo.h. */
+typedef struct {
+  char *data;
+  int64_t bytes, used;
+  int64_t logged[LOGGED + 1]; /* The bytes spent on each tensor, or -1 once it is there whole. */
+} undo_log;
 
 /* All that a call changes. Calls on different contexts are independent. */
 typedef struct {
   roulade_fault fault; /* First, where the caller reads it. */
-  char *state;         /* Second, where another library reads it. */
+  char *state;         /* Second. The state tensors whose extents are fixed. */
   device_queue *queue; /* Third, where the caller reads it. Only a GPU has one. */
-  int64_t size[SIZES + 1], trip[LOOPS + 1];
-  char *tensor[TENSORS + 1], *pointer[POINTERS + 1];
-  slot slot[SLOTS + 1], arena, staging;
-  int measured; /* Whether the slots are planned for these sizes. */
-  double *profile; /* Seconds and calls for each site, or NULL. */
+  int64_t size[SIZES + 1];
+  char *tensor[TENSORS + 1], *pointer[POINTERS + 1], *zeros;
+  buffer buffer[BUFFERS + 1], arena, staging;
+  undo_log undo;
+  int planned;     /* Whether the arena is planned for these sizes. */
+  double *profile; /* Seconds and calls for each call site, or NULL. */
 } context;
+
+typedef struct {
+  int rank, outermost, itemsize; /* `outermost` is the axis that comes first in memory. */
+  int buffer;                    /* If an extent varies. Otherwise -1, and it lies at `offset`. */
+  int64_t offset, first;         /* Its first value among the constants, or -1 for zeros. */
+  const int64_t *first_shape;
+  const int *variables; /* For each extent, its place among the sizes, or -1 if it is fixed. */
+} state_tensor;
 
 /* The weights lie last, so that at any size they leave the code's addresses near. */
 __asm__(".pushsection .lrodata, \"a\"\n.balign 64\n"
@@ -35,54 +52,71 @@ extern __attribute__((visibility("hidden"))) char constants[];
 
 #include "memory.h"
 
-static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-/* Slots are measured before a rule can refuse a divisor of 0. */
-static inline int64_t modulo(int64_t a, int64_t b) { return b > 0 ? (a % b + b) % b : 0; }
-static inline int64_t quotient(int64_t a, int64_t b) { return b > 0 ? (a - modulo(a, b)) / b : 0; }
-static inline int64_t aligned(int64_t bytes) { return (most(bytes, 1) + 63) / 64 * 64; }
-
-static int fail(context *f, int64_t code, int64_t site, int64_t value) {
-  if (DEVICE && !settle(f)) return 0; /* A kernel's fault came first. */
-  f->fault = (roulade_fault){code, value, 0, site};
+static int fail(context *ctx, int64_t code, int64_t site, int64_t value) {
+  if (DEVICE && !synchronize(ctx)) return 0; /* A kernel's fault came first. */
+  ctx->fault = (roulade_fault){code, value, 0, site};
   return 0;
 }
 
-/* Keeps the contents, and at least doubles, so that a growing stack costs linear time. */
-static int grow(context *f, slot *s, int64_t bytes) {
-  bytes = most(bytes, 2 * s->bytes);
-  int64_t unit = bytes < HUGE_PAGE ? 64 : HUGE_PAGE;
+/* `bytes` is checked, and over the limit or more than there is. */
+static int too_large(context *ctx, int64_t bytes) {
+  return fail(ctx, FAULT_MEMORY, -1, saturated(bytes));
+}
+
+static inline int over(int64_t size, int64_t limit) { return size == OVERFLOW || size > limit; }
+
+/* Keeps the contents, and at least doubles, so that appending costs amortised constant time. */
+static int grow(context *ctx, buffer *b, int64_t needed) {
+  if (over(needed, LIMIT)) return too_large(ctx, needed);
+  int64_t bytes = most(aligned(needed), 2 * b->bytes), unit = bytes < HUGE_PAGE ? 64 : HUGE_PAGE;
   bytes = (bytes + unit - 1) / unit * unit;
   char *data = allocate(bytes);
-  if (!data) return fail(f, FAULT_MEMORY, -1, bytes);
-  if (s->data) COPY(data, s->data, s->bytes);
-  release(s->data);
-  *s = (slot){data, bytes};
+  if (!data) return too_large(ctx, bytes);
+  COPY(data, b->data, b->bytes);
+  release(b->data);
+  *b = (buffer){data, bytes};
   return 1;
 }
 
-static inline void swap(context *f, int a, int b) {
-  slot held = f->slot[a];
-  f->slot[a] = f->slot[b];
-  f->slot[b] = held;
+/* A buffer that has been reserved has an address, even if it holds nothing. */
+static inline int reserve(context *ctx, buffer *b, int64_t bytes) {
+  return (b->data && !over(bytes, b->bytes)) || grow(ctx, b, bytes);
 }
+
+static inline int need(context *ctx, buffer *b, int64_t bytes) {
+  b->bytes = most(b->bytes, bytes);
+  return !over(bytes, LIMIT) || too_large(ctx, bytes);
+}
+
+static inline void swap(context *ctx, int a, int b) {
+  buffer held = ctx->buffer[a];
+  ctx->buffer[a] = ctx->buffer[b];
+  ctx->buffer[b] = held;
+}
+
+static __attribute__((unused)) int broken(context *ctx, int site, int64_t guard) {
+  return guard == OVERFLOW ? too_large(ctx, guard) : fail(ctx, FAULT_SIZES, site, 0);
+}
+
+#include "undo.h"
 
 #define BLOCK static __attribute__((noinline)) int
-#define NEED(k, n) f->slot[k].bytes = most(f->slot[k].bytes, n)
-#define GROW(k, n) if ((n) >= f->slot[k].bytes && !grow(f, &f->slot[k], (n) + 1)) return 0
-#define REQUIRE(where, guard) if ((guard) < 0) return fail(f, FAULT_SIZES, where, 0)
-#define SETTLE if (!settle(f)) return 0
-#define CHECK(where) if (!DEVICE && f->fault.code) return f->fault.site = where, 0
+#define NEED(k, n) if (!need(ctx, &ctx->buffer[k], n)) return 0
+#define RESERVE(k, n) if (!reserve(ctx, &ctx->buffer[k], n)) return 0
+#define AT_MOST(n, limit) if (over(n, limit)) return too_large(ctx, n)
+#define REQUIRE(where, guard) if ((guard) < 0) return broken(ctx, where, guard)
+#define SYNCHRONIZE if (DEVICE && !synchronize(ctx)) return 0
+#define CHECK(where) if (!DEVICE && ctx->fault.code) return ctx->fault.site = where, 0
 #define CALL(where, call) \
-  (MARK(where), f->profile ? clock_in(f, where), call, clock_out(f, where) : (void)call)
+  (MARK(where), ctx->profile ? clock_in(ctx, where), call, clock_out(ctx, where) : (void)call)
 
-static __attribute__((noinline, unused)) void clock_in(context *f, int site) {
-  settle(f);
-  f->profile[2 * site] -= roulade_seconds();
+static __attribute__((noinline, unused)) void clock_in(context *ctx, int site) {
+  synchronize(ctx);
+  ctx->profile[2 * site] -= roulade_seconds();
 }
 
-static __attribute__((noinline, unused)) void clock_out(context *f, int site) {
-  settle(f);
-  f->profile[2 * site] += roulade_seconds();
-  f->profile[2 * site + 1] += 1;
+static __attribute__((noinline, unused)) void clock_out(context *ctx, int site) {
+  synchronize(ctx);
+  ctx->profile[2 * site] += roulade_seconds();
+  ctx->profile[2 * site + 1] += 1;
 }

@@ -1,79 +1,99 @@
 /* The functions that runtime/library.py calls. They are part of the library's format.
  * None may end as those of standalone.h do, whose names begin with whatever a user likes.
- * The generated file has defined blocks, execute, measure_slots, extents and reset_state. */
+ * The generated file has defined blocks, in_arena, execute, measure and extents. */
+#include "state.h"
 
-void roulade_reset_frame(context *f) {
-  enter(f);
-  reset_state(f);
-  settle(f);
+void roulade_reset_frame(context *ctx) {
+  enter(ctx);
+  reset_state(ctx);
 }
 
-/* Makes `f` go on from the state of `from`, whose library has the same tensors in its state. */
-void roulade_take_state(context *f, const context *from) { memcpy(f->state, from->state, STATE_BYTES); }
+/* See state.h. The tensors are in the host's memory. */
+int roulade_state_extents(context *ctx, int64_t *numbers) { return state_extents(ctx, numbers); }
 
-void roulade_destroy_frame(context *f) {
-  enter(f);
-  for (int k = 0; !PLANNED && k < SLOTS; k++) release(f->slot[k].data);
-  release(f->arena.data);
-  release(f->staging.data);
-  release(f->state);
+int roulade_save_state(context *ctx, char *const *to) {
+  enter(ctx);
+  return save_state(ctx, to);
+}
+
+int roulade_load_state(context *ctx, const int64_t *numbers, char *const *from) {
+  enter(ctx);
+  return load_state(ctx, numbers, from);
+}
+
+void roulade_destroy_frame(context *ctx) {
+  enter(ctx);
+  for (int k = 0; k < BUFFERS; k++)
+    if (!in_arena[k]) release(ctx->buffer[k].data);
+  release(ctx->arena.data);
+  release(ctx->staging.data);
+  release(ctx->state);
+  release(ctx->zeros);
   detach();
-  free(f);
+  free(ctx->undo.data);
+  free(ctx);
 }
 
 context *roulade_create_frame(void) {
-  context *f = calloc(1, sizeof *f);
-  if (!f || !attach(f)) return free(f), NULL;
-  if ((f->state = allocate(aligned(STATE_BYTES))) && reset_state(f) && settle(f)) return f;
-  return roulade_destroy_frame(f), NULL;
+  context *ctx = calloc(1, sizeof *ctx);
+  if (!ctx || !attach(ctx)) return free(ctx), NULL;
+  ctx->state = allocate(aligned(STATE_BYTES));
+  if (ZEROS_BYTES && (ctx->zeros = allocate(aligned(ZEROS_BYTES)))) clear(ctx->zeros, ZEROS_BYTES);
+  if (ctx->state && (ctx->zeros || !ZEROS_BYTES) && reset_state(ctx)) return ctx;
+  return roulade_destroy_frame(ctx), NULL;
 }
 
 #if DEVICE
 /* Room on the device for a call's inputs and results that are not there. NULL on failure. */
-char *roulade_stage(context *f, int64_t bytes) {
-  return bytes < f->staging.bytes || grow(f, &f->staging, bytes + 1) ? f->staging.data : NULL;
+char *roulade_stage(context *ctx, int64_t bytes) {
+  return reserve(ctx, &ctx->staging, bytes) ? ctx->staging.data : NULL;
 }
 #endif
 
-static int plan(context *f) {
+/* Measures the buffers of the arena for the given sizes, and lays them out in it. */
+static int plan(context *ctx) {
   int64_t total = 0;
-  for (int k = 0; k < SLOTS; k++) f->slot[k].bytes = 0;
-  measure_slots(f);
-  for (int k = 0; k < SLOTS; k++) total += aligned(f->slot[k].bytes);
-  if (total > f->arena.bytes) {
-    release(f->arena.data);
-    f->arena = (slot){0};
-    if (!grow(f, &f->arena, total)) return 0;
+  for (int k = 0; k < BUFFERS; k++)
+    if (in_arena[k]) ctx->buffer[k].bytes = 0;
+  if (!measure(ctx)) return 0;
+  for (int k = 0; k < BUFFERS; k++)
+    if (in_arena[k]) total = checked_add(total, aligned(ctx->buffer[k].bytes));
+  if (over(total, ctx->arena.bytes)) {
+    release(ctx->arena.data); /* It holds nothing that `grow` should keep. */
+    ctx->arena = (buffer){0};
+    if (!grow(ctx, &ctx->arena, total)) return 0;
   }
-  char *next = f->arena.data;
-  for (int k = 0; k < SLOTS; next += aligned(f->slot[k++].bytes)) f->slot[k].data = next;
+  char *next = ctx->arena.data;
+  for (int k = 0; k < BUFFERS; k++)
+    if (in_arena[k]) ctx->buffer[k].data = next, next += aligned(ctx->buffer[k].bytes);
   return 1;
 }
 
-static void set_sizes(context *f, const int64_t *sizes) {
-  f->measured &= !memcmp(f->size, sizes, GIVEN_SIZES * sizeof *sizes);
-  memcpy(f->size, sizes, GIVEN_SIZES * sizeof *sizes);
+static void set_sizes(context *ctx, const int64_t *sizes) {
+  ctx->planned &= !memcmp(ctx->size, sizes, GIVEN_SIZES * sizeof *sizes);
+  memcpy(ctx->size, sizes, GIVEN_SIZES * sizeof *sizes);
 }
 
 /* Writes the extents of every result, one after the other, and then each result's address.
- * On the graph executor the extents follow from `sizes`. The VM must have run; give it NULL. */
-void roulade_results(context *f, const int64_t *sizes, int64_t *numbers) {
-  if (sizes) set_sizes(f, sizes);
-  numbers += extents(f, numbers);
-  for (int k = INPUTS; k < TENSORS; k++) *numbers++ = (intptr_t)f->tensor[k];
+ * Given `sizes`, that is right for the results that the caller allocates. After a call, and given
+ * NULL, it is right for those that the context owns too. */
+void roulade_results(context *ctx, const int64_t *sizes, int64_t *numbers) {
+  if (sizes) set_sizes(ctx, sizes);
+  numbers += extents(ctx, numbers);
+  for (int k = INPUTS; k < TENSORS; k++) *numbers++ = (intptr_t)ctx->tensor[k];
 }
 
 /* `arguments` are the given sizes, and then the addresses of the inputs and of the results.
- * A library for the VM needs a `driver`, which runs the bytecode. Returns the fault's code. */
-int roulade_run_frame(context *f, const int64_t *arguments, int threads, double *profile,
+ * A `driver`, if there is one, runs the bytecode in place of `execute`. Returns the fault's code. */
+int roulade_run_frame(context *ctx, const int64_t *arguments, int threads, double *profile,
                       int (*driver)(void *)) {
-  set_sizes(f, arguments);
-  for (int k = 0; k < TENSORS; k++) f->tensor[k] = (char *)(intptr_t)arguments[GIVEN_SIZES + k];
-  f->profile = profile;
-  if (PLANNED && !f->measured && !(f->measured = plan(f))) return f->fault.code;
-  roulade_with_team_if_free(threads, &f->fault, PLANNED ? (int (*)(void *))execute : driver, f);
-  settle(f);
-  return f->fault.code;
+  set_sizes(ctx, arguments);
+  for (int k = 0; k < TENSORS; k++) ctx->tensor[k] = (char *)(intptr_t)arguments[GIVEN_SIZES + k];
+  ctx->profile = profile;
+  if (!ctx->planned && !(ctx->planned = plan(ctx))) return ctx->fault.code;
+  roulade_with_team_if_free(threads, &ctx->fault, driver ? driver : (int (*)(void *))execute, ctx);
+  finish_call(ctx);
+  return ctx->fault.code;
 }
 
 /* TVM's TVMFFIAny, and its index for an integer. */

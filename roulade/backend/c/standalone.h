@@ -10,7 +10,7 @@ enum { FAULT_INDEX = 1, FAULT_DIVISION = 2, FAULT_ARGUMENT = 5 }; /* As in runti
 
 typedef struct {
   context *f;
-  slot copies[INPUTS + 1]; /* Of inputs that an output overlaps. */
+  buffer copies[INPUTS + 1]; /* Of inputs that an output overlaps. */
   char error[1024];
 } handle;
 
@@ -63,7 +63,7 @@ static int separate(handle *c, int64_t *at) {
       if (!at[j] || most(at[j], at[k]) >= least(at[j] + bytes[j], at[k] + bytes[k])) continue;
       if (k >= INPUTS)
         return say(c, FAULT_ARGUMENT, "%s overlaps %s", tensor_names[k], tensor_names[j]);
-      slot *copy = &c->copies[k];
+      buffer *copy = &c->copies[k];
       if (bytes[k] > copy->bytes && !grow(c->f, copy, bytes[k])) return explain(c);
       at[k] = (intptr_t)memcpy(copy->data, (char *)(intptr_t)at[k], bytes[k]);
     }

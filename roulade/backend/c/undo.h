@@ -1,0 +1,69 @@
+/* The undo log, by which a call that fails leaves state and written arguments as they were.
+ * It lies in the host's memory, and is a stack: some old bytes, then where they came from. */
+
+typedef struct {
+  char **base; /* A buffer may move before the call ends. */
+  int64_t offset, bytes;
+} undo_entry;
+
+/* `Blocks` of host/statements.py. */
+typedef struct {
+  const char *offsets;
+  int64_t start, number, itemsize, rank;
+  const int64_t *extents, *strides;
+} tensor_part;
+
+static int log_bytes(context *ctx, char **base, int64_t offset, int64_t bytes) {
+  undo_log *log = &ctx->undo;
+  undo_entry entry = {base, offset, bytes};
+  int64_t end = log->used + bytes + sizeof entry;
+  if (end > log->bytes) {
+    if (!synchronize(ctx)) return 0; /* A device may still be copying into it. */
+    char *data = realloc(log->data, 2 * end);
+    if (!data) return too_large(ctx, 2 * end);
+    log->data = data, log->bytes = 2 * end;
+  }
+  COPY(log->data + log->used, *base + offset, bytes);
+  memcpy(log->data + end - sizeof entry, &entry, sizeof entry);
+  log->used = end;
+  return 1;
+}
+
+/* Logs one block, from `axis` inwards. */
+static int log_block(context *ctx, char **base, int64_t offset, const tensor_part *p, int axis) {
+  if (axis == p->rank) return log_bytes(ctx, base, offset, p->itemsize);
+  if (axis == p->rank - 1 && p->strides[axis] == 1)
+    return log_bytes(ctx, base, offset, p->extents[axis] * p->itemsize);
+  for (int64_t i = 0; i < p->extents[axis]; i++)
+    if (!log_block(ctx, base, offset + i * p->strides[axis] * p->itemsize, p, axis + 1)) return 0;
+  return 1;
+}
+
+/* Logs a part of a tensor of `bytes`, or all of it. Once its parts have taken more room than it
+ * has, it is logged whole and then no more, so the log stays small however long a loop runs. */
+static __attribute__((unused)) int remember(context *ctx, int tensor, char **base, int64_t offset,
+                                            int64_t bytes, const tensor_part *p) {
+  int64_t *logged = &ctx->undo.logged[tensor], before = ctx->undo.used;
+  for (int64_t k = 0; p && *logged >= 0 && *logged <= bytes; k++) {
+    if (k >= p->number) return 1;
+    int64_t start = p->start + (p->offsets ? READ(int64_t, p->offsets + 8 * k) : 0);
+    if (!log_block(ctx, base, offset + start * p->itemsize, p, 0)) return 0;
+    *logged += ctx->undo.used - before, before = ctx->undo.used;
+  }
+  return *logged < 0 || (*logged = -1, log_bytes(ctx, base, offset, bytes));
+}
+
+/* Ends a call: waits for a device, and undoes the writes if the call has failed. */
+static inline void finish_call(context *ctx) {
+  undo_log *log = &ctx->undo;
+  int failed = !synchronize(ctx);
+  if (!LOGGED) return;
+  for (undo_entry entry; failed && log->used;) {
+    memcpy(&entry, log->data + log->used - sizeof entry, sizeof entry);
+    log->used -= sizeof entry + entry.bytes;
+    COPY(*entry.base + entry.offset, log->data + log->used, entry.bytes);
+  }
+  if (failed) synchronize(ctx);
+  log->used = 0;
+  memset(log->logged, 0, sizeof log->logged);
+}

@@ -1,0 +1,172 @@
+"""Lowers the nodes of a partitioned graph to statements."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...ir import DataDim, Graph, If, Loop, Node, Require, Size, Symbol, Value
+from ...ir.control import Append
+from ...ir.sizes import at_most, substitute, symbols
+from ...ops.updates import Update
+from ...partition import Alias, Kernel, Task
+from ...schedules import Knobs, Template
+from .liveness import last_uses, operand_of, unaliased, updated
+from .loops import LoopLowering
+from .statements import (
+    Address,
+    Blocks,
+    Branch,
+    Buffer,
+    Call,
+    Check,
+    Condition,
+    ReadSize,
+    Reserve,
+    Statement,
+)
+from .writer import Destination, Writer
+
+Schedules = Mapping[Task, tuple[Template, Knobs]]
+
+
+class GraphLowering:
+    def __init__(self, out: Writer, schedules: Schedules) -> None:
+        self.out, self.liveness, self.schedules = out, out.liveness, schedules
+        self._placed: dict[Value, Address | Buffer] = {}  # Roots that are computed where they go.
+
+    def graph(self, graph: Graph, destinations: Sequence[Destination]) -> None:
+        """Leaves each output at its destination."""
+        self._overwriting(graph, destinations, {})
+
+    def _overwriting(
+        self, graph: Graph, destinations: Sequence[Destination], overwritten: dict[Value, Value]
+    ) -> None:
+        """At the very end, each key of `overwritten` gives way to its value."""
+        out, root = self.out, self.liveness.root
+        own = {x for node in graph.nodes for x in node.outputs}
+        copies = [
+            (destination, x)
+            for x, destination in zip(graph.outputs, destinations, strict=True)
+            if destination is not None and not (root(x) in own and self._place(x, destination))
+        ]
+        uses, held = last_uses(graph, root), dict[Value, Buffer]()
+        read = {*graph.outputs, *(x for node in graph.nodes for x in node.reads())}
+        for node in graph.nodes:
+            self._give_memory(node, held)
+            self._node(node, read)
+            for x in map(root, node.reads() + node.outputs):
+                if uses[x] is node and x in held:
+                    out.buffers.release(held.pop(x))
+        for destination, x in copies:
+            out.deliver(destination, x)
+        for old, new in overwritten.items():
+            out.remember(old)
+            out.deliver(out.destination(old, root(old) in self.liveness.growing), new)
+        for buffer in held.values():
+            out.buffers.release(buffer)
+
+    def _place(self, x: Value, destination: Address | Buffer) -> bool:
+        """Has `x` computed at its destination, if it can be."""
+        root = self.liveness.root(x)
+        fits = isinstance(destination, Buffer) or not self._grows(root)
+        if root in self._placed or unaliased(x).count != x.count or not fits:
+            return False
+        self._placed[root] = destination
+        return True
+
+    def _grows(self, root: Value) -> bool:
+        return root in self.liveness.growing or _is_late(root) or isinstance(root.op, Append)
+
+    def _give_memory(self, node: Node, held: dict[Value, Buffer]) -> None:
+        out = self.out
+        for x in node.outputs:
+            if isinstance(node.op, Alias):
+                offset = node.op.offset * np.dtype(x.dtype).itemsize
+                out.addresses[x] = out.at(node.inputs[0]) + offset
+                continue
+            if x in self.liveness.ties:
+                out.addresses[x] = out.at(self.liveness.ties[x])
+                continue
+            memory = self._placed.get(x)
+            if isinstance(x.nbytes, int):
+                out.limit(x.nbytes, f"the bytes of a tensor{_within(node)}")
+            if memory is None and not self._grows(x):
+                memory = held[x] = out.allocate(x.nbytes)
+            elif not isinstance(memory, Address):
+                if memory is None:
+                    memory = held[x] = out.growing(x.nbytes)
+                out.add(Reserve(memory, 0 if _is_late(x) else x.nbytes))
+            out.addresses[x] = memory if isinstance(memory, Address) else Address(memory)
+
+    def _node(self, node: Node, read: set[Value]) -> None:
+        out, op = self.out, node.op
+        if (target := updated(node)) is not None and node.output not in self.liveness.ties:
+            out.deliver(out.at(node.output), target)
+        if isinstance(op, Kernel):
+            self._call(node, op)
+        elif isinstance(op, Append):
+            x, extra = node.inputs
+            out.add(Reserve(out.buffer_of(node.output), node.output.nbytes))
+            out.deliver(out.at(node.output) + x.nbytes, extra)
+        elif isinstance(op, Loop):
+            LoopLowering(out, node, op).write(self.graph, read)
+        elif isinstance(op, If):
+            yes, no = (self._branch(node, op, side) for side in range(2))
+            out.add(Branch(Condition(None, out.at(node.inputs[0])), yes, no))
+        elif isinstance(op, DataDim):
+            out.add(ReadSize(op.size, out.at(node.inputs[0])), Check(op.size, out.site(node)))
+        elif isinstance(op, Require):
+            out.add(Check(op.guard, out.site(node)))
+        else:
+            assert isinstance(op, Alias)
+
+    def _call(self, node: Node, op: Kernel) -> None:
+        out, (template, knobs) = self.out, self.schedules[op.task]
+        sizes = dict(zip(op.task.symbols, op.arguments, strict=True))
+        stored = [x.count for x in node.inputs + node.outputs]
+        for count in dict.fromkeys(substitute(n.output.count, sizes) for n in op.task.graph.nodes):
+            if not any(at_most(count, other) for other in stored):
+                out.limit(count, f"the elements of a view{_within(node)}")
+        if isinstance(op.task.anchor.op, Update):
+            out.remember(node.output, self._blocks(node, op.task.anchor, sizes))
+        tensors = [
+            out.constants.place((x, template.layout(knobs)), template.pack(knobs, x.data))
+            if k == op.task.packed and x.data is not None
+            else out.at(x)
+            for k, x in enumerate(node.inputs + node.outputs)
+        ]
+        elements = sum(x.count for x in node.outputs)
+        out.add(Call(op.task, tensors, (*op.arguments, out.trip), elements, out.site(node)))
+
+    def _blocks(self, node: Node, inner: Node, sizes: Mapping[Symbol, Size]) -> Blocks:
+        """What the `Update` of a kernel writes to, in the sizes of its call site."""
+        op, (_, updates, *offsets) = inner.op.substitute(sizes), inner.inputs
+        assert isinstance(op, Update)
+        number, *extents = (substitute(n, sizes) for n in updates.shape)
+        at = self.out.at(operand_of(node, offsets[0])) if offsets else None
+        itemsize = np.dtype(updates.dtype).itemsize
+        return Blocks(op.start, at, number, tuple(extents), op.strides, itemsize)
+
+    def _branch(self, node: Node, op: If, side: int) -> list[Statement]:
+        out, ties, body = self.out, self.liveness.ties, node.bodies[side]
+        destinations = [
+            None if y in ties else out.destination(y, _is_late(y)) for y in node.outputs
+        ]
+        overwritten = {
+            ties[y]: x
+            for y, x in zip(node.outputs, body.outputs, strict=True)
+            if y in ties and not self.liveness.leads(ties[y], x)
+        }
+        with out.branch_body() as statements:
+            self._overwriting(body, destinations, overwritten)
+        return statements
+
+
+def _is_late(x: Value) -> bool:
+    """Whether the size of a node's result is known only once the node has run."""
+    assert x.op
+    return not symbols(*x.shape).isdisjoint(x.op.defines())
+
+
+def _within(node: Node) -> str:
+    return f" (in {node.origin})" if node.origin else ""

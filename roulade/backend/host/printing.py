@@ -1,0 +1,197 @@
+"""Prints a host program as C, in the terms of c/context.h.
+
+The text is the same for a GPU, where a call launches its kernel and a copy joins the queue.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple, assert_never
+
+import numpy as np
+
+from ...codegen import Target
+from ...ir import Size, Symbol, Value
+from ...ir.sizes import at_most, symbols
+from ...partition import Task
+from . import statements as st
+from .arithmetic import Arithmetic
+from .blocks import Functions, Instruction, bytecode, native
+
+_REGIONS = {
+    st.Region.CONSTANTS: "constants",
+    st.Region.ZEROS: "ctx->zeros",
+    st.Region.STATE: "ctx->state",
+}
+
+
+class Source(NamedTuple):
+    text: str
+    bytecode: list[Instruction] | None
+
+
+def kernel_name(task: Task) -> str:
+    return f"kernel_{task.key}"
+
+
+def c_source(host: st.HostProgram, target: Target, for_vm: bool) -> Source:
+    """All the C that c/interface.h builds on, which it includes last."""
+    printer = _Printer(host.sizes)
+    functions = Functions(printer.statement, printer.condition)
+    blocks = functions.cut(host.body)
+    code = bytecode(blocks, functions) if for_vm else None
+    table = ", ".join(f"block_{k}" for k in range(len(functions.texts) if for_vm else 0)) or "NULL"
+    plan = native(functions.cut(host.plan))
+    extents = printer.measures("extents", (n for x in host.results for n in x.shape))
+    nbytes = printer.measures(
+        "tensor_bytes", (Value(*x).nbytes for x in host.inputs + host.results)
+    )
+    state = "".join(printer.state(x) for x in host.state)
+    features = "".join(
+        f'if (!({test})) return "{name}";\n' for name, test in target.feature_tests.items()
+    )
+    tasks = dict.fromkeys(x.task for x in st.walk(host.body) if isinstance(x, st.Call))
+    parts = [
+        *(f"#define {name} {n}" for name, n in _counts(host, printer, target).items()),
+        '#include "context.h"',
+        *map(_prototype, tasks),
+        *functions.texts,
+        f"static int (*const blocks[])(context *) = {{{table}}};",
+        f"static const char in_arena[] = {_array(str(int(x.in_arena)) for x in host.buffers)};",
+        f"static const state_tensor state_tensors[] = {{\n{state}{{0}}}};",
+        f"static int execute(context *ctx) {{\n{native(blocks)}return 1;\n}}",
+        f"static int measure(context *ctx) {{\n{plan}return 1;\n}}",
+        extents,
+        nbytes,
+        f"const char *roulade_missing_feature(void) {{\n{features}return NULL;\n}}",
+        '#include "interface.h"\n',
+    ]
+    return Source("\n".join(parts), code)
+
+
+def _counts(host: st.HostProgram, printer: "_Printer", target: Target) -> dict[str, int]:
+    logged = [x.tensor for x in st.walk(host.body) if isinstance(x, st.Remember)]
+    return {
+        "DEVICE": int(bool(target.device)),
+        "LIMIT": st.LIMIT,
+        **{f"{region.name}_BYTES": nbytes for region, nbytes in host.region_bytes.items()},
+        "GIVEN_SIZES": len(host.sizes),
+        "SIZES": len(printer.places),
+        "INPUTS": len(host.inputs),
+        "TENSORS": len(host.inputs) + len(host.results),
+        "STATE_TENSORS": len(host.state),
+        "STATE_EXTENTS": sum(len(x.type.shape) for x in host.state),
+        "LOGGED": max(logged, default=-1) + 1,
+        "POINTERS": host.pointers,
+        "BUFFERS": len(host.buffers),
+    }
+
+
+def _prototype(task: Task) -> str:
+    pointers = ["char *"] * (len(task.graph.inputs) + len(task.graph.outputs))
+    parameters = ", ".join(pointers + ["int64_t"] * (len(task.symbols) + 1))
+    return f"int {kernel_name(task)}({parameters});"
+
+
+def _array(items: Iterable[str]) -> str:
+    """It ends with a spare 0, since C has no empty arrays."""
+    return "{" + "".join(f"{item}, " for item in items) + "0}"
+
+
+class _Printer(Arithmetic):
+    def statement(self, x: st.Simple) -> str:
+        """One line, or "" if there is nothing to do."""
+        at, size = self.address, self.plain
+        match x:
+            case st.Reserve(buffer, nbytes):
+                needed = self.checked(nbytes).text
+                return f"{'NEED' if buffer.in_arena else 'RESERVE'}({buffer.number}, {needed});"
+            case st.Swap(first, second):
+                return f"swap(ctx, {first.number}, {second.number});"
+            case st.Limit(limited, most):
+                found = self.checked(
+                    limited, limited=not any(limited == n.size for n in self.given)
+                )
+                return f"AT_MOST({found.text}, {most}LL);" if found.bound > most else ""
+            case st.Check(guard, site):
+                return f"REQUIRE({site}, {self.checked(guard).text});"
+            case st.Assign(variables, values):
+                return self._assign(list(map(size, variables)), list(map(size, values)))
+            case st.ReadSize(variable, source):
+                return f"{size(variable)} = READ(int64_t, {at(source)}); SYNCHRONIZE;"
+            case st.Point(pointer, to):
+                return f"{self._base(pointer)} = {at(to)};"
+            case st.PointToOther(pointer, avoided, a, b):
+                other = f"{self._base(avoided)} == {at(a)} ? {at(b)} : {at(a)}"
+                return f"{self._base(pointer)} = {other};"
+            case st.Copy(to, source, nbytes):
+                return f"COPY({at(to)}, {at(source)}, {size(nbytes)});"
+            case st.Call():
+                return self._call(x)
+            case st.Remember():
+                return self._remember(x)
+            case st.Synchronize():
+                return "SYNCHRONIZE;"
+        assert_never(x)
+
+    def condition(self, x: st.Condition) -> str:
+        tests = [" < ".join(map(self.plain, x.below))] if x.below else []
+        return " && ".join(tests + ([f"READ(char, {self.address(x.flag)})"] if x.flag else []))
+
+    def address(self, x: st.Address) -> str:
+        base = self._base(x.base)
+        return base if x.offset == 0 else f"({base} + {self.plain(x.offset)})"
+
+    def measures(self, name: str, sizes: Iterable[Size]) -> str:
+        """A function that writes sizes, and returns how many. It may run before any check has."""
+        texts = [self.checked(size, limited=False).text for size in sizes]
+        lines = "".join(f"n[{k}] = saturated({text});\n" for k, text in enumerate(texts))
+        return f"static int {name}(context *ctx, int64_t *n) {{\n{lines}return {len(texts)};\n}}"
+
+    def state(self, x: st.State) -> str:
+        """A `state_tensor` of c/state.h."""
+        shape = x.type.shape
+        places = (self.places[s] if (s := _variable(n)) else -1 for n in shape)
+        fields = {
+            "rank": len(shape),
+            "outermost": x.outermost,
+            "itemsize": np.dtype(x.type.dtype).itemsize,
+            "buffer": x.address.base.number if isinstance(x.address.base, st.Buffer) else -1,
+            "offset": x.address.offset,
+            "first": x.first.offset if x.first.base is st.Region.CONSTANTS else -1,
+            "first_shape": f"(const int64_t[]){_array(map(str, x.first_shape))}",
+            "variables": f"(const int[]){_array(map(str, places))}",
+        }
+        return "{" + ", ".join(f".{name} = {value}" for name, value in fields.items()) + "},\n"
+
+    def _base(self, x: st.Buffer | st.Argument | st.Pointer | st.Region) -> str:
+        if isinstance(x, st.Buffer):
+            return f"ctx->buffer[{x.number}].data"
+        if isinstance(x, st.Region):
+            return _REGIONS[x]
+        return f"ctx->{'tensor' if isinstance(x, st.Argument) else 'pointer'}[{x.number}]"
+
+    def _assign(self, variables: list[str], values: list[str]) -> str:
+        if len(variables) <= 1:
+            return "".join(f"{a} = {b};" for a, b in zip(variables, values, strict=True))
+        sets = "".join(f"{variable} = n[{k}]; " for k, variable in enumerate(variables))
+        return f"{{ int64_t n[] = {_array(values)}; {sets}}}"
+
+    def _call(self, x: st.Call) -> str:
+        arguments = ", ".join([*map(self.address, x.tensors), *map(self.plain, x.sizes)])
+        guard = "" if at_most(1, x.elements) else f"if ({self.plain(x.elements)} > 0) "
+        check = f" CHECK({x.site});" if x.task.fallible else ""
+        return f"{guard}CALL({x.site}, {kernel_name(x.task)}({arguments}));{check}"
+
+    def _remember(self, x: st.Remember) -> str:
+        size, part = self.plain, "NULL"
+        if x.part:
+            start, offsets, number, extents, strides, itemsize = x.part
+            arrays = (f"(int64_t[]){_array(map(size, sizes))}" for sizes in (extents, strides))
+            numbers = size(start), size(number), str(itemsize), str(len(extents))
+            fields = self.address(offsets) if offsets else "NULL", *numbers, *arrays
+            part = f"&(tensor_part){{{', '.join(fields)}}}"
+        place = f"&{self._base(x.address.base)}, {size(x.address.offset)}"
+        return f"if (!remember(ctx, {x.tensor}, {place}, {size(x.nbytes)}, {part})) return 0;"
+
+
+def _variable(extent: Size) -> Symbol | None:
+    return next(iter(symbols(extent)), None)
