@@ -95,6 +95,11 @@ class Require(Op):
         return []
 
 
+def is_index(symbol: Symbol) -> bool:
+    """Whether it is the induction symbol of some loop."""
+    return symbol.name.startswith("@")
+
+
 def loop_parts(node: Node) -> tuple[list[Value], list[Value]]:
     """A loop body's inputs: the carried values, and the slices."""
     assert isinstance(node.op, Loop)

@@ -1,6 +1,6 @@
-"""Evaluates a model's shape arithmetic while its graph is built.
+"""Evaluates a model's arithmetic on shapes and counters while its graph is built.
 
-Converters compute shapes like any other tensors. This module then reads the primitives that they
+Converters compute these like any other tensors. This module then reads the primitives that they
 emitted, and works out each element of a small tensor as a `Size`. Where the tensor serves only as
 a shape, nothing reads those primitives, and they go as dead code.
 
@@ -30,8 +30,9 @@ from .views import Copy, View, reshape
 # The most elements of a tensor that is evaluated, and the longest text of one element.
 _COUNT_LIMIT = 64
 _TEXT_LIMIT = 2000
-# The types whose arithmetic is followed. Sizes overflow or round in the others.
-_INTEGERS = ("int32", "int64")
+# Sizes are taken to fit the wide integers. In the others, that has to be shown.
+_WIDE = ("int32", "int64")
+_INTEGERS = (*_WIDE, "int8", "int16", "uint8", "uint16", "uint32", "uint64")
 _REALS = ("float32", "float64")
 _FOLLOWED = (Iota, View, Copy, Concat, Gather, Scatter, Cast, Elementwise, Reduce)
 
@@ -45,7 +46,15 @@ class Ratio(NamedTuple):
     @property
     def is_exact(self) -> bool:
         """Whether a float holds it without rounding, for a size of any likely length."""
-        return isinstance(self.bottom, int) and self.bottom.bit_count() == 1 and self.bottom <= 256
+        simple = isinstance(self.bottom, int) and self.bottom.bit_count() == 1
+        return simple and sz.at_most(self.bottom, 256) and not self.is_huge
+
+    @property
+    def is_huge(self) -> bool:
+        """Whether it is beyond the whole numbers that a float32 has all of."""
+        return sz.at_most(2**24 * self.bottom, self.top) or sz.at_most(
+            self.top, -(2**24) * self.bottom
+        )
 
 
 Element: TypeAlias = Size | Ratio | None  # A bool is 0 or 1. None is not known.
@@ -83,6 +92,8 @@ def _rest(a: Size, b: Size) -> Size | None:
 
 
 def _sum(a: Ratio, b: Ratio) -> Ratio | None:
+    if a.is_huge or b.is_huge:
+        return None
     if (a.is_exact and b.is_exact) or 1 in (a.bottom, b.bottom):
         return Ratio(a.top * b.bottom + b.top * a.bottom, a.bottom * b.bottom)
     return None
@@ -150,9 +161,16 @@ _STEPS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
 class Arithmetic:
+    """A narrow integer that may wrap counts as data, unless it mentions a symbol in `unwrapped`.
+
+    Then it is taken not to wrap, and `assumed` gets the sizes that must be at least 0 for that.
+    """
+
     def __init__(self) -> None:
+        self.unwrapped: set[Symbol] = set()
+        self.assumed: list[Size] = []
+        self.sources: dict[Symbol, tuple[Value, int]] = {}  # The element behind each placeholder.
         self._tables: dict[Value, np.ndarray] = {}
-        self._placeholders: set[Symbol] = set()
 
     def tensor(self, sizes: Sequence[Size]) -> Value:
         """Sizes as a vector of int64."""
@@ -175,7 +193,14 @@ class Arithmetic:
         return list(self._table(x).flat)
 
     def is_known(self, size: Size) -> bool:
-        return self._placeholders.isdisjoint(sz.symbols(size))
+        return self.sources.keys().isdisjoint(sz.symbols(size))
+
+    def known(self, x: Value) -> list[Size] | None:
+        """The elements of integers or bools, if they follow from constants and sizes."""
+        if not is_small(x) or is_float(x.dtype):
+            return None
+        found = self.elements(x)
+        return found if all(map(self.is_known, found)) else None
 
     def folded(self, x: Value, operands: Sequence[Any]) -> Value:
         """`x`, or a constant if the sizes that it comes from cancel or are left behind."""
@@ -200,20 +225,38 @@ class Arithmetic:
         if x.node and (_operands(x) or isinstance(x.op, Iota)):
             table = _interpret(x.node, [self._table(operand) for operand in x.node.inputs])
         found = [None] * math.prod(static(x.shape)) if table is None else list(table.flat)
-        return _objects([self._settled(element, x.dtype) for element in found], x.shape)
+        return _objects([self._settled(x, *pair) for pair in enumerate(found)], x.shape)
 
-    def _settled(self, element: Element, dtype: str) -> Element:
+    def _settled(self, x: Value, place: int, element: Element) -> Element:
         parts = element if isinstance(element, Ratio) else [element]
         if any(isinstance(part, Expr) and len(part.key) > _TEXT_LIMIT for part in parts):
             element = None
-        if is_float(dtype):
+        if is_float(x.dtype):
             return element
-        low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if element is None:
-            symbol = Symbol(f"@{len(self._placeholders)}", low, high)
-            self._placeholders.add(symbol)
-            return symbol.size
-        return (element - low) % (high - low + 1) + low if isinstance(element, int) else element
+        low, high = (0, 1) if x.dtype == "bool" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        if isinstance(element, int):
+            return (element - low) % (high - low + 1) + low
+        if isinstance(element, Expr) and self._fits(x, element, low, high):
+            return element
+        symbol = Symbol(f"~{len(self.sources)}", low, high)
+        self.sources[symbol] = x, place
+        return symbol.size
+
+    def _fits(self, x: Value, element: Expr, low: int, high: int) -> bool:
+        narrows_data = isinstance(x.op, Cast) and x.dtype == "int32" and not self.is_known(element)
+        if x.dtype == "bool" or (x.dtype in _WIDE and not narrows_data):
+            return True
+        doubts = [guard for guard in (element - low, high - element) if not sz.at_most(0, guard)]
+        if doubts and (narrows_data or self.unwrapped.isdisjoint(element.symbols)):
+            return False
+        self.assumed += doubts
+        return True
+
+
+def known_size(x: Value) -> Size | None:
+    """The one element of a tensor of integers or bools, if it follows from constants and sizes."""
+    found = Arithmetic().known(x) if x.count == 1 else None
+    return found[0] if found else None
 
 
 def _operands(x: Value) -> list[Value]:
@@ -265,12 +308,14 @@ def _cast(element: Element, old: str, new: str) -> Element:
         return element if new in _REALS else _quotient(*element)
     if new in _INTEGERS:
         return element
-    return _simple_ratio(element) if isinstance(element, int) else Ratio(element)
+    return (
+        _simple_ratio(np.dtype(new).type(element)) if isinstance(element, int) else Ratio(element)
+    )
 
 
 def _simple_ratio(number: float) -> Ratio | None:
     """A constant, if multiplying a size by it does not round."""
-    if not abs(float(number)) < 2**24:
+    if not abs(float(number)) < 2**31:
         return None
     ratio = Ratio(*float(number).as_integer_ratio())
     return ratio if ratio.bottom == 1 or (ratio.is_exact and abs(float(number)) < 16) else None

@@ -1,23 +1,33 @@
 """Building loops and branches from Python functions, and sizes that depend on data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial, reduce
 from itertools import count
 from typing import TypeAlias
 
 from ..errors import ModelError, UnsupportedError
 from ..ir import DataDim, Graph, If, Loop, Shape, Size, Symbol, Type, Value, building, emit
-from ..ir.sizes import maximum, symbols
-from .checks import require_equal
+from ..ir.sizes import maximum, minimum, symbols
+from .appends import take_appends
+from .arithmetic import known_size
+from .checks import require, require_equal
 from .concatenation import pad
+from .counters import Counter, Induction, first_guesses
 from .elementwise import as_value, cast, where
 from .primitive import constant
-from .views import known, reshape, select, unsqueeze, view
+from .trip_counts import limits_of, trips_of
+from .views import reshape, select, unsqueeze, view
 
-# From the carried values and this trip's slices, to the next carried values and this trip's rows.
-ScanBody: TypeAlias = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
-# From the induction symbol and the carried values, to the same.
-IndexedBody: TypeAlias = Callable[[Size, list[Value]], tuple[Sequence[Value], Sequence[Value]]]
+# The next carried values, and this trip's rows.
+_Trip: TypeAlias = tuple[Sequence[Value], Sequence[Value]]
+ScanBody: TypeAlias = Callable[[list[Value], list[Value]], _Trip]  # Of the carried and the slices.
+IndexedBody: TypeAlias = Callable[[Size, list[Value]], _Trip]  # Of the index and the carried.
 
+# Each loop that is searched for counters builds those inside it about three times.
+_SEARCHED_DEPTH = 4
+_depth = ContextVar("depth", default=0)
 _serial = count()
 
 
@@ -35,6 +45,7 @@ def scan(
         after, rows = step(list(carried), [select(x, 0, 0) for x in sliced])
         return list(after), [unsqueeze(row, 0) for row in rows]
     body, varying = _body(step, carried, [Type(x.shape[1:], x.dtype) for x in sliced])
+    _check_contained(body, body.outputs[len(carried) :], varying)
     results = emit(Loop(trips, len(carried), reverse, varying=varying), [*carried, *sliced], [body])
     return results[: len(carried)], results[len(carried) :]
 
@@ -50,20 +61,116 @@ def for_loop(
             carried, rows = step(t, carried)
 
     `trips` is at least 0. A conditional loop may have None, and carries a bool scalar first.
-    `step` is called again for each extent that turns out to change from trip to trip.
+    The body gets counters as sizes and constants as constants, and a loop whose condition only
+    counts is a counted one. To find these, and extents that change, `step` is called several times.
     """
-    if trips == 1 and not conditional:
-        after, rows = step(0, list(carried))
-        return list(after), [unsqueeze(row, 0) for row in rows]
-    index = induction_symbol(trips)
-    body, varying = _body(lambda values, _: step(index.size, values), carried, [])
-    rows = body.outputs[len(carried) :]
-    if any(index in symbols(*row.shape) for row in rows):
-        raise UnsupportedError("a loop cannot stack results whose shape changes from trip to trip")
-    ran = _fresh() if conditional and rows else None
-    loop = Loop(trips, len(carried), False, conditional, ran, varying, index)
-    results = emit(loop, carried, [body])
-    return results[: len(carried)], results[len(carried) :]
+    if conditional:
+        step = partial(_running, step)
+        if known_size(carried[0]) == 0:
+            trips, conditional = 0, False
+    loop = _Loop(step, list(carried), trips, conditional)
+    depth = _depth.set(_depth.get() + 1)
+    try:
+        return (loop.with_counters() if _depth.get() <= _SEARCHED_DEPTH else loop).emit()
+    finally:
+        _depth.reset(depth)
+
+
+def _running(step: IndexedBody, trip: Size, carried: list[Value]) -> _Trip:
+    return step(trip, [constant(True), *carried[1:]])
+
+
+@dataclass(frozen=True)
+class _Loop:
+    """A loop that is not emitted yet."""
+
+    step: IndexedBody
+    carried: list[Value]
+    trips: Size | None
+    conditional: bool
+    counters: Mapping[int, Counter] = field(default_factory=dict)  # By place among the carried.
+
+    def with_counters(self) -> "_Loop":
+        """This loop at its simplest. It stays as it is if its first trip cannot be compiled."""
+        guesses = first_guesses(self.carried)
+        if self.conditional:
+            guesses.pop(0, None)
+        loop = replace(self, counters=guesses) if guesses else self
+        try:
+            return loop._settled(narrow=True)
+        except (ModelError, UnsupportedError):
+            if not guesses:
+                raise
+            return self
+
+    def emit(self) -> tuple[list[Value], list[Value]]:
+        if self.trips == 1 and not self.conditional:
+            after, rows = self.step(0, self.carried)
+            return list(after), [unsqueeze(row, 0) for row in rows]
+        body, index, varying = self._built
+        count = len(self.carried)
+        if any(index in symbols(*row.shape) for row in body.outputs[count:]):
+            raise UnsupportedError("a loop cannot stack results whose shape changes between trips")
+        _check_contained(body, body.outputs[count:], varying)
+        appends = {x.place: x for x in take_appends(body, varying, {index, *_inner(body, varying)})}
+        kept = [k for k in range(count) if k not in appends]
+        rows = body.outputs[count:] + [x.part for x in appends.values()]
+        body.inputs, body.outputs = (
+            [body.inputs[k] for k in kept],
+            [body.outputs[k] for k in kept] + rows,
+        )
+        varying = tuple(n for n in varying if any(n in x.shape for x in body.inputs))
+        ran = _fresh() if self.conditional and rows else None
+        loop = Loop(self.trips, len(kept), False, self.conditional, ran, varying, index)
+        results = emit(loop, [self.carried[k] for k in kept], [body])
+        last, stacks = dict(zip(kept, results, strict=False)), results[len(kept) :]
+        for k, appended in reversed(appends.items()):
+            last[k] = appended.whole(self.carried[k], stacks.pop())
+        for k, counter in self.counters.items():
+            if not (self.conditional and any(counter.steps)):
+                last[k] = counter.at(self.trips or 0)
+        return [last[k] for k in range(count)], stacks
+
+    @cached_property
+    def _built(self) -> tuple[Graph, Symbol, Shape]:
+        index = induction_symbol(self.trips)
+
+        def step(values: list[Value], _: list[Value]) -> _Trip:
+            for k, counter in self.counters.items():
+                values[k] = counter.at(index.size)
+            return self.step(index.size, values)
+
+        body, varying = _body(step, self.carried, [])
+        return body, index, varying
+
+    def _settled(self, narrow: bool) -> "_Loop":
+        """The loop once its guesses are borne out. Counters may have `narrow` types."""
+        if self.trips == 1 and not self.conditional:
+            return self
+        body, index, varying = self._built
+        inner = _inner(body, varying)
+        induction = Induction(self.carried, self.counters, body, index, inner, narrow)
+        if (guesses := induction.next_guesses()) != self.counters:
+            return replace(self, counters=guesses)._settled(narrow)
+        moving = {k: x for k, x in induction.from_data.items() if any(x.steps)}
+        limits = limits_of(body.outputs[0], induction) if self.conditional else None
+        if limits == [] and self.trips is None and known_size(self.carried[0]) == 1:
+            raise ModelError("a loop never ends")
+        limits = limits if limits is None or self.trips is None else [*limits, self.trips]
+        least = reduce(minimum, limits) if limits else self.trips
+        if not induction.never_wraps(None if least is None else maximum(least, 1)):
+            return self._settled(narrow=False)
+        loop = replace(self, counters={**guesses, **moving}) if moving else self
+        if not limits:
+            return loop
+        trips = trips_of(self.carried[0], limits, induction)
+        if isinstance(trips, Value):
+            return loop
+        if isinstance(trips, Value):  # The limits that are sizes still bound the index.
+            sizes = (maximum(limit, 1) for limit in limits if induction.arithmetic.is_known(limit))
+            trips = reduce(minimum, sizes, data_dim(trips))
+        trips = trips if self.trips is None else minimum(trips, self.trips)
+        return replace(loop, trips=trips, conditional=False)
 
 
 def induction_symbol(trips: Size | None) -> Symbol:
@@ -80,28 +187,21 @@ def while_loop(
     """Runs while a condition holds, which is `start` at first, and at most `limit` times.
 
     `step(trip, carried)` gives the next condition, the next carried values, and this trip's rows.
-    The result is the last carried values, and the stacks, whose length depends on data.
+    The result is the last carried values, and the stacks.
     """
-    bound = None if limit is None else reshape(as_value(limit, "int64"), ())
+    bound = reshape(limit, ()) if isinstance(limit, Value) else None
 
-    def goes_on(condition: Value, trip: Value) -> Value:
+    def goes_on(condition: Value, trip: Size) -> Value:
         condition = _scalar(condition)
-        return condition if bound is None else condition & (trip < cast(bound, "int64"))
+        return condition if bound is None else condition & (cast(bound, "int64") > trip)
 
-    def counted(values: list[Value], _: list[Value]) -> tuple[list[Value], Sequence[Value]]:
-        condition, after, rows = step(values[1], values[2:])
-        trip = values[1] + 1
-        return [goes_on(condition, trip), trip, *after], rows
+    def tested(trip: Size, values: list[Value]) -> _Trip:
+        condition, after, rows = step(as_value(trip, "int64"), values[1:])
+        return [goes_on(condition, trip + 1), *after], rows
 
-    zero = constant(0, "int64")
-    first = [goes_on(start, zero), zero, *carried]
-    body, varying = _body(counted, first, [])
-    ran = _fresh() if len(body.outputs) > len(first) else None
     trips = None if isinstance(limit, Value) else limit
-    results = emit(
-        Loop(trips, len(first), conditional=True, ran=ran, varying=varying), first, [body]
-    )
-    return results[2 : len(first)], results[len(first) :]
+    last, stacks = for_loop(tested, [goes_on(start, 0), *carried], trips, conditional=True)
+    return last[1:], stacks
 
 
 def cond(
@@ -109,8 +209,8 @@ def cond(
 ) -> list[Value]:
     """An `If`. With a constant condition, only the branch that runs is built."""
     condition = _scalar(condition)
-    if (data := known(condition)) is not None:
-        return list(yes() if data else no())
+    if isinstance(truth := known_size(condition), int):
+        return list(yes() if truth else no())
     first, second = Graph(), Graph()
     with building(first):
         first.outputs = list(yes())
@@ -152,9 +252,10 @@ def choose(
 
 
 def data_dim(x: Value) -> Size:
-    """An integer scalar, at least 0, as a size. Unless it is a constant, this needs the VM."""
-    if (data := known(x)) is not None:
-        return int(data.item())
+    """An integer scalar, at least 0, as a size. It is measured, unless it is known."""
+    if (found := known_size(x)) is not None:
+        require(0, found, f"a size cannot be {found}")
+        return found
     size = _fresh()
     emit(DataDim(size), [reshape(cast(x, "int64"), ())])
     return size
@@ -188,7 +289,6 @@ def _body(step: ScanBody, carried: Sequence[Value], slices: Sequence[Type]) -> t
             types[k] = Type(shape, new.dtype)
         if len(varying) == found:
             body.outputs = [*after, *rows]
-            _check_contained(body, rows, varying)
             return body, tuple(varying)
 
 
@@ -199,7 +299,12 @@ def _check_alike(values: Sequence[Value], like: Sequence[Value], what: str) -> N
         raise UnsupportedError(f"{what} different ranks: {list(like)} and {list(values)}")
 
 
+def _inner(body: Graph, varying: Sequence[Size]) -> set[Symbol]:
+    """The sizes from data that may differ from one run of a body to the next."""
+    return {*symbols(*varying), *(symbol for node in body.nodes for symbol in node.op.defines())}
+
+
 def _check_contained(body: Graph, results: Sequence[Value], varying: Sequence[Size] = ()) -> None:
-    inner = {*symbols(*varying), *(symbol for node in body.nodes for symbol in node.op.defines())}
+    inner = _inner(body, varying)
     if any(not inner.isdisjoint(symbols(*x.shape)) for x in results):
         raise UnsupportedError("a size that depends on data cannot leave its loop or branch")

@@ -1,5 +1,6 @@
-"""Removes nodes, stacks, slices and branch results that nothing needs."""
+"""Removes the nodes that nothing needs, and such operands and results of loops and branches."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
 
@@ -29,12 +30,45 @@ def _has_effect(node: Node) -> bool:
 
 
 def _trim_loop(node: Node, loop: Loop, live: set[Value | Symbol]) -> None:
-    if live.isdisjoint(symbols(loop.ran or 0)):
-        node.op = replace(loop, ran=None)
-    _trim_results(node, [k < loop.carried or x in live for k, x in enumerate(node.outputs)], live)
     (body,) = node.bodies
-    used = [k < loop.carried or x in live for k, x in enumerate(body.inputs)]
+    carried = _needed_carried(node, loop, live)
+    used = [k in carried if k < loop.carried else x in live for k, x in enumerate(node.outputs)]
+    _trim_results(node, used, live)
+    used = [k in carried if k < loop.carried else x in live for k, x in enumerate(body.inputs)]
     node.inputs, body.inputs = list(compress(node.inputs, used)), list(compress(body.inputs, used))
+    node.op = replace(
+        loop,
+        carried=len(carried),
+        ran=None if live.isdisjoint(symbols(loop.ran or 0)) else loop.ran,
+        varying=tuple(n for n in loop.varying if any(n in x.shape for x in body.inputs)),
+        index=loop.index if loop.index in live else None,
+    )
+
+
+def _needed_carried(node: Node, loop: Loop, live: set[Value | Symbol]) -> set[int]:
+    """The places of the carried values that a result, a check or the condition comes from."""
+    (body,) = node.bodies
+    sources: dict[Value | Symbol, Sequence[Value | Symbol]] = {}
+    results = zip(body.outputs, node.outputs, strict=True)
+    pending: list[Value | Symbol] = [x for x, result in results if result in live]
+    for inner in body.nodes:
+        needs = [*inner.reads(), *size_symbols(inner)]
+        sources |= dict.fromkeys([*inner.outputs, *inner.op.defines()], needs)
+        pending += needs if _has_effect(inner) else []
+    for x, after, result in zip(
+        body.inputs[: loop.carried], body.outputs, node.outputs, strict=False
+    ):
+        own = symbols(*(n for n in x.shape if n in loop.varying))
+        sources |= {x: [after], **dict.fromkeys(own, (x,))}
+        pending += [x] * (result in live or not live.isdisjoint(own))
+    pending += body.inputs[: loop.conditional]
+    needed = set[Value | Symbol]()
+    while pending:
+        if (item := pending.pop()) not in needed:
+            needed.add(item)
+            pending += sources.get(item, ())
+            pending += symbols(*item.shape) if isinstance(item, Value) else ()
+    return {k for k, x in enumerate(body.inputs[: loop.carried]) if x in needed}
 
 
 def _trim_results(node: Node, used: list[bool], live: set[Value | Symbol]) -> None:

@@ -16,7 +16,7 @@ from ... import ops
 from ...errors import ModelError, UnsupportedError
 from ...ir import Size, Symbol, Value
 from ...ir import sizes as sz
-from ...ir.control import size_symbols
+from ...ir.control import is_index, size_symbols
 from ...ops.arithmetic import Arithmetic, is_small
 from ...ops.primitive import Kind, Primitive
 
@@ -85,10 +85,7 @@ def tensor_of(sizes: Sequence[Size]) -> Value:
 
 def known_sizes(x: Value) -> list[Size] | None:
     """The elements of a tensor of integers or bools, if they follow from constants and sizes."""
-    if not is_small(x) or ops.is_float(x.dtype):
-        return None
-    found = current().arithmetic.elements(x)
-    return found if all(map(current().arithmetic.is_known, found)) else None
+    return current().arithmetic.known(x)
 
 
 def known_size(x: Value) -> Size | None:
@@ -185,6 +182,8 @@ def _sources(x: Value, as_shape: bool) -> CallNeeded | None:
         symbols |= size_symbols(value.node)
         pending += set(value.node.inputs) - seen
         seen.update(value.node.inputs)
+    if any(map(is_index, symbols)):
+        return None
     if names:
         return CallNeeded(names)
     return (

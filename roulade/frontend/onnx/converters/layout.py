@@ -4,9 +4,12 @@ from .... import ops
 from ....errors import ModelError
 from ....ir import Size, Value
 from ....ir import sizes as sz
-from ....ops.arithmetic import equal
+from ....ir.control import is_index
+from ....ops.arithmetic import equal, less
 from ..partial_evaluation import current, decide, known_size, measured
 from ..registry import Ints, SignedSizes, Sizes, converts, one_of
+
+_OPEN = 10**9  # TensorFlow's converter writes "to the end" as this.
 
 
 @converts("Reshape")
@@ -109,6 +112,11 @@ def _slice_axis(x: Value, axis: int, start: Value, end: Value, step: int) -> Val
     if step == 0:
         raise ModelError("a slice cannot have a step of 0")
     if first is not None and stop is not None:
+        if step > 0 and (window := _window(x, axis, first, stop, step)) is not None:
+            return window
+        if step > 0 and current().loops and sz.at_most(_OPEN, stop) and not isinstance(extent, int):
+            ops.require(extent, stop, f"an axis of {extent} is too long to be sliced to its end")
+            stop = extent
         # Unlike Python, ONNX starts a backward slice at element 0 if its start lies before that.
         early = step < 0 and not (isinstance(first, int) and first >= -1)
         return ops.slice_axis(x, axis, sz.maximum(first, -extent) if early else first, stop, step)
@@ -127,6 +135,22 @@ def _slice_axis(x: Value, axis: int, start: Value, end: Value, step: int) -> Val
     start, end = (ops.minimum(ops.maximum(bound, 0), extent) for bound in (start, end))
     count = measured((ops.maximum(end - start, 0) + (step - 1)) / step)
     return ops.narrow(x, axis, measured(start), count, step)
+
+
+def _window(x: Value, axis: int, first: Size, stop: Size, step: int) -> Value | None:
+    """A slice that moves with a loop, if its width can be the same on every trip."""
+    extent, width = x.shape[axis], stop - first
+    if not any(map(is_index, sz.symbols(first))):
+        return None
+    if step >= _OPEN and sz.at_most(_OPEN, stop):  # TensorFlow's way to take one element.
+        ops.require(extent, _OPEN, f"an axis of {extent} is too long to be sliced to its end")
+        return ops.unsqueeze(ops.select(x, axis, first), axis)
+    if any(map(is_index, sz.symbols(width))) or not sz.at_most(1, width):
+        return None
+    if width != 1 and not current().whole_windows:
+        current().measured_windows += 1
+        return None
+    return ops.narrow(x, axis, first + extent * less(stop, 0), sz.ceildiv(width, step), step)
 
 
 @converts("Pad")

@@ -8,21 +8,16 @@ from .... import ops
 from ....errors import ModelError, UnsupportedError
 from ....ir import Size, Value
 from ....ir import sizes as sz
+from ....ir.control import is_index
 from ....ops.flow import depends_on_data
+from ....ops.trip_counts import ENDLESS
 from ..importer import Body
 from ..partial_evaluation import current, in_loop, known_size
 from ..registry import Anything, Appended, Item, Stacked, converts, tensor
-from ..tensors import CODES, array_of
 
 T = TypeVar("T")
 # The next condition, the next carried values, and this trip's rows.
 Trip: TypeAlias = tuple[Value, list[Value], list[Value]]
-Step: TypeAlias = Callable[[Value, list[Value]], Trip]
-# The last carried values, and the stacks.
-Results: TypeAlias = tuple[list[Value], list[Value]]
-
-# Exporters write "no limit" as the largest int64.
-_ENDLESS = 2**62
 
 
 def _keeping_shapes(converter: Callable[..., T]) -> Callable[..., T]:
@@ -72,25 +67,16 @@ def loop(
         appended = [_appended(new) for old, new in pairs if isinstance(old, list)]
         return tensor(again), after, [*appended, *map(tensor, results[len(given) :])]
 
-    if limit is not None and sz.at_most(_ENDLESS, known_size(limit) or 0):
-        limit = None
-    start = ops.constant(True) if condition is None else ops.cast(condition, "bool")
-    finals, rows = map(iter, _repeat(step, first, limit, start, _stays_true(body)))
+    if len(body.graph.input) < 2 or not body.graph.output:
+        raise ModelError("its body must take a trip and a condition, and give a condition")
+    count = None if limit is None else known_size(limit)
+    most: Value | Size | None = limit
+    if count is not None:
+        most = None if sz.at_most(ENDLESS, count) else sz.maximum(count, 0)
+    start = ops.constant(True) if condition is None else condition
+    finals, rows = map(iter, ops.while_loop(step, start, first, most))
     results = [_extended(v, next(rows)) if isinstance(v, list) else next(finals) for v in initial]
     return *results, *rows
-
-
-def _repeat(
-    step: Step, first: list[Value], limit: Value | None, start: Value, stays_true: bool
-) -> Results:
-    """A loop with a fixed number of trips if it has one, and otherwise a conditional loop."""
-    count, starts = None if limit is None else known_size(limit), known_size(start)
-    if starts == 0 or (count is not None and starts is not None and stays_true):
-        trips = starts * sz.maximum(count or 0, 0)
-        return ops.scan(lambda c, s: step(s[0], c)[1:], first, [ops.arange(trips)], trips)
-    if limit is None and starts == 1 and stays_true:
-        raise ModelError("it never ends")
-    return ops.while_loop(step, start, first, limit if count is None else sz.maximum(count, 0))
 
 
 @converts("Scan", since=9)
@@ -137,30 +123,6 @@ def _ways(
     return list(zip(tensors, axes or zeros, directions or zeros, strict=True))
 
 
-def _stays_true(body: Body) -> bool:
-    """Whether the condition that a body gives is a copy of the one it gets, or of a true one."""
-    graph = body.graph
-    if len(graph.input) < 2 or not graph.output:
-        raise ModelError("its body must take a trip and a condition, and give a condition")
-    name = graph.output[0].name
-    for node in reversed(graph.node):
-        if name not in node.output:
-            continue
-        if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
-            return bool(array_of(node.attribute[0].t).all())
-        to_bool = node.op_type == "Cast" and [a.i for a in node.attribute] == [CODES["bool"]]
-        if not (to_bool or node.op_type == "Identity") or node.domain or not node.input:
-            return False
-        name = node.input[0]
-    if name in (entry.name for entry in graph.input):
-        return name == graph.input[1].name
-    for stored in graph.initializer:
-        if stored.name == name:
-            return bool(array_of(stored).all())
-    outer = body.outer.values.get(name)
-    return isinstance(outer, Value) and known_size(outer) == 1
-
-
 def _fitted(new: Value, old: Value) -> Value:
     """A carried value whose extents keep their old names, where they may be the same ones."""
     if new.rank != old.rank:
@@ -168,7 +130,8 @@ def _fitted(new: Value, old: Value) -> Value:
     message = f"a carried {old.type} must keep its shape, but becomes {new.type}"
     shape = list(new.shape)
     for axis, (a, b) in enumerate(zip(new.shape, old.shape, strict=True)):
-        if not (sz.at_most(a + 1, b) or sz.at_most(b + 1, a) or depends_on_data(a, b)):
+        varies = depends_on_data(a, b) or any(map(is_index, sz.symbols(a, b)))
+        if not (varies or sz.at_most(a + 1, b) or sz.at_most(b + 1, a)):
             ops.require_equal(a, b, message)
             shape[axis] = b
     return ops.view(new, shape, lambda *index: index)

@@ -1,0 +1,73 @@
+"""A carried tensor that every trip extends alike, and that none reads, is a scan output."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..ir import Graph, Node, Shape, Symbol, Value, building
+from ..ir.control import size_symbols
+from ..ir.sizes import symbols
+from .concatenation import Concat, concat
+from .views import flip, move_axis, reshape
+
+
+@dataclass(frozen=True)
+class Appended:
+    """What a trip adds to the carried value at `place`."""
+
+    place: int
+    axis: int
+    part: Value
+    in_front: bool
+
+    def whole(self, first: Value, parts: Value) -> Value:
+        """The last value, from the first one and from all trips' parts."""
+        parts = move_axis(flip(parts, 0) if self.in_front else parts, 0, self.axis)
+        before, (trips, each, *after) = parts.shape[: self.axis], parts.shape[self.axis :]
+        joined = reshape(parts, (*before, trips * each, *after))
+        return concat([joined, first] if self.in_front else [first, joined], self.axis)
+
+
+def take_appends(body: Graph, varying: Shape, inner: set[Symbol]) -> list[Appended]:
+    """Finds them, and removes their concatenations. `inner` are the sizes that trips differ in."""
+    if not varying:
+        return []
+    reads = Counter([*body.outputs, *(x for node in body.nodes for x in node.reads())])
+    found = []
+    for place, (x, after) in enumerate(zip(body.inputs, body.outputs, strict=False)):
+        if not isinstance(after.op, Concat) or x.shape[after.op.axis] not in varying:
+            continue
+        axis, (pieces, own) = after.op.axis, _pieces(after, after.op, reads, set(body.nodes))
+        added = [piece for piece in pieces if piece is not x]
+        if reads[x] != 1 or x not in (pieces[0], pieces[-1]) or not added:
+            continue
+        rest = [node for node in body.nodes if node not in own]
+        others = _symbols([y for y in body.outputs if y is not after])
+        if inner & _symbols(added) or symbols(x.shape[axis]) & others.union(
+            *map(size_symbols, rest)
+        ):
+            continue
+        body.nodes = rest
+        with building(body):
+            found.append(Appended(place, axis, concat(added, axis), x is not pieces[0]))
+        body.outputs[place] = found[-1].part
+    return found
+
+
+def _pieces(
+    x: Value, op: Concat, reads: Counter[Value], body: set[Node]
+) -> tuple[list[Value], set[Node]]:
+    """`x` as the operands of the concatenations that serve it alone, and their nodes."""
+    pieces, nodes, pending = [], set(), [x]
+    while pending:
+        piece = pending.pop()
+        if piece.node and piece.node in body and piece.op == op and reads[piece] == 1:
+            nodes.add(piece.node)
+            pending += reversed(piece.node.inputs)
+        else:
+            pieces.append(piece)
+    return pieces, nodes
+
+
+def _symbols(values: Sequence[Value]) -> frozenset[Symbol]:
+    return symbols(*(extent for x in values for extent in x.shape))
