@@ -18,7 +18,7 @@ from .runtime.library import Library
 from .runtime.model import Model
 from .runtime.report import KernelReport, LoopReport, Report, TaskReport
 from .scheduler import Choice
-from .schedules import Knobs, Template, template_for
+from .schedules import Knobs, Template, specialized
 from .simplify import (
     choose_layouts,
     eliminate_common_subexpressions,
@@ -66,9 +66,13 @@ def build(
     builds: Builds,
 ) -> Model:
     """`executor` is what `backend.choose_executor` gave."""
-    schedules = {task: (template_for(task, target), c.knobs) for task, c in choices.items()}
+    schedules = {
+        template.task: (template, knobs)
+        for task, choice in choices.items()
+        for template, knobs in specialized(task, choice.knobs, target)
+    }
     for task, (template, knobs) in schedules.items():
-        _dump(task.key, partial(_listing, template, knobs))
+        _dump(f"{task.key}-{task.digest}", partial(_listing, template, knobs))
     report = report_of(program, choices, executor).to_json()
     with temporary_folder() as folder:
         path = backend.build(folder, program, schedules, target, executor[0], report, builds)

@@ -91,13 +91,13 @@ def test_activations_stay_channels_last_between_convolutions():
     assert [name.split("_")[0] for name in names] == ["matmul"] * 3 + ["sum"]
 
 
-def test_keys_ignore_names_and_weights_but_not_literals():
+def test_keys_ignore_names_weights_and_scalars():
     def key(size, seed, scale):
         matrix = ops.constant(normal(8, 8, seed=seed))
         return pipeline.lower(program_of(lambda x: ops.matmul(x, matrix) * scale, (size, 8)))[0].key
 
     other = roulade.ir.Symbol("length").size
-    assert key(T, 0, 2.0) == key(other, 1, 2.0) != key(T, 0, 3.0)
+    assert key(T, 0, 2.0) == key(other, 1, 2.0) == key(T, 0, 3.0) != key(20, 0, 2.0)
 
 
 def test_a_long_chain_needs_no_recursion():

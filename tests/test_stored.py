@@ -50,10 +50,11 @@ def stored_templates():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="they are of an x86-64 CPU")
-def test_stored_records_still_apply(caplog):
-    """A change to a task's key, knobs or default needs a migration of its records."""
+@pytest.mark.parametrize("name", ["format-1-cache", "format-2-cache"])
+def test_stored_records_still_apply(name, caplog):
+    """A change to a task's key or knobs needs a migration of its records."""
     templates = stored_templates()
-    store = Store(STORED / "format-1-cache", templates[0].target, "stored")
+    store = Store(STORED / name, templates[0].target, "stored")
     assert len(templates) == 5
     for template in templates:
         best = best_of(store.of(template))

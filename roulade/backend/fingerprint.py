@@ -33,7 +33,7 @@ def fingerprint(
 ) -> str:
     """It takes what is cheap to generate as generated, and the kernels by what they are made of."""
     kernels = [
-        (type(t).__name__, t.task.key, list(t.task.sizes.values()), t.task.looped, knobs)
+        (type(t).__name__, t.task.digest, list(t.task.sizes.values()), t.task.looped, knobs)
         for t, knobs in schedules
     ]
     command = [*compiler(target), *([nvcc()] if target.device == "cuda" else [])]

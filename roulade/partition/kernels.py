@@ -1,26 +1,33 @@
 """Tasks, and the nodes that are left in a graph once it is partitioned."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from ..codegen import GENERATOR
 from ..ir import Graph, Node, Op, Shape, Size, Symbol, Type, Value
 from ..ir.control import size_symbols
-from ..ir.printer import show
 from ..ir.sizes import evaluate, product, substitute
 from ..ops.contraction import Contract
 from ..ops.custom import Custom
+from ..ops.flow import depends_on_data
 from ..ops.patterns import Pattern, pattern_of
 from ..ops.primitive import Kind, Primitive
+from .forms import digest_of, exact_form, symbols_in, task_form
 from .groups import Group, kind_of, turns
 
 
 @dataclass(eq=False, repr=False)
 class Task:
-    """A kernel apart from its names, its weights' values and its schedule."""
+    """A kernel apart from its names, its weights' values and its schedule.
+
+    Kernels that differ only in where an operand starts, or in a scalar's value, have one `key`. One
+    of them stands for all in tuning and in the report. Each is built with its own values, though,
+    as one of its `specializations`.
+    """
 
     graph: Graph
     symbols: list[Symbol]  # The sizes that it takes at run time.
@@ -33,16 +40,34 @@ class Task:
     looped: bool = False  # Whether it runs in a loop, and so finds its operands in the cache.
     constants: dict[int, Value] = field(default_factory=dict)  # By input, at the first call site.
     examples: dict[int, np.ndarray] = field(default_factory=dict)  # By input, to tune on.
+    specializations: list["Task"] = field(default_factory=list)  # Itself among them.
 
     def __repr__(self) -> str:
         return self.name
 
     @cached_property
     def key(self) -> str:
-        bounds = [symbol.low for symbol in self.symbols]
-        text = f"{show(self.graph)}\n{bounds} {self.parts} {self.packed} {self.pattern}"
-        text += "".join(f" {name!r}" for name in self.operators)
-        return hashlib.sha256(text.encode()).hexdigest()[:20]
+        """Under which its records are stored."""
+        return digest_of([self._traits, self._form], self.shaping_symbols)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of this very specialization."""
+        return digest_of([self._traits, exact_form(self.graph)], self.symbols)
+
+    @cached_property
+    def shaping_symbols(self) -> list[Symbol]:
+        """Those of its symbols that do more than say where an operand starts."""
+        return [x for x in dict.fromkeys(symbols_in(self._form)) if x in self.symbols]
+
+    @cached_property
+    def _form(self) -> list[Any]:
+        return task_form(self.graph)
+
+    @property
+    def _traits(self) -> list[Any]:
+        zeros = self.pattern.digest if self.pattern else None
+        return [GENERATOR, self.parts, self.packed is not None, zeros, self.operators]
 
     @cached_property
     def operators(self) -> list[str]:
@@ -147,13 +172,26 @@ class Alias(Op):
         return [Type(self.shape, node.inputs[0].dtype)]
 
 
+def merge_specializations(kernels: Iterable[Task]) -> list[Task]:
+    """One task for each key: the specialization that runs most often, with the weight of all."""
+    by_key: dict[str, list[Task]] = {}
+    for kernel in kernels:
+        by_key.setdefault(kernel.key, []).append(kernel)
+    tasks = []
+    for specializations in by_key.values():
+        task = max(specializations, key=lambda x: x.weight)
+        task.specializations, task.weight = specializations, sum(x.weight for x in specializations)
+        tasks.append(task)
+    return tasks
+
+
 def extract(group: Group, outputs: list[Value]) -> tuple[Task, list[Value], Shape]:
     """The group as a task of its own, and the operands and sizes to call that with."""
     assert group.kind is not None
     nodes = _with_free_nodes(group.nodes)
     found = (sorted(size_symbols(node), key=str) for node in nodes)
     symbols = list(dict.fromkeys(symbol for some in found for symbol in some))
-    own = [Symbol(f"s{k}", min(1, int(symbol.interval[0]))) for k, symbol in enumerate(symbols)]
+    own = [Symbol(f"s{k}", _least(symbol, outputs)) for k, symbol in enumerate(symbols)]
     renamed = {old: new.size for old, new in zip(symbols, own, strict=True)}
 
     graph, operands, packed = Graph(), list[Value](), None
@@ -181,6 +219,20 @@ def extract(group: Group, outputs: list[Value]) -> tuple[Task, list[Value], Shap
     pattern = None if packed is None else pattern_of(operands[packed])
     task = Task(graph, own, group.kind, group.parts, packed, pattern)
     return task, operands, tuple(symbol.size for symbol in symbols)
+
+
+def _least(symbol: Symbol, outputs: list[Value]) -> int:
+    """0 or 1: what a kernel may assume of a size. It is not called if its results are empty."""
+    if symbol.interval[0] != 0 or depends_on_data(symbol.size):
+        return min(1, int(symbol.interval[0]))
+    positive = Symbol(symbol.name, 1)
+
+    def is_unchanged(extent: Size) -> bool:
+        assumed = substitute(extent, {symbol: positive.size})
+        return substitute(assumed, {positive: symbol.size}) == extent
+
+    empty = all(substitute(x.count, {symbol: 0}) == 0 for x in outputs)
+    return int(empty and all(is_unchanged(extent) for x in outputs for extent in x.shape))
 
 
 def _with_free_nodes(nodes: list[Node]) -> list[Node]:

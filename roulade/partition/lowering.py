@@ -13,7 +13,7 @@ from ..ops.primitive import Kind
 from ..ops.views import base_of, position
 from .fusion import fuse
 from .groups import Group, kind_of
-from .kernels import Alias, Kernel, Task, extract
+from .kernels import Alias, Kernel, Task, extract, merge_specializations
 
 # What is assumed, to schedule and to weigh by, of a size or a trip count that depends on data.
 GUESSED_FROM_DATA = 64
@@ -25,7 +25,7 @@ def partition(program: Program) -> list[Task]:
     tasks: dict[Task, None] = {}
     _weigh(program.graph, defaultdict(lambda: GUESSED_FROM_DATA, program.sizes), 1, False, tasks)
     _find_examples(program)
-    return list(tasks)
+    return merge_specializations(tasks)
 
 
 def _find_examples(program: Program) -> None:
@@ -104,7 +104,7 @@ def _call(group: Group, outputs: list[Value], tasks: dict[str, Task]) -> Node:
     task, operands, sizes = extract(group, outputs)
     # The origin shows in errors, so it is that of a node that can fail, if there is one.
     origin = (task.fallible or task.anchor).origin
-    node = Node(Kernel(tasks.setdefault(task.key, task), sizes), operands, [], outputs, origin)
+    node = Node(Kernel(tasks.setdefault(task.digest, task), sizes), operands, [], outputs, origin)
     for x in outputs:
         x.node = node
     return node

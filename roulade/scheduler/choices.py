@@ -9,8 +9,8 @@ from ..errors import UnsupportedError
 from ..partition import Task
 from ..schedules import Knobs, Template, template_for
 from ..schedules.cpu.user import User
-from .records import Store, best_of, cpu_model
-from .transfer import NEAR, borrowed, was_tuned
+from .records import Store, best_of, cpu_model, was_tuned
+from .transfer import NEAR, borrowed
 from .tuning import Budget, Tuning
 
 

@@ -8,17 +8,20 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ..codegen import Target
+from ..codegen import GENERATOR, Target
 from ..partition import Task
 from ..runtime.cache import cache_root
 from ..runtime.report import printable
 from ..schedules import Knobs, Template
+from .format_1 import key_in_format_1
 
-FORMAT = 1
+FORMAT = 2
+# Each format has files of its own, so versions that share a cache leave each other's alone.
+_SUFFIXES = {1: ".jsonl", 2: ".2.jsonl"}
 _STORED_KINDS = {"ELEMENTWISE": "MAP", "MATMUL": "PRODUCT"}  # As file names have them.
 
 log = logging.getLogger("roulade.tuning")
@@ -28,24 +31,25 @@ log = logging.getLogger("roulade.tuning")
 class Record:
     task: str  # Its key.
     name: str
+    generator: int  # The code generator's version. Format 1 has none, which is 0 here.
     sizes: list[int]  # The values of its symbolic sizes.
     extents: list[int]  # See `extents_of`.
     default: Knobs
     knobs: Knobs
     latency: float | None = None  # None if it failed.
-    speedup: float | None = None  # Over the default.
+    speedup: float | None = None  # Over `default`.
     confirmed: bool = False  # It is the default, or has beaten the best before it twice.
     error: str | None = None
 
 
 def new_record(template: Template, knobs: Knobs, **results: Any) -> Record:
     task = template.task
-    facts = task.key, task.name, sizes_of(task), extents_of(task)
+    facts = task.key, task.name, GENERATOR, sizes_of(task), extents_of(task)
     return Record(*facts, template.default(), knobs, **results)
 
 
 def sizes_of(task: Task) -> list[int]:
-    return [int(task.sizes[symbol]) for symbol in task.symbols]
+    return [int(task.sizes[symbol]) for symbol in task.shaping_symbols]
 
 
 def extents_of(task: Task) -> list[int]:
@@ -76,9 +80,41 @@ def best_of(records: Sequence[Record]) -> Record | None:
     return max(confirmed, key=lambda record: record.speedup or 0.0, default=None)
 
 
-def latest(records: Sequence[Record]) -> list[Record]:
-    """Of the records of one task, the last of each schedule."""
+def was_tuned(records: Sequence[Record]) -> bool:
+    return any(record.latency and record.knobs != record.default for record in records)
+
+
+def standing(records: Sequence[Record]) -> list[Record]:
+    """Of the records of one task, the last of each schedule, with speedups that can be compared."""
+    by_default: dict[frozenset[tuple[str, int]], list[Record]] = {}
+    for record in records:
+        default = frozenset(record.default.items())
+        by_default[default] = by_default.pop(default, [])  # The one in use last comes last.
+        by_default[default].append(record)
+    result: list[Record] = []
+    for later in map(_latest, by_default.values()):
+        result = _latest([*_rebased(result, later), *later])
+    return result
+
+
+def _latest(records: Sequence[Record]) -> list[Record]:
     return list({frozenset(record.knobs.items()): record for record in records}.values())
+
+
+def _rebased(earlier: list[Record], later: list[Record]) -> list[Record]:
+    """What records that were measured against another default say, beside the later ones.
+
+    Their best stands until it has been measured again. That gives the ratio of the two defaults,
+    and the others then only tell the search what it need not try.
+    """
+    best = best_of(earlier)
+    again = next((record for record in later if best and record.knobs == best.knobs), None)
+    if best is None or again is None:
+        return earlier if was_tuned(earlier) else []
+    if not (again.speedup and best.speedup):
+        return []
+    scale = again.speedup / best.speedup
+    return [replace(r, speedup=r.speedup and r.speedup * scale, confirmed=False) for r in earlier]
 
 
 class Store:
@@ -90,7 +126,7 @@ class Store:
         if target.device == "cuda":  # The spec names the GPU's architecture, wherever that is.
             cpu = target.device
         hardware = f"{cpu} {_digest(target.spec)}"
-        self._header = {"format": FORMAT, "hardware": hardware, "threads": target.threads}
+        self._header = {"hardware": hardware, "threads": target.threads}
         self.folder = cache_root(cache_dir) / "records" / f"{_digest(hardware)}-{target.threads}"
         self._families: dict[str, list[Record]] = {}
         self._warned: set[str] = set()
@@ -99,37 +135,55 @@ class Store:
         """The records of the task and of similar ones, oldest first."""
         name = family_of(task)
         if name not in self._families:
-            self._families[name] = self._read(self.folder / f"{name}.jsonl")
+            self._families[name] = [x for format_ in _SUFFIXES for x in self._read(name, format_)]
         return self._families[name]
 
     def of(self, template: Template) -> list[Record]:
         """The last record of each schedule of the task, if it still applies."""
-        task = template.task
-        identity = task.key, sizes_of(task)
-        own = [record for record in self.family(task) if (record.task, record.sizes) == identity]
-        if not own:
-            return []
-        default = template.default()
-
-        def applies(record: Record) -> bool:
-            return record.default == default and template.valid(record.knobs)
-
+        own = [*self._migrated(template), *self._own(template.task)]
         confirmed = [record for record in own if record.confirmed]
-        if confirmed and not applies(confirmed[-1]):
-            self._warn(f"skipping a record of {task.name} that no longer applies: tune it again")
-        return list(filter(applies, latest(own)))
+        if confirmed and not template.valid(confirmed[-1].knobs):
+            name = template.task.name
+            self._warn(f"skipping a record of {name} that no longer applies: tune it again")
+        records = standing([record for record in own if template.valid(record.knobs)])
+        # A default that was only timed is no reason to stay with it once there is a new one.
+        tuned = was_tuned(records)
+        return [record for record in records if tuned or record.default == template.default()]
 
     def add(self, task: Task, records: Sequence[Record]) -> None:
         """If they cannot be written, they still serve this call."""
         self.family(task).extend(records)
-        lines = "".join(json.dumps(self._header | asdict(record)) + "\n" for record in records)
+        header = {"format": FORMAT, **self._header}
+        lines = "".join(json.dumps(header | asdict(record)) + "\n" for record in records)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            _append(self.folder / f"{family_of(task)}.jsonl", lines.encode())
+            _append(self.folder / f"{family_of(task)}{_SUFFIXES[FORMAT]}", lines.encode())
         except OSError as error:
             self._warn(f"cannot store tuning records in {self.folder}: {error.strerror}")
 
-    def _read(self, path: Path) -> list[Record]:
+    def migrate(self, template: Template) -> None:
+        """Copies the task's records of format 1, whose keys the next change to a pass may lose."""
+        if not self._own(template.task) and (records := self._migrated(template)):
+            self.add(template.task, records)
+
+    def _own(self, task: Task) -> list[Record]:
+        identity = task.key, sizes_of(task)
+        return [record for record in self.family(task) if (record.task, record.sizes) == identity]
+
+    def _migrated(self, template: Template) -> list[Record]:
+        """The records of format 1 whose kernels are unchanged, as records of the task."""
+        task, found = template.task, list[Record]()
+        old = [record for record in self.family(task) if record.generator == 0]
+        for kernel in task.specializations if old else ():
+            identity = key_in_format_1(kernel), [kernel.sizes[x] for x in kernel.symbols]
+            if sizes_of(kernel) == sizes_of(task):
+                found += _latest([r for r in old if (r.task, r.sizes) == identity])
+        # Specializations were tuned apart. What won for one counts for more than a loss elsewhere.
+        found.sort(key=lambda record: (record.confirmed, record.speedup or 0.0))
+        return [replace(r, task=task.key, generator=GENERATOR, sizes=sizes_of(task)) for r in found]
+
+    def _read(self, family: str, format_: int) -> list[Record]:
+        path = self.folder / f"{family}{_SUFFIXES[format_]}"
         try:
             with path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH)
@@ -139,16 +193,17 @@ class Store:
         except OSError as error:
             self._warn(f"cannot read the tuning records in {path}: {error.strerror}")
             return []
-        records = [self._parse(line) for line in lines if line.strip()]
+        records = [self._parse(line, format_) for line in lines if line.strip()]
         if skipped := records.count(None):
             self._warn(f"skipping {skipped} damaged or foreign tuning record(s) in {path}")
         return list(filter(None, records))
 
-    def _parse(self, line: bytes) -> Record | None:
+    def _parse(self, line: bytes, format_: int) -> Record | None:
         try:
-            data = json.loads(line)
+            data = json.loads(line) | ({"generator": 0} if format_ == 1 else {})
             record = Record(**{name: data[name] for name in _FIELDS})
-            return record if self._header.items() <= data.items() and _sound(record) else None
+            ours = {"format": format_, **self._header}.items() <= data.items()
+            return record if ours and _sound(record) else None
         except (ValueError, TypeError, KeyError, AttributeError):
             return None
 
@@ -162,7 +217,8 @@ _FIELDS = [field.name for field in fields(Record)]
 
 
 def _sound(record: Record) -> bool:
-    integers = (*record.sizes, *record.extents, *record.default.values(), *record.knobs.values())
+    knobs = *record.default.values(), *record.knobs.values()
+    integers = record.generator, *record.sizes, *record.extents, *knobs
     times = record.latency, record.speedup
     measured = all(isinstance(x, float | int) and 0 < x < math.inf for x in times)
     failed = times == (None, None) and not record.confirmed

@@ -59,6 +59,10 @@ class _Run:
     def until_done(self) -> str:
         """Returns why it ended."""
         self._measure_defaults()
+        for tuner in self.tuners:
+            if self.budget.left:
+                tuner.catch_up()
+                self.progress.refresh()
         self.logbook.start(self.histories)
         if not self._ending() and not self.bench.target.device:  # A GPU's limits stay unknown.
             limits = Limits(self.bench)

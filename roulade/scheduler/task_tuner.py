@@ -15,9 +15,9 @@ from .evolution import CostModel
 from .measuring import MARGIN, Comparison, paired_timing, quick_timing, sample
 from .operands import Operands
 from .policy import History
-from .records import Record, Store, best_of, family_of, new_record, sizes_of
+from .records import Record, Store, best_of, family_of, new_record
 from .search import Search
-from .transfer import borrowed
+from .transfer import borrowed, starting_points
 from .workers import Failure, Worker
 
 ROUND_TRIALS = 8
@@ -43,6 +43,7 @@ class TaskTuner:
         self._search: Search | None = None
         self._failures_in_a_row = 0
         self._blank = new_record(template, template.default())
+        store.migrate(template)
         task, records = self.task, store.of(template)
         self.history = History(task.name, task.key, family_of(task), task.weight, task.flops)
         self.history.earlier_rounds = len(records) // ROUND_TRIALS
@@ -54,7 +55,8 @@ class TaskTuner:
     def recipe(self, knobs: Knobs) -> Recipe:
         def make() -> tuple[Any, Candidate]:
             task, threads = self.task, self.template.target.threads
-            conditions = sizes_of(task), threads, task.looped, self.footprint
+            sizes = [task.sizes[symbol] for symbol in task.symbols]
+            conditions = sizes, threads, task.looped, self.footprint
             candidate = Candidate(knobs, self._operands.of(knobs), *conditions)
             return self.template.build(knobs, KERNEL), candidate
 
@@ -82,6 +84,18 @@ class TaskTuner:
             self.history.latency, self.history.speedups = median(samples), [1.0]
             self._store.add(self.task, [self._incumbent_record()])
 
+    def catch_up(self) -> None:
+        """Measures what an earlier version has found: for another default, or for other code."""
+        best, history = best_of(self._store.of(self.template)), self.history
+        points = starting_points(self.template, self._store)
+        if best is None or history.closed or not (points or best.default != self._blank.default):
+            return
+        if self._incumbent is None:
+            self._resume()
+        if self._incumbent and points:
+            self._try(points)
+            del history.speedups[:-1]  # It was no round.
+
     def run_round(self, count: int, costs: CostModel) -> list[Record]:
         """One round of at most `count` trials. Returns a record of each."""
         bench, history = self._bench, self.history
@@ -104,6 +118,8 @@ class TaskTuner:
             history.closed = "no schedule is left to try"
             return []
         records = self._try(proposals)
+        history.trials += len(records)
+        history.failures += sum(record.error is not None for record in records)
         for record in records:
             self._search.observe(record.knobs, record.speedup)
             self._failures_in_a_row = self._failures_in_a_row + 1 if record.error else 0
@@ -129,7 +145,8 @@ class TaskTuner:
             elif isinstance(result, Comparison) and not result.lost:
                 assert isinstance(stored, Candidate)
                 self._incumbent, self.history.latency = stored, median(result.challenger)
-                self.history.speedups = [best.speedup or 1.0]
+                speedup = best.speedup if best.default == self._blank.default else result.speedup
+                self.history.speedups = [max(1.0, speedup or 1.0)]
                 self._store.add(self.task, [self._incumbent_record()])
                 return
             else:
@@ -167,8 +184,6 @@ class TaskTuner:
                 if result.speedup >= MARGIN and (again := self._challenge(candidate)):
                     records = [again if r.knobs == again.knobs else r for r in records]
             self._store.add(self.task, [*records, self._incumbent_record()])
-        history.trials += len(records)
-        history.failures += sum(record.error is not None for record in records)
         candidates = [candidate for candidate in built if isinstance(candidate, Candidate)]
         if candidates:
             history.trial_seconds = fmean(c.seconds for c in candidates) + _PROPOSING_SECONDS

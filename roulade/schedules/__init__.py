@@ -3,6 +3,8 @@
 The default values need no search. Tuning starts from them, and tries others.
 """
 
+from collections.abc import Iterator
+
 from ..codegen import Target
 from ..partition import Task
 from .cpu import cpu_template
@@ -12,3 +14,16 @@ from .template import Knobs, Template
 
 def template_for(task: Task, target: Target) -> Template:
     return (grid_template if target.device else cpu_template)(task, target)
+
+
+def specialized(task: Task, knobs: Knobs, target: Target) -> Iterator[tuple[Template, Knobs]]:
+    """The kernels to build for a task's schedule.
+
+    A default rests on more than the key, such as whether a kernel runs in a loop. So where the task
+    keeps its default, each specialization keeps its own.
+    """
+    template = template_for(task, target)
+    yield template, knobs
+    for other in (template_for(x, target) for x in task.specializations if x is not task):
+        takes = knobs != template.default() and other.valid(knobs)
+        yield other, knobs if takes else other.default()

@@ -6,22 +6,11 @@ from dataclasses import replace
 
 import pytest
 from graphs import T
-from tuning_cases import TARGET, choose, dense, record_files, script, stored
+from tuning_cases import TARGET, choose, dense, others, record_files, save, script, stored
 
 from roulade import InputError
 from roulade.scheduler import Choice
-from roulade.scheduler.records import Store, cpu_model, new_record
-from roulade.scheduler.space import Space
-
-
-def others(template):
-    space = Space(template)
-    return [space.knobs(point) for point in space.neighbours(space.point(template.default()))[0]]
-
-
-def save(template, knobs, speedup=2.0, confirmed=True, target=TARGET, cpu=None):
-    record = new_record(template, knobs, latency=1 / speedup, speedup=speedup, confirmed=confirmed)
-    Store(None, target, cpu or cpu_model()).add(template.task, [record])
+from roulade.scheduler.records import Store
 
 
 def test_the_best_confirmed_record_is_used():
@@ -31,7 +20,7 @@ def test_the_best_confirmed_record_is_used():
     save(template, fair, 1.5)
     save(template, lucky, 4.0, confirmed=False)
     assert choose(dense()) == Choice(good, "tuned", 0.5, 0)
-    assert {record["format"] for record in stored()} == {1}
+    assert {record["format"] for record in stored()} == {2}
 
 
 def test_a_later_record_of_a_schedule_replaces_an_earlier_one():
@@ -59,8 +48,8 @@ def test_records_of_other_hardware_or_threads_are_not_used(where):
     "change",
     [
         {"knobs": {"gone": 1}},
-        {"default": {}},
-        {"format": 2},
+        {"generator": None},
+        {"format": 3},
         {"latency": "fast"},
         {"speedup": float("nan")},
         {"knobs": None},
@@ -75,7 +64,7 @@ def test_a_record_that_does_not_apply_is_skipped_with_a_warning(change, caplog):
     assert "skipping" in caplog.text
 
 
-@pytest.mark.parametrize("tail", [b'{"format": 1, "ta', b"\xff\x00\x00"])
+@pytest.mark.parametrize("tail", [b'{"format": 2, "ta', b"\xff\x00\x00"])
 def test_a_torn_last_record_loses_nothing_before_or_after_it(tail):
     template = dense()
     first, second, *_ = others(template)

@@ -13,6 +13,8 @@ from graphs import normal, program_of
 from roulade import ops, pipeline
 from roulade.codegen import make_target
 from roulade.scheduler import Tuning, choose_schedules
+from roulade.scheduler.records import Store, cpu_model, new_record
+from roulade.scheduler.space import Space
 from roulade.schedules import template_for
 
 # The oldest CPU and one thread, so that spaces and defaults are the same on every machine.
@@ -42,6 +44,16 @@ def choose(*templates, **tuning):
     tasks = [template.task for template in templates]
     choices = choose_schedules(tasks, TARGET, Tuning(**tuning) if tuning else None, None)
     return choices[tasks[0]] if len(tasks) == 1 else list(choices.values())
+
+
+def others(template):
+    space = Space(template)
+    return [space.knobs(point) for point in space.neighbours(space.point(template.default()))[0]]
+
+
+def save(template, knobs, speedup=2.0, confirmed=True, target=TARGET, cpu=None):
+    record = new_record(template, knobs, latency=1 / speedup, speedup=speedup, confirmed=confirmed)
+    Store(None, target, cpu or cpu_model()).add(template.task, [record])
 
 
 def inject(patch, statement):
@@ -99,7 +111,8 @@ def script(folder, code):
     here = Path(__file__).parent
     return subprocess.Popen(
         [sys.executable, path],
-        env=os.environ | {"PYTHONPATH": f"{here}:{here.parent}", "TMPDIR": str(folder)},
+        env=os.environ
+        | {"PYTHONPATH": f"{here}:{here.parent}:{here.parents[1]}", "TMPDIR": str(folder)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

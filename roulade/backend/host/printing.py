@@ -29,7 +29,7 @@ class Source(NamedTuple):
 
 
 def kernel_name(task: Task) -> str:
-    return f"kernel_{task.key}"
+    return f"kernel_{task.digest}"
 
 
 def c_source(host: st.HostProgram, target: Target, for_vm: bool) -> Source:

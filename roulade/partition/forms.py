@@ -1,0 +1,136 @@
+"""A kernel's graph in canonical forms, which are lists of numbers and words that JSON can hold.
+
+No form has the name of a Python class, a field or a symbol, or anything that `repr` prints. So code
+can be renamed and the printer can change, and the keys of stored records stay what they were.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from typing import Any
+
+from ..ir import Expr, Graph, Op, Size, Symbol, Value
+from ..ir.indexing import any_index, is_axis
+from ..ir.sizes import Atom, Binary, symbols, terms
+from ..ops.bits import BitCast
+from ..ops.concatenation import Concat
+from ..ops.contraction import Contract
+from ..ops.custom import Scheduled
+from ..ops.elementwise import Cast, Elementwise, Iota
+from ..ops.formulas import Expression, Formula
+from ..ops.lookups import Bounded, Gather, Scatter
+from ..ops.reductions import Reduce
+from ..ops.sequences import ArgSort
+from ..ops.views import Copy, View, base_of, position
+
+# Every primitive needs a word of its own, which never changes.
+TAGS: dict[type[Op], str] = {
+    ArgSort: "argsort",
+    BitCast: "bitcast",
+    Bounded: "bounded",
+    Cast: "cast",
+    Concat: "concat",
+    Contract: "matmul",
+    Copy: "copy",
+    Elementwise: "elementwise",
+    Formula: "formula",
+    Gather: "gather",
+    Iota: "iota",
+    Reduce: "reduce",
+    Scatter: "scatter",
+    Scheduled: "scheduled",
+    View: "view",
+}
+
+
+def exact_form(graph: Graph) -> list[Any]:
+    """All of the graph but its names."""
+    numbers = {x: k for k, x in enumerate([*graph.inputs, *(n.output for n in graph.nodes)])}
+
+    def operand(x: Value) -> Any:
+        return numbers[x] if x.data is None else [x.type, x.data.tobytes().hex()]
+
+    nodes = [
+        [TAGS[type(n.op)], attributes_of(n.op), [*map(operand, n.inputs)], n.output.type]
+        for n in graph.nodes
+    ]
+    return [[x.type for x in graph.inputs], nodes, [numbers[x] for x in graph.outputs]]
+
+
+def task_form(graph: Graph) -> list[Any]:
+    """What decides how a schedule fares: not the values of scalars, or where operands start.
+
+    A view is no node here. Each read says at which positions it finds its elements, so it is all
+    one whether they are a whole tensor or a part of a larger one.
+    """
+    computing = [node for node in graph.nodes if not isinstance(node.op, View)]
+    values = (x for node in computing for x in (*map(base_of, node.inputs), node.output))
+    numbers = {x: k for k, x in enumerate(dict.fromkeys(x for x in values if x.data is None))}
+
+    def read(x: Value) -> Any:
+        base, at = base_of(x), position(x, any_index(x.shape))
+        if base.data is not None:
+            return [x.type]
+        return [x.type, numbers[base], at if base.node else _from_its_start(at)]
+
+    nodes = [
+        [TAGS[type(n.op)], _without_scalars(n.op), [*map(read, n.inputs)], n.output.type]
+        for n in computing
+    ]
+    return [nodes, [numbers[x] for x in graph.outputs]]
+
+
+def symbols_in(form: Any) -> Iterator[Symbol]:
+    """In the order of their appearance."""
+    if isinstance(form, Expr):
+        yield from sorted(form.symbols, key=str)
+    elif isinstance(form, list | tuple):
+        for part in form:
+            yield from symbols_in(part)
+
+
+def digest_of(form: Any, sizes: Sequence[Symbol]) -> str:
+    """`sizes` are the kernel's symbols. Any other is an index, and its name is its number."""
+
+    def polynomial(size: Size) -> Any:
+        if not isinstance(size, Expr):
+            return int(size)
+        parts = ([factor, *_ordered(map(atom, atoms))] for atoms, factor in size.terms.items())
+        return {"sum": _ordered(parts)}
+
+    def atom(x: Atom) -> Any:
+        if isinstance(x, Binary):
+            both = [polynomial(x.a), polynomial(x.b)]
+            return [x.operator, *(_ordered(both) if x.operator in ("min", "max") else both)]
+        assert isinstance(x, Symbol)
+        return sizes.index(x) if x in sizes else x.name
+
+    text = json.dumps([[symbol.low for symbol in sizes], form], default=polynomial)
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def attributes_of(op: Op) -> list[Any]:
+    return [getattr(op, field.name) for field in fields(op) if field.compare]
+
+
+def _without_scalars(op: Op) -> list[Any]:
+    if isinstance(op, Iota):
+        return [op.count]
+    return [op.shape, _without_literals(op.tree)] if isinstance(op, Formula) else attributes_of(op)
+
+
+def _without_literals(tree: Expression) -> Expression:
+    if tree[0] == "literal":
+        return tree[:2]
+    return tuple(_without_literals(part) if isinstance(part, tuple) else part for part in tree)
+
+
+def _from_its_start(at: Size) -> Size:
+    """The terms of a position that vary with the index."""
+    parts = (Expr({atoms: factor}) for atoms, factor in terms(at).items() if atoms)
+    return sum(part for part in parts if any(map(is_axis, symbols(part))))
+
+
+def _ordered(parts: Any) -> list[Any]:
+    return sorted(parts, key=json.dumps)
