@@ -22,6 +22,7 @@ from ..ops.formulas import Expression, Formula
 from ..ops.lookups import Bounded, Gather, Scatter
 from ..ops.reductions import Reduce
 from ..ops.sequences import ArgSort
+from ..ops.updates import Update
 from ..ops.views import Copy, View, base_of, position
 
 # Every primitive needs a word of its own, which never changes.
@@ -40,6 +41,7 @@ TAGS: dict[type[Op], str] = {
     Reduce: "reduce",
     Scatter: "scatter",
     Scheduled: "scheduled",
+    Update: "update",
     View: "view",
 }
 
@@ -75,7 +77,7 @@ def task_form(graph: Graph) -> list[Any]:
         return [x.type, numbers[base], at if base.node else _from_its_start(at)]
 
     nodes = [
-        [TAGS[type(n.op)], _without_scalars(n.op), [*map(read, n.inputs)], n.output.type]
+        [TAGS[type(n.op)], _without_values(n.op), [*map(read, n.inputs)], n.output.type]
         for n in computing
     ]
     return [nodes, [numbers[x] for x in graph.outputs]]
@@ -114,9 +116,11 @@ def attributes_of(op: Op) -> list[Any]:
     return [getattr(op, field.name) for field in fields(op) if field.compare]
 
 
-def _without_scalars(op: Op) -> list[Any]:
+def _without_values(op: Op) -> list[Any]:
     if isinstance(op, Iota):
         return [op.count]
+    if isinstance(op, Update):
+        return [op.combine, op.strides]
     return [op.shape, _without_literals(op.tree)] if isinstance(op, Formula) else attributes_of(op)
 
 
