@@ -183,3 +183,65 @@ def test_sorting_and_scattering(executor):
     np.add.at(added, rows, x[rows])
     model = compiled(function, x, rows, executor=executor)
     close(model(x, rows), (np.take_along_axis(x, order, 1), order, added))
+
+
+@both
+def test_branches_may_give_any_extents(executor):
+    def function(x, flag):
+        def positive():
+            return [ops.take(x, ops.select(ops.nonzero(x > 0), 1, 0)), x]
+
+        picked, other = ops.cond(flag, positive, lambda: [ops.concat([x, x], 0), x + 1])
+        return picked * 2, other, ops.as_value(picked.shape[0], "int64")
+
+    model = compiled(function, (T,), Value((), "bool"), executor=executor)
+    for x in normal(7), normal(300), -np.ones(2, "f"):
+        close(model(x, True), (x[x > 0] * 2, x, np.int64((x > 0).sum())))
+        close(model(x, False), (np.tile(x, 2) * 2, x + 1, np.int64(2 * len(x))))
+
+
+def test_only_the_extent_of_a_branchs_result_may_be_needed():
+    def function(x, flag):
+        (y,) = ops.cond(flag, lambda: [ops.ravel(ops.nonzero(x > 0))], lambda: [ops.arange(9)])
+        return ops.as_value(y.shape[0], "int64")
+
+    model = compiled(function, (4,), Value((), "bool"))
+    assert [model(np.float32([1, -1, 1, 1]), flag) for flag in (True, False)] == [3, 9]
+
+
+def test_a_branch_on_sizes_leaves_the_results_extents_to_the_inputs():
+    def function(x):
+        def square():  # Far too large, and never computed, where `x` is long.
+            y = ops.copy(ops.broadcast_to(x, (T, T, T)))
+            return [ops.sum_of(ops.softmax(y, 0) * y, (0, 1))]
+
+        short = ops.as_value(T, "int64") < 10
+        return ops.cond(short, square, lambda: [ops.slice_axis(x, 0, 10)])[0]
+
+    model = compiled(function, (T,))
+    assert model.report.reason == "all sizes follow from the inputs'"
+    for x in normal(3), normal(1 << 22), normal(9), normal(10):
+        close(model(x), x * len(x) if len(x) < 10 else x[10:])
+
+
+@both
+def test_a_size_that_is_too_large_is_refused(executor):
+    def function(n):
+        side = ops.data_dim(n)
+        return ops.arange(side), ops.sum_of(ops.full((side, side, side), 1, "int64") * n)
+
+    model = compiled(function, INTEGER, executor=executor)
+    for n in 2**22, 2**40, 2**61, 2**63 - 1:
+        with pytest.raises(roulade.RouladeError, match=r"limit of 2\^40"):
+            model(n)
+    close(model(3), (np.arange(3), np.int64(81)))
+
+
+def test_a_size_that_is_too_large_is_refused_as_soon_as_it_is_known():
+    for side in 10**6, 2**31, 2**40:
+        with pytest.raises(roulade.UnsupportedError, match="the limit is 1,099,511,627,776"):
+            compiled(lambda x, n=side: -ops.broadcast_to(x, (n, n)), (1,))
+    model = compiled(lambda x: ops.sum_of(ops.broadcast_to(x, (T, T, T, T)) * 2), (T,))
+    with pytest.raises(roulade.RouladeError, match=r"limit of 2\^40"):
+        model(np.ones(1 << 16, "f"))  # 2^64 elements, which would wrap to none.
+    assert model(np.ones(2, "f")) == 32

@@ -1,10 +1,12 @@
 """The nodes that steer the program instead of computing elements."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from .graph import Node, Op, Type, Value
 from .indexing import is_axis
-from .sizes import Shape, Size, Symbol, symbols
+from .sizes import Expr, Shape, Size, Symbol, symbols
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,42 @@ class Append(Op):
         return [Type(tuple(shape), x.dtype)]
 
 
+class Join(NamedTuple):
+    """An extent that differs between two branches, and what it is called after them."""
+
+    yes: Size
+    no: Size
+    after: Size
+
+
 @dataclass(frozen=True)
 class If(Op):
-    """Runs its first body if its input, a bool scalar, is true, and otherwise its second."""
+    """Runs its first body if its input, a bool scalar, is true, and otherwise its second.
+
+    The results of the two differ only in the extents in `joins`. After the node, such an extent is
+    either a size that equals it whichever branch runs, or one of the new symbols in `varying`.
+    """
+
+    joins: tuple[Join, ...] = ()
+    varying: Shape = ()
 
     def infer(self, node: Node) -> list[Type]:
-        return [value.type for value in node.bodies[0].outputs]
+        after = {(yes, no): extent for yes, no, extent in self.joins}
+        types = []
+        for x, y in zip(*(body.outputs for body in node.bodies), strict=True):
+            pairs = zip(x.shape, y.shape, strict=True)
+            types.append(Type(tuple(a if a == b else after[a, b] for a, b in pairs), x.dtype))
+        return types
+
+    def sizes(self) -> list[Expr]:
+        return [extent for join in self.joins for extent in join if isinstance(extent, Expr)]
+
+    def substitute(self, values: Mapping[Symbol, Size]) -> Self:
+        op = super().substitute(values)
+        return replace(op, joins=tuple(Join(*join) for join in op.joins))
+
+    def defines(self) -> list[Symbol]:
+        return list(symbols(*self.varying))
 
 
 @dataclass(frozen=True)

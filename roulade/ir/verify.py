@@ -21,7 +21,8 @@ def verify(graph: Graph, visible: set[Value] | None = None) -> None:
         if isinstance(node.op, Loop):
             _verify_loop(node, node.op)
         if isinstance(node.op, If):
-            assert _types(node.bodies[1].outputs) == _types(node.outputs), "branches differ in type"
+            yes, no = ([x.dtype for x in body.outputs] for body in node.bodies)
+            assert yes == no, "branches differ in type"
         visible.update(node.outputs)
     check_defined(graph.outputs, "a graph's output")
     visible.difference_update(graph.inputs, *(node.outputs for node in graph.nodes))

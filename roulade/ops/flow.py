@@ -9,16 +9,16 @@ from typing import TypeAlias
 
 from ..errors import ModelError, UnsupportedError
 from ..ir import DataDim, Graph, If, Loop, Shape, Size, Symbol, Type, Value, building, emit
+from ..ir.control import Join
 from ..ir.sizes import maximum, minimum, symbols
 from .appends import take_appends
 from .arithmetic import known_size
 from .checks import require, require_equal
-from .concatenation import pad
 from .counters import Counter, Induction, first_guesses
 from .elementwise import as_value, cast, where
 from .primitive import constant
 from .trip_counts import limits_of, trips_of
-from .views import reshape, select, unsqueeze, view
+from .views import reshape, select, unsqueeze
 
 # The next carried values, and this trip's rows.
 _Trip: TypeAlias = tuple[Sequence[Value], Sequence[Value]]
@@ -216,39 +216,34 @@ def cond(
         first.outputs = list(yes())
     with building(second):
         second.outputs = list(no())
-    return choose(condition, first, second, data_dim)
+    return choose(condition, first, second)
 
 
 def check_branches(yes: Graph, no: Graph) -> None:
     """Raises if one node cannot give the results of both."""
     _check_alike(no.outputs, yes.outputs, "the branches of a condition give")
-    for branch in yes, no:
-        _check_contained(branch, branch.outputs)
 
 
-def choose(
-    condition: Value, yes: Graph, no: Graph, as_size: Callable[[Value], Size]
-) -> list[Value]:
-    """An `If` of two graphs. A result whose extent differs is padded, and then cut back."""
+def choose(condition: Value, yes: Graph, no: Graph) -> list[Value]:
+    """An `If` of two graphs.
+
+    An extent that differs between them is a size like any other if the condition follows from
+    sizes. Otherwise, or if it comes from data within a branch, it is a new symbol.
+    """
     check_branches(yes, no)
-    pairs = [
-        list(zip(a.shape, b.shape, strict=True))
-        for a, b in zip(yes.outputs, no.outputs, strict=True)
-    ]
-
-    def padded(x: Value, extents: list[tuple[Size, Size]]) -> Value:
-        return pad(x, [(0, maximum(*both) - n) for both, n in zip(extents, x.shape, strict=True)])
-
-    def taken(a: Size, b: Size) -> Size:
-        return a if a == b else as_size(where(condition, as_value(a, "int64"), b))
-
-    for branch in yes, no:
-        with building(branch):
-            branch.outputs = list(map(padded, branch.outputs, pairs))
-    results = zip(emit(If(), [condition], [yes, no]), pairs, strict=True)
-    return [
-        view(x, [taken(*both) for both in extents], lambda *index: index) for x, extents in results
-    ]
+    inner = _inner(yes, ()) | _inner(no, ())
+    joins, varying = dict[tuple[Size, Size], Size](), list[Size]()
+    for x, y in zip(yes.outputs, no.outputs, strict=True):
+        for a, b in zip(x.shape, y.shape, strict=True):
+            if a == b or (a, b) in joins:
+                continue
+            outer = inner.isdisjoint(symbols(a, b))
+            extent = known_size(where(condition, as_value(a, "int64"), b)) if outer else None
+            if extent is None:
+                varying.append(extent := _fresh())
+            joins[a, b] = extent
+    op = If(tuple(Join(*pair, extent) for pair, extent in joins.items()), tuple(varying))
+    return emit(op, [condition], [yes, no])
 
 
 def data_dim(x: Value) -> Size:
@@ -307,4 +302,4 @@ def _inner(body: Graph, varying: Sequence[Size]) -> set[Symbol]:
 def _check_contained(body: Graph, results: Sequence[Value], varying: Sequence[Size] = ()) -> None:
     inner = _inner(body, varying)
     if any(not inner.isdisjoint(symbols(*x.shape)) for x in results):
-        raise UnsupportedError("a size that depends on data cannot leave its loop or branch")
+        raise UnsupportedError("a size that depends on data cannot leave its loop")

@@ -19,7 +19,7 @@ def remove_dead(graph: Graph, live: set[Value | Symbol] | None = None) -> None:
         if isinstance(node.op, Loop):
             _trim_loop(node, node.op, live)
         elif isinstance(node.op, If):
-            _trim_results(node, [value in live for value in node.outputs], live)
+            _trim_branches(node, node.op, live)
         live.update(node.inputs, size_symbols(node))
         kept.append(node)
     graph.nodes = kept[::-1]
@@ -27,6 +27,15 @@ def remove_dead(graph: Graph, live: set[Value | Symbol] | None = None) -> None:
 
 def _has_effect(node: Node) -> bool:
     return any(inner.op.has_effect for inner in Graph(nodes=[node]).walk())
+
+
+def _trim_branches(node: Node, op: If, live: set[Value | Symbol]) -> None:
+    extents = {n for x in node.outputs if x in live for n in x.shape}
+    extents |= {n for n in op.varying if not live.isdisjoint(symbols(n))}
+    joins = tuple(join for join in op.joins if join.after in extents)
+    node.op = If(joins, tuple(n for n in op.varying if n in extents))
+    live.update(symbols(*node.op.sizes()))
+    _trim_results(node, [value in live for value in node.outputs], live)
 
 
 def _trim_loop(node: Node, loop: Loop, live: set[Value | Symbol]) -> None:

@@ -14,6 +14,7 @@ from .liveness import last_uses, operand_of, unaliased, updated
 from .loops import LoopLowering
 from .statements import (
     Address,
+    Assign,
     Blocks,
     Branch,
     Buffer,
@@ -159,6 +160,8 @@ class GraphLowering:
         }
         with out.branch_body() as statements:
             self._overwriting(body, destinations, overwritten)
+            extents = {join.after: join[side] for join in op.joins}
+            out.add(Assign(op.varying, tuple(extents[n] for n in op.varying)))
         return statements
 
 

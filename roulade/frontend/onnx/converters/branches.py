@@ -12,7 +12,7 @@ from ....ir import Graph, If, Require, Value, building, emit
 from ....ir.graph import append
 from ....ops.flow import check_branches, choose
 from ..importer import Body, MalformedError
-from ..partial_evaluation import array_of, can_decide, current, decide, known_size, measured
+from ..partial_evaluation import array_of, can_decide, current, decide, known_size
 from ..registry import Item, converts
 
 
@@ -55,7 +55,7 @@ def if_(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Item
     yes, no = Branch.attempt(then_branch), Branch.attempt(else_branch)
     obstacle = yes.error or no.error or _mismatch(yes, no)
     if obstacle is None:
-        return tuple(choose(condition, yes.graph, no.graph, measured))
+        return tuple(choose(condition, yes.graph, no.graph))
     if truth is not None and can_decide(truth):
         return (yes if decide(truth, question) else no).inline()
     if isinstance(obstacle, ModelError) and bool(yes.error) != bool(no.error):
