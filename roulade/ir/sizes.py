@@ -202,8 +202,9 @@ def fold(size: Size, leaf: Callable[[int | Symbol], Any], operators: Mapping[str
 ALGEBRA: dict[str, Callable[[Any, Any], Any]] = {
     "+": lambda a, b: a + b,
     "*": lambda a, b: a * b,
-    "//": lambda a, b: a // b,
-    "%": lambda a, b: a % b,
+    # A divisor is 0 only where a tensor is empty, and then the host program gives 0 too.
+    "//": lambda a, b: 0 if isinstance(b, int) and not b else a // b,
+    "%": lambda a, b: 0 if isinstance(b, int) and not b else a % b,
     "min": minimum,
     "max": maximum,
 }

@@ -14,16 +14,16 @@ from ..ops.views import base_of, position
 from .fusion import fuse
 from .groups import Group, kind_of
 from .kernels import Alias, Kernel, Task, extract, merge_specializations
-
-# What is assumed, to schedule and to weigh by, of a size or a trip count that depends on data.
-GUESSED_FROM_DATA = 64
+from .typical import GUESSED_FROM_DATA, meeting_rules
 
 
 def partition(program: Program) -> list[Task]:
     """Changes the program's graph in place. Returns its tasks, in the order of their first use."""
     _partition(program.graph, {})
     tasks: dict[Task, None] = {}
-    _weigh(program.graph, defaultdict(lambda: GUESSED_FROM_DATA, program.sizes), 1, False, tasks)
+    sizes = meeting_rules(program.graph, program.sizes)
+    program.sizes = {symbol: sizes[symbol] for symbol in program.sizes}
+    _weigh(program.graph, sizes, 1, False, tasks)
     _find_examples(program)
     return merge_specializations(tasks)
 
@@ -130,4 +130,5 @@ def _weigh(
             if node.op.index:  # The middle trip has a whole chunk, and half of what grows.
                 sizes[node.op.index] = max(trips - 1, 0) // 2
         for body in node.bodies:
-            _weigh(body, sizes, runs * trips, looped or isinstance(node.op, Loop), tasks)
+            own = meeting_rules(body, sizes)
+            _weigh(body, own, runs * trips, looped or isinstance(node.op, Loop), tasks)
