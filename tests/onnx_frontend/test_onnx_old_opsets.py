@@ -59,6 +59,30 @@ def test_scan_of_opset_8_has_a_batch_and_lengths(lengths):
     check(parse(text, 8), feeds(4, 1, 3), feeds(2))
 
 
+def test_experimental_operators_match_onnx_runtime():
+    text = """g (float[1, 2, H, 5] x, int64[1] n) => (float[] y, float[] z) {
+        a = ImageScaler <scale = 0.5, bias = [1.0, -2.0]> (x)
+        b = Crop <border = [1, 0, 2, 1]> (a)
+        c = Affine <alpha = 2.0, beta = 0.5> (b)
+        d = ScaledTanh <alpha = 3.0, beta = 0.2> (c)
+        e = ParametricSoftplus <alpha = 0.5, beta = 2.0> (d)
+        f = Scale <scale = 3.0> (e)
+        y = DynamicSlice(f, one, n, two)
+        z = ThresholdedRelu <alpha = 0.3> (x)
+    }"""
+    check(parse(text, 8, one=ints(1), two=ints(2)), {"x": normal(1, 2, 6, 5), "n": ints(4)})
+
+
+def test_constant_fill_as_pytorch_writes_it():
+    """ONNX Runtime no longer runs it."""
+    text = """g (float[T] x) => (int64[] y) {
+        n = Shape(x)
+        y = ConstantFill <input_as_shape = 1, dtype = 7, value = 2.0, extra_shape = [3]> (n)
+    }"""
+    y = roulade.compile(parse(text, 8))(normal(4))
+    np.testing.assert_array_equal(y, np.full((4, 3), 2), strict=True)
+
+
 def test_outputs_without_names_and_an_empty_auto_pad_are_not_given():
     text = """g (float[1, 2, 5] x) => (float[] y) {
         a, "", "", "", "" = BatchNormalization(x, v, v, v, v)

@@ -127,11 +127,13 @@ class Scope:
         attributes: dict[str, tuple[AttributeProto, Scope]],
     ) -> list[Item]:
         schema, converter = operator
-        _check(schema, inputs, {name: proto for name, (proto, _) in attributes.items()})
+        if schema:
+            _check(schema, inputs, {name: proto for name, (proto, _) in attributes.items()})
         if converter:
             decoded = {name: _decode(*attribute) for name, attribute in attributes.items()}
             result = converter(inputs, decoded, list(node.output))
             return list(result) if isinstance(result, tuple) else [result]
+        assert schema
         for name, attribute in schema.attributes.items():
             if attribute.default_value.name:
                 attributes.setdefault(name, (attribute.default_value, self))

@@ -20,6 +20,8 @@ from .partial_evaluation import array_of, integers_of, shape_of
 
 # The newest opset that the converters were written against.
 NEWEST = 29
+# The opsets that had experimental operators, whose schemas ONNX has since withdrawn.
+EXPERIMENTAL = range(0, 10)
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])

@@ -8,7 +8,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, defs
 
 from ...errors import ModelError, UnsupportedError
 from ..te.custom import CUSTOM_OPS, CustomOp
-from .registry import CONVERTERS, Converter
+from .registry import CONVERTERS, EXPERIMENTAL, Converter
 
 OLDEST = 7
 # Operators that have a function body, but one that cannot be compiled.
@@ -21,8 +21,12 @@ Schema: TypeAlias = Any  # An OpSchema, whose stubs leave out all about function
 class Standard(NamedTuple):
     """An operator of the standard. Without a converter, its function body is expanded."""
 
-    schema: Schema
+    schema: Schema | None  # None if ONNX has withdrawn it.
     converter: Converter | None
+
+    def takes(self, attribute: str) -> bool:
+        is_defined = self.schema is None or attribute in self.schema.attributes
+        return is_defined and (self.converter is None or attribute in self.converter.parameters)
 
 
 def supported_operators() -> list[str]:
@@ -72,10 +76,9 @@ class Support:
             self._undefined[custom_name] = None
             elsewhere = _standard(name, defs.onnx_opset_version())
             return [f"{name} in opset {opsets['']}" if elsewhere else name]
-        handled = set(found.schema.attributes)
-        if found.converter:
-            handled.intersection_update(found.converter.parameters)
-        unknown = [attribute.name for attribute in node.attribute if attribute.name not in handled]
+        unknown = [
+            attribute.name for attribute in node.attribute if not found.takes(attribute.name)
+        ]
         return [f"the attribute {attribute!r} of {name}" for attribute in unknown] or found
 
     def check(self) -> None:
@@ -109,8 +112,11 @@ class Support:
 
 @cache
 def _standard(name: str, opset: int) -> Standard | None:
-    if not 1 <= opset <= defs.onnx_opset_version() or not defs.has(name, opset):
+    if not 1 <= opset <= defs.onnx_opset_version():
         return None
+    if not defs.has(name, opset):
+        withdrawn = [c for c in CONVERTERS.get(name, []) if c.opsets == EXPERIMENTAL]
+        return Standard(None, withdrawn[0]) if withdrawn and opset in EXPERIMENTAL else None
     schema: Schema = defs.get_schema(name, opset)
     if opset < OLDEST and schema.since_version != defs.get_schema(name, OLDEST).since_version:
         return None

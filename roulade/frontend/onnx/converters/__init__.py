@@ -6,6 +6,7 @@ from . import (
     branches,
     detection,
     elementwise,
+    experimental,
     indexing,
     layers,
     layout,
