@@ -2,13 +2,16 @@
 
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, ModelError, RouladeError
-from ..runtime.foreign import recognize
+from ..errors import InputError, ModelError, RouladeError, warn
+from ..runtime.foreign import ORT_MODEL, recognize
 from .source import Call, Source
 from .te.source import TeModel, TeSource
+
+TORCH_VERSION = "2.13.0"  # As the `torch` extra pins it.
 
 
 def open_model(model: Any, example: Call | None, sizes: dict[str, int], **options: Any) -> Source:
@@ -35,6 +38,7 @@ def open_model(model: Any, example: Call | None, sizes: dict[str, int], **option
         if is_onnx:
             from .onnx import OnnxSource as Frontend
         else:
+            _check_torch_version()
             from .torch import TorchSource as Frontend  # type: ignore[assignment]
     except ModuleNotFoundError as error:
         if error.name not in ("onnx", "torch"):
@@ -43,7 +47,19 @@ def open_model(model: Any, example: Call | None, sizes: dict[str, int], **option
     return Frontend(model, example, sizes, *(options.get(name) for name in own))
 
 
+def _check_torch_version() -> None:
+    """Before the frontend is imported, which another version may break."""
+    if (found := str(import_module("torch").__version__)).partition("+")[0] != TORCH_VERSION:
+        warn(
+            f"Roulade is made for torch {TORCH_VERSION}, but this is torch {found}. Tracing relies "
+            "on PyTorch's internals, so it may fail, or go wrong: "
+            f"`pip install torch=={TORCH_VERSION}`"
+        )
+
+
 def _identify(path: Path) -> str:
+    if path.suffix.lower() == ".ort":
+        return f": {ORT_MODEL}"
     try:
         with path.open("rb") as file:
             cause = recognize(file.read(64))

@@ -3,11 +3,16 @@
 import re
 
 LFS_POINTER = b"version https://git-lfs"
+ORT_MODEL = (
+    "it is in ONNX Runtime's own .ort format, which Roulade does not read; "
+    "compile the .onnx file that it was converted from"
+)
 
 # How each kind begins, and what to say of it.
 _KINDS = {
     "empty": (rb"\Z", "the file is empty"),
     "pointer": (LFS_POINTER, "it is a Git LFS pointer; run `git lfs pull`"),
+    "ort": (rb"....ORTM", ORT_MODEL),
     "zip": (rb"PK\x03\x04", "it is a zip archive, such as a PyTorch checkpoint or a .pt2 file"),
     "pickle": (rb"\x80[\x02-\x05]", "it is a pickle, such as a PyTorch checkpoint"),
     "safetensors": (rb'....\0\0\0\0\{"', "it is a safetensors checkpoint, which has only weights"),

@@ -9,9 +9,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ...errors import UnsupportedError, some
+from .autocast import refuse_autocast
 from .custom import definition_of
 from .dtypes import is_supported
-from .nodes import describe, operations, place_of
+from .lines import users_line
+from .nodes import describe, operations, place_of, writes
 from .recurrent_layers import DECOMPOSITIONS
 from .registry import CONVERTERS, arguments_of, converter_of, dtypes_in, operator_name
 from .tracing import tracing
@@ -24,8 +26,10 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     """Tracing again also turns writes into new values. It is slow, so it is done only if needed."""
     nodes = list(operations(program.graph_module))
     _refuse_training(nodes)
+    refuse_autocast(program.graph_module)
     if any(converter_of(node) is None for node in nodes):
-        with tracing("decompose the model's operators"):
+        first_write = next(filter(None, map(users_line, filter(writes, nodes))), None)
+        with tracing("decompose the model's operators", first_write):
             program = program.run_decompositions(_table())
         nodes = list(operations(program.graph_module))
     if uses := list(_unsupported(nodes)):

@@ -6,6 +6,7 @@ from operator import attrgetter
 import torch
 from torch.fx import GraphModule, Node
 
+from .lines import users_line
 from .registry import operator_name
 
 aten = torch.ops.aten
@@ -23,7 +24,7 @@ ASSERTIONS = (
 def live_nodes(module: GraphModule) -> list[Node]:
     """The nodes that the results, the writes and the assertions need, in order."""
     nodes = list(module.graph.nodes)
-    live = _ancestors([node for node in nodes if node.op == "output" or _writes(node)])
+    live = _ancestors([node for node in nodes if node.op == "output" or writes(node)])
     # Export also asserts the bounds of sizes that depend on data, even in tensors never read.
     assertions = [node for node in nodes if node.target in ASSERTIONS]
     live |= _ancestors([node for node in assertions if _measured_by(node) <= live])
@@ -52,15 +53,15 @@ def user_path(path: str) -> str:
 
 
 def place_of(node: Node) -> str:
-    path = module_path(node)
-    return f"node {node.name!r}" + (f" in {path}" if path else "")
+    path, line = module_path(node), users_line(node)
+    return f"node {node.name!r}" + (f" in {path}" if path else "") + (f" [{line}]" if line else "")
 
 
 def describe(node: Node) -> str:
     return f"{operator_name(node.target)} at {place_of(node)}"
 
 
-def _writes(node: Node) -> bool:
+def writes(node: Node) -> bool:
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return node.target.name().startswith("wrap_with")  # Its body may write to its operands.
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
-from torch.jit import ScriptFunction, ScriptModule
 
-from ...errors import InputError, ModelError, UnsupportedError
+from ...errors import InputError, ModelError
 from ...ir import Program
 from ..source import Call
 from . import exported
@@ -15,6 +14,7 @@ from .capture import capture
 from .dimensions import Dimensions, read_dimensions
 from .nesting import Arguments, parameters_of
 from .program import build_program
+from .scripts import refuse_scripted
 
 
 class TorchSource:
@@ -31,8 +31,7 @@ class TorchSource:
                 "an exported program already has its dynamic shapes: "
                 "give dynamic_shapes= to torch.export.export"
             )
-        if isinstance(self.model, ScriptModule | ScriptFunction):
-            raise UnsupportedError("TorchScript cannot be exported: pass the original module")
+        refuse_scripted(self.model)
         if not is_exported:
             if not callable(self.model) or isinstance(self.model, type):
                 raise ModelError(

@@ -1,27 +1,36 @@
 """The settings under which PyTorch traces a model."""
 
+import logging
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
 
 import torch
 import torch._dynamo.config
+import torch.export._trace
 import torch.fx.experimental._config
+from torch.fx.proxy import TracerBase
 
-from ...errors import ModelError, RouladeError, RouladeWarning
+from ...errors import RouladeError, RouladeWarning
+from .failures import explained, is_users_own
+from .lines import Line, frames_to_record
 
 # Tracing sets flags and replaces methods for the whole process.
 _lock = threading.RLock()
 
 
 @contextmanager
-def tracing(purpose: str) -> Iterator[None]:
+def tracing(purpose: str, suspect: Line | None = None) -> Iterator[None]:
+    """An error names the user's line that raised it, or else the `suspect`."""
     with (
         _lock,
         torch.inference_mode(False),
         torch.no_grad(),
         warnings.catch_warnings(),
+        _quietly(),
+        replacing(TracerBase, "_filter_traceback_frames", frames_to_record),
         torch._dynamo.config.patch(allow_rnn=True),
         # Otherwise PyTorch assumes that no symbolic size is 1, and leaves no record of it.
         torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
@@ -33,11 +42,26 @@ def tracing(purpose: str) -> Iterator[None]:
         except (RouladeError, RouladeWarning):
             raise
         except Exception as error:
-            hint = ""
-            if type(error).__name__ == "GuardOnDataDependentSymNode":
-                hint = "Python cannot branch on a tensor's values: use torch.cond or while_loop. "
-            cause = f"{type(error).__name__}: {error}"
-            raise ModelError(f"torch.export could not {purpose}. {hint}{cause}") from error
+            # PyTorch's traceback has graphs in it, and a hundred lines that are not the user's.
+            cause = error if is_users_own(error) else None
+            raise explained(error, purpose, suspect) from cause
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """PyTorch logs or prints a failure, with its graph so far, and then raises it as well."""
+    tracer = threading.get_ident()
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.WARNING or threading.get_ident() != tracer
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(torch.export._trace, "print", lambda *_, **__: None))
+        for name, logger in list(logging.root.manager.loggerDict.items()):
+            if name.startswith("torch.") and isinstance(logger, logging.Logger):
+                logger.addFilter(is_kept)
+                stack.callback(logger.removeFilter, is_kept)
+        yield
 
 
 @contextmanager
