@@ -32,11 +32,13 @@ def program_of(function, *inputs, typical=20):
     )
 
 
-def compiled(
-    function, *inputs, executor="auto", target="cpu", knobs=None, typical=20, weights=None
-):
+def compiled(function, *inputs, typical=20, **options):
+    return built(program_of(function, *inputs, typical=typical), **options)
+
+
+def built(program, executor="auto", target="cpu", knobs=None, weights=None):
     """`knobs` picks a schedule from a template, in place of the default."""
-    program, machine = program_of(function, *inputs, typical=typical), make_target(target, 2)
+    machine = make_target(target, 2)
     templates = [template_for(task, machine) for task in pipeline.lower(program, weights)]
     choices = {t.task: Choice(knobs(t) if knobs else t.default()) for t in templates}
     runs_on = choose_executor(program, executor)

@@ -12,7 +12,8 @@ from ..runtime.cache import Builds
 from ..runtime.library import FORMAT
 from ..schedules import Knobs, Template
 from .fingerprint import fingerprint
-from .host import c_source, kernel_name, lower
+from .host import HostProgram, c_source, kernel_name, lower
+from .relax import relax_modules, relax_source
 from .standalone import standalone
 
 _MEASURED_BYTES = 64  # The most by which another compile's measurements of a task are longer.
@@ -48,18 +49,48 @@ def build(
         "architecture": target.architecture,
         "features": list(target.feature_tests),
         "device": target.device,
-        "standalone": not (target.device or bytecode or any(host.owned) or program.written),
+        "standalone": not target.device,
         "threads": max((knobs.get("threads", 1) for _, knobs in schedules.values()), default=1),
+        **_tensors(program, host),
+        "signature": program.signature.to_json(),
+        "sites": [_site(node) for node in host.sites],
+        "bytecode": bytecode,
+        "report": report,
+    }
+    for_tvm = executor == "vm" and not target.device
+    source += standalone(description, host.sites) if description["standalone"] else ""
+    source += relax_source(description) if for_tvm else ""
+    key = fingerprint(source, folder / "constants.bin", description, schedules.values(), target)
+    if builds.fetch(key, folder / "cached.so"):
+        return folder / "cached.so"
+    room = " " * _MEASURED_BYTES * len(schedules)
+    (folder / "description.json").write_text(json.dumps(description) + room)
+    if for_tvm:
+        (folder / "modules.bin").write_bytes(relax_modules(description))
+    kernels = [
+        template.build(knobs, kernel_name(task)) for task, (template, knobs) in schedules.items()
+    ]
+    library = link(folder, kernels, source, target, [Path(__file__).parent / "c"])
+    builds.keep(key, library)
+    return library
+
+
+def _tensors(program: Program, host: HostProgram) -> dict[str, Any]:
+    """The description of the sizes, the inputs, the outputs and the state."""
+    sizes, leaders = list(program.sizes), {s: first.size for s, first in program.follows.items()}
+    return {
         "sizes": [
-            {"name": s.name, "low": s.low, "high": s.high, "typical": n}
+            {
+                "name": s.name,
+                "low": s.low,
+                "high": s.high,
+                "typical": n,
+                "follows": sizes.index(program.follows[s]) if s in program.follows else None,
+            }
             for s, n in program.sizes.items()
         ],
         "inputs": [
-            {
-                "name": name,
-                "dtype": x.dtype,
-                "shape": [_extent(n, list(program.sizes)) for n in x.shape],
-            }
+            {"name": name, "dtype": x.dtype, "shape": [_extent(n, sizes) for n in x.shape]}
             for name, x in zip(program.input_names, host.inputs, strict=True)
         ],
         "outputs": [
@@ -67,9 +98,7 @@ def build(
                 "name": name,
                 "dtype": x.dtype,
                 "rank": len(x.shape),
-                "shape": None
-                if host.owned[k]
-                else [n if isinstance(n, int) else {"text": str(n)} for n in x.shape],
+                "shape": None if host.owned[k] else [_in_header(n, leaders) for n in x.shape],
                 "writes": program.written.get(k),
             }
             for k, (name, x) in enumerate(zip(program.output_names, host.results, strict=True))
@@ -78,24 +107,7 @@ def build(
             {"dtype": dtype, "shape": [n if isinstance(n, int) else None for n in shape]}
             for shape, dtype in (x.type for x in host.state)
         ],
-        "signature": program.signature.to_json(),
-        "sites": [_site(node) for node in host.sites],
-        "bytecode": bytecode,
-        "report": report,
     }
-    if description["standalone"]:
-        source += standalone(description, host)
-    key = fingerprint(source, folder / "constants.bin", description, schedules.values(), target)
-    if builds.fetch(key, folder / "cached.so"):
-        return folder / "cached.so"
-    room = " " * _MEASURED_BYTES * len(schedules)
-    (folder / "description.json").write_text(json.dumps(description) + room)
-    kernels = [
-        template.build(knobs, kernel_name(task)) for task, (template, knobs) in schedules.items()
-    ]
-    library = link(folder, kernels, source, target, [Path(__file__).parent / "c"])
-    builds.keep(key, library)
-    return library
 
 
 def _extent(extent: Size, sizes: list[Symbol]) -> int | dict[str, Any]:
@@ -105,6 +117,12 @@ def _extent(extent: Size, sizes: list[Symbol]) -> int | dict[str, Any]:
     scale, offset = stride(extent, symbol), substitute(extent, {symbol: 0})
     assert isinstance(scale, int), f"an input's extent, {extent}, is not linear"
     return {"size": sizes.index(symbol), "scale": scale, "offset": offset, "text": str(extent)}
+
+
+def _in_header(extent: Size, leaders: dict[Symbol, Size]) -> int | dict[str, Any]:
+    """In terms of the sizes that C passes."""
+    extent = substitute(extent, leaders)
+    return extent if isinstance(extent, int) else {"text": str(extent)}
 
 
 def _site(node: Node) -> dict[str, Any]:

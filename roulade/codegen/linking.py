@@ -19,6 +19,7 @@ from .devices import write_launches
 from .target import Target
 
 SOURCES = Path(__file__).parent / "c"
+_VISIBLE = "roulade_*; __tvm_ffi_roulade_*; __tvm_ffi__library_bin"  # Ours, and for TVM's loader.
 
 
 def link(
@@ -32,7 +33,7 @@ def link(
     command = tuple(compiler(target))
     (folder / "runtime.o").write_bytes(_runtime(command))
     (folder / "entry.c").write_text(source)
-    (folder / "visible").write_text("{ global: roulade_*; local: *; };")
+    (folder / "visible").write_text(f"{{ global: {_VISIBLE}; local: *; }};")
     objects = ["runtime.o"]
     if target.device:
         objects.append(write_launches(folder, kernels, target.device, target.tvm.attrs.get("arch")))

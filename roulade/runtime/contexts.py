@@ -1,74 +1,50 @@
 """Runs a library on arrays. Each call in progress has a native context to itself."""
 
 import ctypes
-import os
 import sys
 import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError, RouladeError
-from .faults import Fault
+from . import format_1
+from .faults import Head, explain, no_memory_for
 from .inputs import as_array, is_torch, solve_sizes
 from .library import Library
-from .threads import cores, is_forked
+from .threads import cores
 from .written import check_written, write_back
 
 _SHAPES_KEPT = 256
-_ALIGNMENT = 64
-_BYTE_LIMIT = 1 << 40  # Of one tensor.
-
-
-class Head(ctypes.Structure):
-    """How the `context` of backend/c/context.h begins."""
-
-    _fields_ = (
-        ("fault", ctypes.c_int64 * 4),
-        ("state", ctypes.c_void_p),
-        ("queue", ctypes.c_void_p),
-    )
-
-
-class _Process:
-    """A library of format 1 hangs if it waits for threads that a fork has left behind."""
-
-    forked = is_forked()
-
-
-os.register_at_fork(after_in_child=lambda: setattr(_Process, "forked", True))
 
 
 class Contexts:
     def __init__(self, library: Library, threads: int) -> None:
         self.library, self.description = library, library.description
         self.threads = min(threads, self.description["threads"], cores())
-        self._native = library.functions
+        self._native, self._vm = library.functions, library.machine
+        self._old = self.description["format"] == 1
         outputs = list(enumerate(self.description["outputs"]))
         # The results that lie in the context's memory, and those that overwrite an input.
         self._owned = [k for k, spec in outputs if spec["shape"] is None]
-        self._written = {k: s["writes"] for k, s in outputs if s.get("writes") is not None}
+        self._written = {k: s["writes"] for k, s in outputs if s["writes"] is not None}
         self._idle: list[int] = []
         self._plans: dict[tuple[Any, ...], tuple[list[int], list[tuple[int, ...]]]] = {}
         # State lives in a context, so a model with state has one context, and calls take turns.
         self._turn: AbstractContextManager[Any] = (
             threading.Lock() if self.description["state"] else nullcontext()
         )
-        self._vm = None
-        if self.description["bytecode"] is not None:
-            from .vm import Machine
-
-            self._vm = Machine(self.description["bytecode"], self._native["block"])
         weakref.finalize(self, _destroy, library, self._idle).atexit = False
 
     def reset(self) -> None:
         with self._turn:
             for context in self._idle if self.description["state"] else ():
-                self._native["reset_frame"](context)
+                self._native["reset_context"](context)
 
     def compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
         """Gives torch tensors if it gets any. An argument that is written is its own result."""
@@ -97,9 +73,12 @@ class Contexts:
         with self._turn:
             if not self.description["state"] or not self._idle:
                 return None
-            specs = self.description["state"]
-            state = [empty(spec["shape"], spec["dtype"]) for spec in specs]
-            self._copy_state(self._idle[0], state, saving=True)
+            context, specs = self._idle[0], self.description["state"]
+            state = list(map(empty, self._state_shapes(context), (s["dtype"] for s in specs)))
+            if self._old:
+                format_1.copy_state(context, state, True, partial(self._copy, context))
+            elif not self._native["save_state"](context, _addresses(state)):
+                raise self._error(context, [])
             return state
 
     def load_state(self, state: Sequence[np.ndarray] | None) -> None:
@@ -107,8 +86,12 @@ class Contexts:
         if state is None:
             return self.reset()
         with self._turn:
-            self._idle.append(self._context())
-            self._copy_state(self._idle[0], state, saving=False)
+            self._idle.append(context := self._context())
+            extents = _numbers([n for x in state for n in x.shape])
+            if self._old:
+                format_1.copy_state(context, state, False, partial(self._copy, context))
+            elif not self._native["load_state"](context, extents, _addresses(state)):
+                raise self._error(context, [])
 
     def take_state(self, other: "Contexts") -> None:
         """Goes on from where another library of the same model stands."""
@@ -122,12 +105,13 @@ class Contexts:
     def _as_torch(self, results: list[Any]) -> list[Any]:
         return list(map(sys.modules["torch"].from_numpy, results))
 
-    def _copy_state(self, context: int, state: Sequence[np.ndarray], saving: bool) -> None:
-        address = Head.from_address(context).state
-        for x in state:
-            ends = (x.ctypes.data, address) if saving else (address, x.ctypes.data)
-            self._copy(context, *ends, x.nbytes)
-            address += room(x.nbytes)
+    def _state_shapes(self, context: int) -> list[tuple[int, ...]]:
+        shapes = [spec["shape"] for spec in self.description["state"]]
+        extents = _numbers([n or 0 for shape in shapes for n in shape])
+        if not self._old:
+            self._native["state_extents"](context, extents)
+        rest = iter(extents)
+        return [tuple(islice(rest, len(shape))) for shape in shapes]
 
     def _copy(self, context: int, to: int, source: int, nbytes: int) -> None:
         ctypes.memmove(to, source, nbytes)
@@ -136,7 +120,7 @@ class Contexts:
         try:
             return self._idle.pop()
         except IndexError:
-            if context := self._native["create_frame"]():
+            if context := self._native["create_context"]():
                 return context
         raise RouladeError("there is not enough memory for the model's state")
 
@@ -160,12 +144,12 @@ class Contexts:
         self, context: int, sizes: list[int], addresses: list[int], profile: int | None
     ) -> None:
         arguments = _numbers([*sizes, *addresses])
-        threads = 1 if _Process.forked else self.threads
+        threads = 1 if self._old and format_1.Process.forked else self.threads
         if self._vm is None:
-            failed = self._native["run_frame"](context, arguments, threads, profile, None)
+            failed = self._native["run_context"](context, arguments, threads, profile, None)
         else:
             failed = self._vm.drive(
-                lambda by: self._native["run_frame"](context, arguments, threads, profile, by)
+                lambda by: self._native["run_context"](context, arguments, threads, profile, by)
             )
         if failed:
             raise self._error(context, sizes)
@@ -191,26 +175,7 @@ class Contexts:
         return [tuple(islice(rest, rank)) for rank in ranks], list(rest)
 
     def _error(self, context: int, sizes: list[int]) -> RouladeError:
-        code, value, limit, place = (ctypes.c_int64 * 4).from_address(context)
-        if code == Fault.MEMORY and value > _BYTE_LIMIT:
-            return RouladeError(
-                "there is not enough memory: a tensor is over the limit of 2^40 bytes"
-            )
-        if code == Fault.MEMORY:
-            return RouladeError(f"there is not enough memory: the call needs {value:,} more bytes")
-        site = self.description["sites"][place]
-        where = f" (in {site['origin']})" if site["origin"] else ""
-        if code == Fault.INDEX:
-            return InputError(f"index {value} is out of range for an axis of {limit}{where}")
-        if code == Fault.DIVISION:
-            return InputError(f"an integer is divided by zero{where}")
-        named = zip(self.description["sizes"], sizes, strict=True)
-        given = "".join(f"; {size['name']} is {number}" for size, number in named)
-        return InputError(f"{site['rule']}{where}{given}")
-
-
-def room(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        return explain(Head.from_address(context), self.description, sizes)
 
 
 def empty(shape: Sequence[int], dtype: str) -> np.ndarray:
@@ -220,8 +185,8 @@ def empty(shape: Sequence[int], dtype: str) -> np.ndarray:
         raise no_memory_for(shape, dtype) from None
 
 
-def no_memory_for(shape: Sequence[int], dtype: str) -> RouladeError:
-    return RouladeError(f"there is not enough memory for a tensor of {dtype} {list(shape)}")
+def _addresses(arrays: Sequence[np.ndarray]) -> Any:
+    return _numbers([x.ctypes.data for x in arrays])
 
 
 def _numbers(values: Sequence[int]) -> Any:
@@ -230,4 +195,4 @@ def _numbers(values: Sequence[int]) -> Any:
 
 def _destroy(library: Library, contexts: list[int]) -> None:
     for context in contexts:
-        library.functions["destroy_frame"](context)
+        library.functions["destroy_context"](context)

@@ -14,9 +14,11 @@ from itertools import accumulate
 from typing import Any
 
 from ..errors import InputError, RouladeError
-from .contexts import Contexts, Head, empty, no_memory_for, room
-from .faults import Fault
+from .contexts import Contexts, empty
+from .faults import Fault, Head, no_memory_for
 from .inputs import address_of, as_array, is_torch
+
+_ALIGNMENT = 64
 
 
 class _Functions(ctypes.Structure):
@@ -88,9 +90,8 @@ class DeviceContexts(Contexts):
 
     def _addresses(self, context: int, tensors: Sequence[Any]) -> list[int]:
         """On the device: a tensor's own, or else a place in the staging area."""
-        *starts, total = accumulate(
-            (0 if is_torch(x) else room(x.nbytes) for x in tensors), initial=0
-        )
+        staged = (0 if is_torch(x) else x.nbytes + -x.nbytes % _ALIGNMENT for x in tensors)
+        *starts, total = accumulate(staged, initial=0)
         stage = self.library.native.roulade_stage
         stage.restype = c_void_p
         if not (area := stage(c_void_p(context), c_int64(total))):
@@ -105,7 +106,7 @@ class DeviceContexts(Contexts):
 
     def _enter(self, context: int, stream: int | None = None) -> None:
         head = Head.from_address(context)
-        head.fault[0] = 0
+        head.code = 0
         self._device.enter(head.queue, stream is not None, stream)
 
     def _wait(self, context: int) -> None:
@@ -113,7 +114,7 @@ class DeviceContexts(Contexts):
             raise self._device_error()
 
     def _error(self, context: int, sizes: list[int]) -> RouladeError:
-        if Head.from_address(context).fault[0] == Fault.DEVICE:
+        if Head.from_address(context).code == Fault.DEVICE:
             return self._device_error()
         return super()._error(context, sizes)
 

@@ -49,7 +49,7 @@ typedef struct roulade_{name}_context {name}_t;
  *
  * Tensors are dense, in row-major order, and aligned for their type. The caller allocates the
  * outputs, which may overlap the inputs but not each other. In a shape, // and % round down.
-{table} */
+{notes}{table} */
 int {name}_run({parameters});
 
 /* Why the context's last run failed, or "". The text lasts until the context is used again. */
@@ -68,6 +68,17 @@ void {name}_destroy({name}_t *context);
 #endif
 """
 
+_OWNED = """\
+ *
+ * An output with a shape_ parameter is the exception, since data decides its size. It lies in the
+ * context: the call writes its address and its extents. It lasts until the context is next run,
+ * reset or destroyed, and may be an input of that run.
+"""
+_WRITTEN = """\
+ *
+ * An inout_ tensor is both read and written, and must overlap no other tensor.
+"""
+
 
 def header_path(library: Path) -> Path:
     return library.with_name(f"{_stem(library)}.h")
@@ -81,8 +92,22 @@ def c_name(library: Path) -> str:
 
 def c_sizes(description: dict[str, Any]) -> list[int]:
     """The sizes that NAME_run takes: those in the inputs' shapes, in the order that they occur."""
-    extents = (n for spec in description["inputs"] for n in spec["shape"])
-    return list(dict.fromkeys(n["size"] for n in extents if not isinstance(n, int)))
+    extents = (n for spec in description["inputs"] for n in spec["shape"] if not isinstance(n, int))
+    return list(dict.fromkeys(c_size(description, n["size"]) for n in extents))
+
+
+def c_size(description: dict[str, Any], size: int) -> int:
+    """C passes one number for the sizes that the model gives one name."""
+    leader = description["sizes"][size]["follows"]
+    return size if leader is None else leader
+
+
+def written_inputs(description: dict[str, Any]) -> set[int]:
+    return {spec["writes"] for spec in description["outputs"]} - {None}
+
+
+def shape_text(spec: dict[str, Any]) -> str:
+    return ", ".join(str(n) if isinstance(n, int) else n["text"] for n in spec["shape"])
 
 
 def header(library: Path, description: dict[str, Any]) -> str:
@@ -103,6 +128,8 @@ def header(library: Path, description: dict[str, Any]) -> str:
         cpu=f"{description['architecture']} CPUs" + f" with {features}" * bool(features),
         state=", and the model's state" if description["state"] else "",
         stateless="" if description["state"] else ". This model has none",
+        notes=_OWNED * any(spec["shape"] is None for spec in description["outputs"])
+        + _WRITTEN * bool(written_inputs(description)),
         table=" *\n" + "".join(f" *   {p:{width}}  {c}\n" for p, (_, c) in parameters.items()),
         parameters=",\n    ".join([f"\n    {name}_t *context", *declared]),
     )
@@ -110,17 +137,33 @@ def header(library: Path, description: dict[str, Any]) -> str:
 
 def _parameters(description: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     """The type, name and comment of each. The prefixes keep clear of keywords and macros."""
-    for size in (description["sizes"][k] for k in c_sizes(description)):
-        limits = f"from {size['low']} " + ("up" if size["high"] is None else f"to {size['high']}")
-        yield "int64_t ", f"n_{size['name']}", f"the size {_quoted(size['name'])}, {limits}"
-    for prefix, const in ("in", "const "), ("out", ""):
-        for spec in description[f"{prefix}puts"]:
-            dtype = spec["dtype"]
-            special = {"float16": "uint16_t", "float32": "float", "float64": "double"}
-            kind = special.get(dtype, dtype if dtype == "bool" else f"{dtype}_t")
-            shape = ", ".join(str(n) if isinstance(n, int) else n["text"] for n in spec["shape"])
-            comment = f"{_quoted(spec['name'])}: {dtype} [{_quoted(shape)[1:-1]}]"
-            yield f"{const}{kind} *", f"{prefix}_{spec['name']}", comment
+    sizes, written = description["sizes"], written_inputs(description)
+    for k in c_sizes(description):
+        alike = [size for j, size in enumerate(sizes) if c_size(description, j) == k]
+        high = min((size["high"] for size in alike if size["high"] is not None), default=None)
+        low = max(size["low"] for size in alike)
+        limits = f"from {low} " + ("up" if high is None else f"to {high}")
+        yield "int64_t ", f"n_{sizes[k]['name']}", f"the size {_quoted(sizes[k]['name'])}, {limits}"
+    for k, spec in enumerate(description["inputs"]):
+        const, prefix = ("", "inout") if k in written else ("const ", "in")
+        yield f"{const}{_c_type(spec)} *", f"{prefix}_{spec['name']}", _comment(spec)
+    for spec in (spec for spec in description["outputs"] if spec["writes"] is None):
+        name = spec["name"]
+        if spec["shape"] is not None:
+            yield f"{_c_type(spec)} *", f"out_{name}", _comment(spec)
+            continue
+        comment = f"{_quoted(name)}: {spec['dtype']} of rank {spec['rank']}, in the context"
+        yield f"const {_c_type(spec)} **", f"out_{name}", comment
+        yield "int64_t *", f"shape_{name}", f"room for its extents: int64 [{spec['rank']}]"
+
+
+def _c_type(spec: dict[str, Any]) -> str:
+    special = {"bool": "bool", "float16": "uint16_t", "float32": "float", "float64": "double"}
+    return special.get(spec["dtype"], f"{spec['dtype']}_t")
+
+
+def _comment(spec: dict[str, Any]) -> str:
+    return f"{_quoted(spec['name'])}: {spec['dtype']} [{_quoted(shape_text(spec))[1:-1]}]"
 
 
 def _stem(library: Path) -> str:

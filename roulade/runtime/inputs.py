@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
+from .header import shape_text
 
 
 def is_torch(value: Any) -> bool:
@@ -48,7 +49,7 @@ def solve_sizes(description: dict[str, Any], shapes: Sequence[tuple[int, ...]]) 
     """The value of each symbolic size."""
     sizes, found = description["sizes"], dict[int, tuple[int, str]]()
     for spec, shape in zip(description["inputs"], shapes, strict=True):
-        wanted = ", ".join(str(n) if isinstance(n, int) else n["text"] for n in spec["shape"])
+        wanted = shape_text(spec)
         wrong = f"input {spec['name']!r} must have the shape [{wanted}], got {list(shape)}"
         if len(shape) != len(spec["shape"]):
             raise InputError(wrong)

@@ -9,24 +9,30 @@ import threading
 import weakref
 from contextlib import ExitStack
 from ctypes import c_char_p, c_int, c_void_p
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..errors import ModelError, RouladeError
+from . import format_1
 from .elf import Elf
 from .files import replacing, temporary_folder
 from .header import MARK, SUFFIXES, c_name, header, header_path
+from .vm import Machine, import_tvm
 
 FORMAT = 2  # Of the description, and of the functions in backend/c/interface.h.
 DESCRIPTION = ".roulade"  # Its section.
 
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result's type, and then the arguments'.
     "missing_feature": (c_char_p,),
-    "create_frame": (c_void_p,),
-    "reset_frame": (None, c_void_p),
-    "destroy_frame": (None, c_void_p),
+    "create_context": (c_void_p,),
+    "reset_context": (None, c_void_p),
+    "destroy_context": (None, c_void_p),
+    "state_extents": (c_int, c_void_p, c_void_p),
+    "save_state": (c_int, c_void_p, c_void_p),
+    "load_state": (c_int, c_void_p, c_void_p, c_void_p),
     "results": (None, c_void_p, c_void_p, c_void_p),
-    "run_frame": (c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p),
+    "run_context": (c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p),
     "block": (c_int,),
 }
 
@@ -55,13 +61,29 @@ class Library:
             return
         native = self.native = _open_native(self._file)
         weakref.finalize(self, ctypes.CDLL(None).dlclose, c_void_p(native._handle)).atexit = False
+        names = format_1.NAMES if self.description["format"] == 1 else {}
         for name, (result, *arguments) in _FUNCTIONS.items():
-            if not hasattr(native, f"roulade_{name}"):
-                raise ModelError(f"it is damaged: it has no function roulade_{name}")
-            function = self.functions[name] = getattr(native, f"roulade_{name}")
+            if (stored := names.get(name, name)) is None:
+                continue
+            if not hasattr(native, f"roulade_{stored}"):
+                raise ModelError(f"it is damaged: it has no function roulade_{stored}")
+            function = self.functions[name] = getattr(native, f"roulade_{stored}")
             function.restype, function.argtypes = result, arguments
         if missing := self.functions["missing_feature"]():
             self.obstacle = f"it uses {missing.decode()} instructions, which this CPU lacks"
+
+    @cached_property
+    def machine(self) -> Machine | None:
+        """The VM, if it was built for that. Without TVM it runs as it does for a C program."""
+        if self.description["bytecode"] is None:
+            return None
+        try:
+            import_tvm()
+        except RouladeError:
+            if self.description["format"] == 1:  # It has only the bytecode.
+                raise
+            return None
+        return Machine(self.description["bytecode"], self.functions["block"])
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._copying:
@@ -83,8 +105,9 @@ class Library:
                 copy.flush()
                 elf = Elf(copy)
                 # A library from the build cache holds the report of an earlier compile.
-                room = len(elf.section(DESCRIPTION) or b"")
-                elf.overwrite(DESCRIPTION, json.dumps(self.description).encode().ljust(room))
+                stored = elf.section(DESCRIPTION) or b""
+                now = json.loads(stored) | {"report": self.description["report"]}
+                elf.overwrite(DESCRIPTION, json.dumps(now).encode().ljust(len(stored)))
                 if self.description["standalone"]:
                     elf.rename(SUFFIXES, c_name(path))
         except (OSError, ValueError) as error:
@@ -108,9 +131,8 @@ def _describe(elf: Elf) -> dict[str, Any]:
         description = json.loads(text)
         if description["format"] > FORMAT:
             raise ModelError(f"its format, {description['format']}, needs a newer Roulade")
-        if description["format"] == 1 and description["bytecode"] is not None:
-            for spec in description["outputs"]:  # The VM's results all lay in the context.
-                spec["shape"] = None
+        if description["format"] == 1:
+            format_1.upgrade(description)
     except (ValueError, KeyError, TypeError) as error:
         raise ModelError("its description is damaged") from error
     return description

@@ -106,7 +106,7 @@ class Model:
     def _new_contexts(self) -> Contexts | None:
         if self._library.obstacle:
             return None
-        kind = DeviceContexts if self._description.get("device") else Contexts
+        kind = DeviceContexts if self._description["device"] else Contexts
         return kind(self._library, self._threads or default_threads())
 
     def _compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:

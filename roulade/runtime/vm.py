@@ -1,6 +1,7 @@
-"""Runs a library's bytecode on TVM's Relax VM. backend/executors.py describes the instructions.
+"""Runs a library's bytecode on TVM's Relax VM. backend/host/blocks.py describes the instructions.
 
-The library holds them as JSON and not in TVM's own format, so it does not depend on TVM's version.
+They are read from the description, and not from the executable that the library holds for TVM's own
+loader, so that this does not depend on TVM's version.
 """
 
 import ctypes
@@ -37,7 +38,9 @@ class Machine:
         self._tvm = import_tvm()
         address = ctypes.cast(block, ctypes.c_void_p).value
         self._block = import_module("tvm_ffi").Function.__from_extern_c__(address)
-        self._executable = self._assemble(bytecode)
+        builder = import_module("tvm.relax").ExecBuilder()
+        emit_execute(builder, bytecode)
+        self._executable = builder.get()
         self._idle: list[Any] = []  # A VM has a stack, and so serves one call at a time.
 
     def drive(self, run: Callable[[Any], int]) -> int:
@@ -50,7 +53,7 @@ class Machine:
 
         def driver(context: int) -> int:
             try:
-                vm["main"](self._block, context)
+                vm["execute"](self._block, context)
             except BaseException as error:  # It cannot pass through C, so it waits here.
                 errors.append(error)
             return 0
@@ -61,21 +64,19 @@ class Machine:
         self._idle.append(vm)
         return code
 
-    def _assemble(self, bytecode: Sequence[tuple[str, int, int]]) -> Any:
-        builder = import_module("tvm.relax").ExecBuilder()
-        starts = list(
-            accumulate((1 if kind == "jump" else 2 for kind, _, _ in bytecode), initial=0)
-        )
-        with builder.function("main", num_inputs=2):
-            block, context, result = map(builder.r, range(3))
-            for k, (kind, number, offset) in enumerate(bytecode):
-                target = starts[-1] + 1 if kind == "run" else starts[k + offset]
-                if kind == "jump":
-                    builder.emit_goto(target - starts[k])
-                    continue
-                arguments = [builder.vm_state(), block, context, builder.imm(number)]
-                builder.emit_call("vm.builtin.invoke_closure", arguments, dst=result)
-                builder.emit_if(result, target - starts[k] - 1)
-            builder.emit_goto(1)  # TVM refuses an `if` that skips nothing.
-            builder.emit_ret(context)
-        return builder.get()
+
+def emit_execute(builder: Any, bytecode: Sequence[tuple[str, int, int]]) -> None:
+    """Gives an `ExecBuilder` the function `execute(block, context)`."""
+    starts = list(accumulate((1 if kind == "jump" else 2 for kind, _, _ in bytecode), initial=0))
+    with builder.function("execute", num_inputs=2):
+        block, context, result = map(builder.r, range(3))
+        for k, (kind, number, offset) in enumerate(bytecode):
+            target = starts[-1] + 1 if kind == "run" else starts[k + offset]
+            if kind == "jump":
+                builder.emit_goto(target - starts[k])
+                continue
+            arguments = [builder.vm_state(), block, context, builder.imm(number)]
+            builder.emit_call("vm.builtin.invoke_closure", arguments, dst=result)
+            builder.emit_if(result, target - starts[k] - 1)
+        builder.emit_goto(1)  # TVM refuses an `if` that skips nothing.
+        builder.emit_ret(context)

@@ -280,11 +280,6 @@ def test_a_header_of_the_users_own_is_kept(model, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["int mine;"]
 
 
-def test_the_vm_has_no_c_interface(tmp_path):
-    totals(executor="vm").export(tmp_path / "net.so")
-    assert [path.name for path in tmp_path.iterdir()] == ["net.so"]
-
-
 class Loudness(nn.Module):
     """Is called like Silero VAD, and takes whatever is loud for speech."""
 

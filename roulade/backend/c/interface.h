@@ -3,7 +3,7 @@
  * The generated file has defined blocks, in_arena, execute, measure and extents. */
 #include "state.h"
 
-void roulade_reset_frame(context *ctx) {
+void roulade_reset_context(context *ctx) {
   enter(ctx);
   reset_state(ctx);
 }
@@ -13,6 +13,7 @@ int roulade_state_extents(context *ctx, int64_t *numbers) { return state_extents
 
 int roulade_save_state(context *ctx, char *const *to) {
   enter(ctx);
+  ctx->fault.code = 0; /* That of the last call. */
   return save_state(ctx, to);
 }
 
@@ -21,7 +22,7 @@ int roulade_load_state(context *ctx, const int64_t *numbers, char *const *from) 
   return load_state(ctx, numbers, from);
 }
 
-void roulade_destroy_frame(context *ctx) {
+void roulade_destroy_context(context *ctx) {
   enter(ctx);
   for (int k = 0; k < BUFFERS; k++)
     if (!in_arena[k]) release(ctx->buffer[k].data);
@@ -34,13 +35,13 @@ void roulade_destroy_frame(context *ctx) {
   free(ctx);
 }
 
-context *roulade_create_frame(void) {
+context *roulade_create_context(void) {
   context *ctx = calloc(1, sizeof *ctx);
   if (!ctx || !attach(ctx)) return free(ctx), NULL;
   ctx->state = allocate(aligned(STATE_BYTES));
   if (ZEROS_BYTES && (ctx->zeros = allocate(aligned(ZEROS_BYTES)))) clear(ctx->zeros, ZEROS_BYTES);
   if (ctx->state && (ctx->zeros || !ZEROS_BYTES) && reset_state(ctx)) return ctx;
-  return roulade_destroy_frame(ctx), NULL;
+  return roulade_destroy_context(ctx), NULL;
 }
 
 #if DEVICE
@@ -85,7 +86,7 @@ void roulade_results(context *ctx, const int64_t *sizes, int64_t *numbers) {
 
 /* `arguments` are the given sizes, and then the addresses of the inputs and of the results.
  * A `driver`, if there is one, runs the bytecode in place of `execute`. Returns the fault's code. */
-int roulade_run_frame(context *ctx, const int64_t *arguments, int threads, double *profile,
+int roulade_run_context(context *ctx, const int64_t *arguments, int threads, double *profile,
                       int (*driver)(void *)) {
   set_sizes(ctx, arguments);
   for (int k = 0; k < TENSORS; k++) ctx->tensor[k] = (char *)(intptr_t)arguments[GIVEN_SIZES + k];

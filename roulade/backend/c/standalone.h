@@ -1,7 +1,6 @@
 /* The functions of NAME.h, which runtime/header.py describes. PUBLIC gives them long names for
  * `export` to write NAME over. standalone.py has defined what is particular to the model. */
 #include <inttypes.h>
-#include <omp.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -9,105 +8,163 @@
 enum { FAULT_INDEX = 1, FAULT_DIVISION = 2, FAULT_ARGUMENT = 5 }; /* As in runtime/faults.py. */
 
 typedef struct {
-  context *f;
-  buffer copies[INPUTS + 1]; /* Of inputs that an output overlaps. */
+  const char *name;
+  int64_t low, high;
+} size_rule;
+
+typedef struct {
+  /* An output is GIVEN room by the caller, or is OWNED by the context, or OVERWRITES an input. */
+  enum { INPUT, GIVEN, OWNED, OVERWRITES } role;
+  const char *name;
+  int rank, input; /* `input` is the one that it overwrites. */
+  int written;     /* Whether an output overwrites it. */
+} tensor_rule;
+
+static const size_rule size_rules[] = {SIZE_RULES{0}};
+static const tensor_rule tensor_rules[] = {TENSOR_RULES{0}};
+static const char *const site_texts[] = {SITE_TEXTS 0};
+
+/* What a program knows as NAME_t. */
+typedef struct {
+  context *ctx;
+  buffer copies[INPUTS + 1]; /* Of inputs that are in the way. */
+  buffer lent[TENSORS + 1];  /* The owned results of the last call. */
   char error[1024];
 } handle;
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static char lacking[100]; /* Why this CPU cannot run the kernels, or "". */
-static int used_threads, lost_threads;
 
-/* OpenMP's threads do not survive a fork, and a child that waits for them hangs. */
-static void after_fork(void) { lost_threads = used_threads; }
-
-static void start(void) {
+static void check_cpu(void) {
   const char *feature = roulade_missing_feature();
   if (feature) sprintf(lacking, "the library uses %s instructions, which this CPU lacks", feature);
-  pthread_atfork(NULL, NULL, after_fork);
 }
 
-/* Adds to the context's message, and returns `code`. */
-static __attribute__((format(printf, 3, 4))) int say(handle *c, int code, const char *format, ...) {
-  size_t length = strlen(c->error);
+/* Adds to the handle's message, and returns `code`. */
+static __attribute__((format(printf, 3, 4))) int say(handle *h, int code, const char *format, ...) {
+  size_t length = strlen(h->error);
   va_list values;
   va_start(values, format);
-  vsnprintf(c->error + length, sizeof c->error - length, format, values);
+  vsnprintf(h->error + length, sizeof h->error - length, format, values);
   va_end(values);
   return code;
 }
 
-/* In the words of runtime/contexts.py. */
-static int explain(handle *c) {
-  roulade_fault fault = c->f->fault;
-  if (fault.code == FAULT_MEMORY)
-    return say(c, FAULT_MEMORY, "there is not enough memory: the call needs %" PRId64 " more bytes",
-               fault.value);
+static int lacks_memory(handle *h, int64_t bytes) {
+  say(h, 0, "there is not enough memory: ");
+  if (bytes > LIMIT) return say(h, FAULT_MEMORY, "a tensor is over the limit of 2^40 bytes");
+  return say(h, FAULT_MEMORY, "the call needs %" PRId64 " more bytes", bytes);
+}
+
+/* In the words of runtime/faults.py. */
+static int explain(handle *h) {
+  roulade_fault fault = h->ctx->fault;
+  if (fault.code == FAULT_MEMORY) return lacks_memory(h, fault.value);
   if (fault.code == FAULT_INDEX)
-    say(c, 0, "index %" PRId64 " is out of range for an axis of %" PRId64, fault.value, fault.limit);
-  if (fault.code == FAULT_DIVISION) say(c, 0, "an integer is divided by zero");
-  say(c, 0, "%s", site_texts[fault.site]);
+    say(h, 0, "index %" PRId64 " is out of range for an axis of %" PRId64, fault.value, fault.limit);
+  if (fault.code == FAULT_DIVISION) say(h, 0, "an integer is divided by zero");
+  say(h, 0, "%s", site_texts[fault.site]);
   for (int k = 0; fault.code == FAULT_SIZES && k < GIVEN_SIZES; k++)
-    say(c, 0, "; %s is %" PRId64, size_rules[k].name, c->f->size[k]);
+    say(h, 0, "; %s is %" PRId64, size_rules[k].name, h->ctx->size[k]);
   return fault.code;
 }
 
-/* Kernels need outputs that overlap nothing. An input in the way gives way to a copy of it. */
-static int separate(handle *c, int64_t *at) {
-  int64_t bytes[TENSORS + 1];
-  tensor_bytes(c->f, bytes);
+/* Checks the sizes and sets them, and writes the bytes of each tensor that is not owned. */
+static int measure_call(handle *h, const int64_t *sizes, int64_t *bytes) {
+  for (int k = 0; k < GIVEN_SIZES; k++) {
+    size_rule rule = size_rules[k];
+    int low = sizes[k] < rule.low;
+    if (low || sizes[k] > rule.high)
+      return say(h, FAULT_SIZES, "%s must be at %s %" PRId64 ", got %" PRId64, rule.name,
+                 low ? "least" : "most", low ? rule.low : rule.high, sizes[k]);
+  }
+  set_sizes(h->ctx, sizes);
+  tensor_bytes(h->ctx, bytes);
+  for (int k = 0; k < TENSORS; k++)
+    if (tensor_rules[k].role != OWNED && bytes[k] > LIMIT) return lacks_memory(h, bytes[k]);
+  return 0;
+}
+
+/* Kernels need all that they write to overlap nothing. That includes the last call's owned results,
+ * which a caller may well pass back in. An input in the way gives way to a copy of it. */
+static int separate(handle *h, int64_t *at, int64_t *bytes) {
+  for (int k = INPUTS; k < TENSORS; k++) {
+    if (tensor_rules[k].role == OVERWRITES) at[k] = at[tensor_rules[k].input];
+    if (tensor_rules[k].role == OWNED) at[k] = (intptr_t)h->lent[k].data, bytes[k] = h->lent[k].bytes;
+  }
   for (int k = 0; k < TENSORS; k++) {
-    if (bytes[k] <= 0) continue;
-    if (!at[k]) return say(c, FAULT_ARGUMENT, "%s is NULL", tensor_names[k]);
+    const tensor_rule *own = &tensor_rules[k];
+    if (bytes[k] <= 0 || own->written) continue; /* Its output stands for it. */
+    if (!at[k]) return say(h, FAULT_ARGUMENT, "%s is NULL", own->name);
+    int in_the_way = 0;
     for (int j = most(k + 1, INPUTS); j < TENSORS; j++) {
       if (!at[j] || most(at[j], at[k]) >= least(at[j] + bytes[j], at[k] + bytes[k])) continue;
-      if (k >= INPUTS)
-        return say(c, FAULT_ARGUMENT, "%s overlaps %s", tensor_names[k], tensor_names[j]);
-      buffer *copy = &c->copies[k];
-      if (bytes[k] > copy->bytes && !grow(c->f, copy, bytes[k])) return explain(c);
-      at[k] = (intptr_t)memcpy(copy->data, (char *)(intptr_t)at[k], bytes[k]);
+      const tensor_rule *other = &tensor_rules[j];
+      if (own->role == INPUT && other->role != OVERWRITES) in_the_way = 1;
+      else if (own->role != OWNED || other->role != OWNED)
+        return say(h, FAULT_ARGUMENT, "%s overlaps %s", own->name, other->name);
     }
+    if (!in_the_way) continue;
+    if (!reserve(h->ctx, &h->copies[k], bytes[k])) return explain(h);
+    at[k] = (intptr_t)memcpy(h->copies[k].data, (char *)(intptr_t)at[k], bytes[k]);
   }
   return 0;
 }
 
-handle *PUBLIC(create)(void) {
-  pthread_once(&once, start);
-  handle *c = *lacking ? NULL : calloc(1, sizeof *c);
-  if (c && !(c->f = roulade_create_frame())) return free(c), NULL;
-  return c;
-}
-
-int PUBLIC(run)(handle *c PARAMETERS) {
-  if (!c) return FAULT_ARGUMENT;
-  int64_t arguments[] = {ARGUMENTS};
-  *c->error = 0;
-  for (int k = 0; k < GIVEN_SIZES; k++) {
-    int low = arguments[k] < size_rules[k].low;
-    if (low || arguments[k] > size_rules[k].high)
-      return say(c, FAULT_SIZES, "%s must be at %s %" PRId64 ", got %" PRId64, size_rules[k].name,
-                 low ? "least" : "most", low ? size_rules[k].low : size_rules[k].high, arguments[k]);
-  }
-  set_sizes(c->f, arguments);
-  int code = separate(c, arguments + GIVEN_SIZES);
+/* Runs the model after `measure_call`, and leaves its owned results in `lent`. */
+static int make_call(handle *h, int64_t *arguments, int64_t *bytes, int (*driver)(void *)) {
+  int code = separate(h, arguments + GIVEN_SIZES, bytes);
   if (code) return code;
-  int threads = lost_threads ? 1 : least(THREADS, omp_get_max_threads());
-  __atomic_store_n(&used_threads, 1, __ATOMIC_RELAXED);
-  return roulade_run_frame(c->f, arguments, threads, NULL, NULL) ? explain(c) : 0;
+  if (OWNED_RESULTS) memset(h->lent, 0, sizeof h->lent);
+  int threads = least(THREADS, roulade_default_threads());
+  if (roulade_run_context(h->ctx, arguments, threads, NULL, driver)) return explain(h);
+  if (OWNED_RESULTS) tensor_bytes(h->ctx, bytes);
+  for (int k = INPUTS; OWNED_RESULTS && k < TENSORS; k++)
+    if (tensor_rules[k].role == OWNED) h->lent[k] = (buffer){h->ctx->tensor[k], bytes[k]};
+  return 0;
 }
 
-const char *PUBLIC(error)(handle *c) {
-  pthread_once(&once, start);
-  return c ? c->error : *lacking ? lacking : "the context is NULL: was there no memory for it?";
+handle *PUBLIC(create)(void) {
+  pthread_once(&once, check_cpu);
+  handle *h = *lacking ? NULL : calloc(1, sizeof *h);
+  if (h && !(h->ctx = roulade_create_context())) return free(h), NULL;
+  return h;
 }
 
-void PUBLIC(reset)(handle *c) {
-  if (c) reset_state(c->f);
+int PUBLIC(run)(handle *h PARAMETERS) {
+  if (!h) return FAULT_ARGUMENT;
+  int64_t arguments[] = {ARGUMENTS 0}, bytes[TENSORS + 1], all[RESULT_EXTENTS + 1];
+  struct { int tensor, first_extent; void *pointer; int64_t *shape; } owned[] = {OWNED_PLACES{0}};
+  *h->error = 0;
+  for (int k = 0; k < OWNED_RESULTS; k++)
+    if (!owned[k].pointer || !owned[k].shape)
+      return say(h, FAULT_ARGUMENT, "the place for %s, or for its shape, is NULL",
+                 tensor_rules[owned[k].tensor].name);
+  int code = measure_call(h, arguments, bytes);
+  if (code || (code = make_call(h, arguments, bytes, NULL))) return code;
+  if (OWNED_RESULTS) extents(h->ctx, all);
+  for (int k = 0; k < OWNED_RESULTS; k++) {
+    int tensor = owned[k].tensor;
+    memcpy(owned[k].pointer, &h->lent[tensor].data, sizeof(void *));
+    memcpy(owned[k].shape, all + owned[k].first_extent, tensor_rules[tensor].rank * sizeof *all);
+  }
+  return 0;
 }
 
-void PUBLIC(destroy)(handle *c) {
-  if (!c) return;
-  for (int k = 0; k < INPUTS; k++) free(c->copies[k].data);
-  roulade_destroy_frame(c->f);
-  free(c);
+const char *PUBLIC(error)(handle *h) {
+  pthread_once(&once, check_cpu);
+  return h ? h->error : *lacking ? lacking : "the context is NULL: was there no memory for it?";
+}
+
+void PUBLIC(reset)(handle *h) {
+  if (!h) return;
+  memset(h->lent, 0, sizeof h->lent);
+  roulade_reset_context(h->ctx);
+}
+
+void PUBLIC(destroy)(handle *h) {
+  if (!h) return;
+  for (int k = 0; k < INPUTS; k++) free(h->copies[k].data);
+  roulade_destroy_context(h->ctx);
+  free(h);
 }

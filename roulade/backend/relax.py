@@ -1,0 +1,84 @@
+"""What lets TVM itself load a library for the VM, and run it with no Roulade.
+
+The library holds a Relax executable, whose functions call those of c/relax.h:
+
+    main(*inputs)            checks the inputs, runs `execute`, and returns the results
+    execute(block, context)  the model's loops and branches
+    reset()                  puts the state back to its first values
+"""
+
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
+
+import tvm
+
+from ..runtime.header import shape_text
+from ..runtime.report import printable
+from ..runtime.signature import Tree
+from ..runtime.vm import emit_execute
+from .standalone import including, listed, literal
+
+
+def relax_source(description: dict[str, Any]) -> str:
+    """C code, which follows that of standalone.py."""
+    types = [
+        f"{{{_dtype(spec)}, 0, {literal(shape_text(spec))}, "
+        f"(const extent_rule[]){{{listed(map(_extent_rule, spec['shape']))}{{0}}}}}}"
+        for spec in description["inputs"]
+    ]
+    returned = _returned(description)
+    types += (
+        f"{{{_dtype(spec)}, {int(k in returned)}}}" for k, spec in enumerate(description["outputs"])
+    )
+    return including("relax.h", {"TENSOR_TYPES": listed(types)})
+
+
+def relax_modules(description: dict[str, Any]) -> bytes:
+    """What TVM's loader reads: the executable, and the place of the library, which it imports."""
+    executable = _executable(description).mod
+    executable.import_module(tvm.get_global_func("runtime.CSourceModuleCreate")("", "c", [], []))
+    return tvm.get_global_func("runtime.ModulePackImportsToTensor")(executable).numpy().tobytes()
+
+
+def _executable(description: dict[str, Any]) -> Any:
+    builder = import_module("tvm.relax").ExecBuilder()
+    names = [printable(spec["name"]) for spec in description["inputs"]]
+    emit_execute(builder, description["bytecode"])
+    builder.declare_function("roulade_block")
+    with builder.function("main", len(names), names):
+        *inputs, result = map(builder.r, range(len(names) + 1))
+        functions = builder.f("execute"), builder.f("roulade_block")
+        builder.emit_call("roulade_call_model", [builder.vm_state(), *functions, *inputs], result)
+        if len(_returned(description)) == 1:
+            builder.emit_call("vm.builtin.tuple_getitem", [result, builder.imm(0)], result)
+        builder.emit_ret(result)
+    with builder.function("reset"):
+        builder.emit_call("roulade_reset_model", [builder.f("execute")], builder.r(0))
+        builder.emit_ret(builder.r(0))
+    return builder.get()
+
+
+def _returned(description: dict[str, Any]) -> set[int]:
+    """An output that overwrites an input is a result only if the model returns it too."""
+    plain = {k for k, spec in enumerate(description["outputs"]) if spec["writes"] is None}
+    return plain | set(_leaves(description["signature"]["result"]))
+
+
+def _leaves(tree: Tree) -> Iterator[int]:
+    if isinstance(tree, int):
+        yield tree
+    else:
+        for item in tree.get("items", ()):
+            yield from _leaves(item)
+
+
+def _dtype(spec: dict[str, Any]) -> str:
+    dtype = tvm.DataType(spec["dtype"])
+    return f"{{{int(dtype.type_code)}, {dtype.bits}, 1}}"
+
+
+def _extent_rule(extent: int | dict[str, Any]) -> str:
+    if isinstance(extent, int):
+        return f"{{-1, 0, {extent}}}"
+    return f"{{{extent['size']}, {extent['scale']}, {extent['offset']}}}"
