@@ -1,8 +1,8 @@
 """`compile` and `tune`."""
 
 import os
-import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -10,16 +10,17 @@ from . import pipeline
 from .backend import choose_executor
 from .codegen import make_target
 from .codegen.linking import compiler
-from .errors import InputError, RouladeError
+from .errors import InputError
 from .frontend import open_model
 from .frontend.source import Call, Source
 from .frontend.te.custom import custom_op as custom_op
 from .frontend.te.source import from_te as from_te
 from .runtime.cache import Builds
 from .runtime.model import Model
-from .runtime.report import Profile, Report
 from .scheduler import Tuning, choose_schedules
 from .simplify import STORAGES
+from .stages import Stages
+from .variants import Libraries, Variants
 
 
 def compile(
@@ -37,26 +38,62 @@ def compile(
     weights: str | None = None,
     threads: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
-) -> "Model | Variants":
+) -> Model | Variants:
     """Compiles a PyTorch or ONNX model to a native library. See docs/interface.md."""
-    machine, tuning = make_target(target, threads), _tuning(tune)
     if executor not in ("auto", "graph", "vm"):
         raise InputError(f'executor must be "auto", "graph" or "vm", got {executor!r}')
     if weights not in (None, *STORAGES):
         raise InputError(f"weights must be None or one of {STORAGES}, got {weights!r}")
-    compiler(machine)  # Fails now, not after tuning.
-    builds = Builds(cache_dir)
     options = {"dynamic_shapes": dynamic_shapes, "shapes": shapes, "constants": constants}
-    source = open_model(model, _example(args, kwargs), _sizes(sizes), **options)
+    recipe = _Recipe(
+        model,
+        _example(args, kwargs),
+        _sizes(sizes),
+        options,
+        target,
+        threads,
+        executor,
+        _tuning(tune),
+        weights,
+        cache_dir,
+    )
+    stage = Stages()
+    source = recipe.open(stage)
+    if source.varies:
+        return Variants(Libraries(recipe, source, {}))
+    return recipe.build(source, None, stage)
 
-    def build(call: Call | None) -> Model:
-        program = source.convert(call)
-        tasks = pipeline.lower(program, weights)
-        runs_on = choose_executor(program, executor)
-        choices = choose_schedules(tasks, machine, tuning, cache_dir)
-        return pipeline.build(program, choices, machine, runs_on, builds)
 
-    return Variants(source, build) if source.varies else build(None)
+@dataclass
+class _Recipe:
+    model: Any
+    example: Call | None
+    sizes: dict[str, int]
+    options: dict[str, Any]  # For the frontend.
+    target: Any
+    threads: int | None
+    executor: str
+    tuning: Tuning | None
+    weights: str | None
+    cache_dir: str | os.PathLike[str] | None
+
+    def open(self, stage: Stages | None = None) -> Source:
+        # These fail now, not after tuning or at the first call.
+        compiler(make_target(self.target, self.threads))
+        Builds(self.cache_dir)
+        with (stage or Stages())("reading the model"):
+            return open_model(self.model, self.example, self.sizes, **self.options)
+
+    def build(self, source: Source, call: Call | None, stage: Stages | None = None) -> Model:
+        machine, stage = make_target(self.target, self.threads), stage or Stages()
+        with stage("tracing the model"):
+            program = source.convert(call)
+        with stage("optimizing the graph"):
+            tasks = pipeline.lower(program, self.weights)
+            executor = choose_executor(program, self.executor)
+        choices = choose_schedules(tasks, machine, self.tuning, self.cache_dir)
+        with stage(f"building {len(tasks)} kernel(s)"):
+            return pipeline.build(program, choices, machine, executor, Builds(self.cache_dir))
 
 
 def tune(
@@ -78,64 +115,6 @@ def tune(
             if tasks.setdefault(task.key, task) is not task:
                 tasks[task.key].weight += task.weight
     choose_schedules(list(tasks.values()), machine, budget, cache_dir)
-
-
-class Variants:
-    """A model that is compiled when a call gives what was missing, and again when that changes.
-
-    `report` and `export` are those of the latest call's library.
-    """
-
-    def __init__(self, source: Source, build: Callable[[Call | None], Model]) -> None:
-        self._source, self._build, self.missing = source, build, source.missing
-        self._models: dict[Hashable, Model] = {}
-        self._compiling = threading.Lock()
-        self._latest: Model | None = None
-        if not source.missing:
-            self._for(None)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._for(Call(args, kwargs))(*args, **kwargs)
-
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(feeds, Mapping):
-            raise InputError(f"expected a dict of inputs by name, got a {type(feeds).__name__}")
-        return self._for(Call((), feeds)).run(feeds)
-
-    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        return self._for(Call(args, kwargs)).profile(*args, **kwargs)
-
-    def reset(self) -> None:
-        for model in list(self._models.values()):
-            model.reset()
-
-    def export(self, path: str | os.PathLike[str]) -> None:
-        self.latest.export(path)
-
-    @property
-    def report(self) -> Report:
-        return self.latest.report
-
-    @property
-    def latest(self) -> Model:
-        if self._latest is None:
-            raise RouladeError(
-                f"nothing is compiled yet, for lack of {self.missing}: "
-                "call the model once, or give that to compile()"
-            )
-        return self._latest
-
-    def _for(self, call: Call | None) -> Model:
-        variant = self._source.variant(call)
-        if variant not in self._models:
-            with self._compiling:
-                if variant not in self._models:
-                    self._models[variant] = self._build(call)
-        model, latest = self._models[variant], self._latest
-        if latest is not None and latest is not model:
-            model.contexts.take_state(latest.contexts)
-        self._latest = model
-        return model
 
 
 def _example(args: Any, kwargs: Mapping[str, Any] | None) -> Call | None:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 ORDER = ["errors", "runtime", "ir", "ops", "codegen", "frontend", "simplify", "controlflow"]
-ORDER += ["partition", "schedules", "scheduler", "backend", "pipeline", "compiler", "__init__"]
-ORDER += ["dynamo", "cli", "__main__"]
+ORDER += ["partition", "schedules", "scheduler", "backend", "pipeline", "stages", "variants"]
+ORDER += ["checking", "compiler", "__init__", "dynamo", "cli", "__main__"]
 # Besides each library's own frontend.
 USERS = {"torch": [("dynamo",), ("cli", "originals")], "onnx": []}
 

@@ -1,0 +1,126 @@
+"""A model that needs more than one library."""
+
+import copy
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Protocol, Self, TypeVar
+
+from .errors import InputError, RouladeError
+from .frontend.source import Call, Source
+from .runtime.model import Model
+from .runtime.report import Profile, Report
+
+T = TypeVar("T")
+
+
+class Recipe(Protocol):
+    """What `compile` was given. It can be pickled if the model can."""
+
+    def open(self) -> Source: ...
+
+    def build(self, source: Source, call: Call | None) -> Model: ...
+
+
+class Libraries:
+    """The libraries of a model, which its clones share. They are never called, only cloned."""
+
+    def __init__(self, recipe: Recipe, source: Source | None, built: dict[Hashable, Model]) -> None:
+        self.recipe, self.source = recipe, source or recipe.open()
+        self._built, self._compiling = built, threading.Lock()
+
+    def model_for(self, variant: Hashable, call: Call | None) -> Model:
+        with self._compiling:
+            if variant not in self._built:
+                self._built[variant] = self.recipe.build(self.source, call)
+            return self._built[variant]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A variant that is known only to this source has to be built again."""
+        built = {key: x for key, x in list(self._built.items()) if copy.deepcopy(key) == key}
+        return type(self), (self.recipe, None, built)
+
+
+class Variants:
+    """A model that is compiled when a call gives what was missing, and again when that changes.
+
+    `report` and `export` are those of the latest call's library.
+    """
+
+    def __init__(self, libraries: Libraries, latest: Model | None = None) -> None:
+        self._libraries, self.missing = libraries, libraries.source.missing
+        self._models: dict[Hashable, Model] = {}
+        self._latest = latest  # It has the state.
+        self._turn = threading.RLock()
+        if not self.missing and latest is None:
+            self._latest = self._model_for(None)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._serve(Call(args, kwargs), lambda model: model(*args, **kwargs))
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"expected a dict of inputs by name, got a {type(feeds).__name__}")
+        return self._serve(Call((), feeds), lambda model: model.run(feeds))
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        return self._serve(Call(args, kwargs), lambda model: model.profile(*args, **kwargs))
+
+    def reset(self) -> None:
+        with self._turn:
+            if self._latest is not None:
+                self._latest.reset()
+
+    def clone(self) -> Self:
+        """An independent stream from the present state. What either compiles serves both."""
+        return type(self)(*self._parts())
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        self.latest.export(path)
+
+    @property
+    def report(self) -> Report:
+        return self.latest.report
+
+    @property
+    def latest(self) -> Model:
+        if self._latest is None:
+            raise RouladeError(
+                f"nothing is compiled yet, for lack of {self.missing}: "
+                "call the model once, or give that to compile()"
+            )
+        return self._latest
+
+    def library_for(self, call: Call) -> Model:
+        """The model that would serve the call, in its first state."""
+        return self._libraries.model_for(self._libraries.source.variant(call), call).clone()
+
+    def __copy__(self) -> Self:
+        return self  # As a `Model`'s shallow copy does, it shares the state.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.clone()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._parts()
+
+    def _parts(self) -> tuple[Libraries, Model | None]:
+        with self._turn:
+            return self._libraries, self._latest and self._latest.clone()
+
+    def _model_for(self, call: Call | None) -> Model:
+        variant = self._libraries.source.variant(call)
+        if variant not in self._models:
+            self._models.setdefault(variant, self._libraries.model_for(variant, call).clone())
+        return self._models[variant]
+
+    def _serve(self, call: Call, use: Callable[[Model], T]) -> T:
+        """The state moves to the library that needs it, and stays there until that call ends."""
+        model = self._model_for(call)
+        with self._turn:
+            if self._latest is not None and self._latest is not model:
+                model.contexts.take_state(self._latest.contexts)
+            self._latest = model
+            if model.contexts.description["state"]:
+                return use(model)
+        return use(model)
