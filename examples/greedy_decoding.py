@@ -1,7 +1,7 @@
 """Greedy decoding as one native call: the loop, and its test for the end token, are compiled.
 
 A small encoder and decoder learn to reverse a string of digits, and one library then serves every
-length. The result's length depends on data, so Roulade picks its VM.
+length. The result's length depends on data.
 """
 
 import torch

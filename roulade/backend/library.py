@@ -1,6 +1,7 @@
 """Builds the library: kernels, entry code, weights, and the description that a caller reads."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -119,7 +120,7 @@ def _extent(extent: Size, sizes: list[Symbol]) -> int | dict[str, Any]:
     return {"size": sizes.index(symbol), "scale": scale, "offset": offset, "text": str(extent)}
 
 
-def _in_header(extent: Size, leaders: dict[Symbol, Size]) -> int | dict[str, Any]:
+def _in_header(extent: Size, leaders: Mapping[Symbol, Size]) -> int | dict[str, Any]:
     """In terms of the sizes that C passes."""
     extent = substitute(extent, leaders)
     return extent if isinstance(extent, int) else {"text": str(extent)}

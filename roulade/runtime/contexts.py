@@ -26,7 +26,7 @@ _SHAPES_KEPT = 256
 class Contexts:
     def __init__(self, library: Library, threads: int) -> None:
         self.library, self.description = library, library.description
-        self.threads = min(threads, self.description["threads"], cores())
+        self.threads = min(threads, self.description["threads"], len(cores()))
         self._native, self._vm = library.functions, library.machine
         self._old = self.description["format"] == 1
         outputs = list(enumerate(self.description["outputs"]))
@@ -144,7 +144,7 @@ class Contexts:
         self, context: int, sizes: list[int], addresses: list[int], profile: int | None
     ) -> None:
         arguments = _numbers([*sizes, *addresses])
-        threads = 1 if self._old and format_1.Process.forked else self.threads
+        threads = 1 if self._old and format_1.lost_threads() else self.threads
         if self._vm is None:
             failed = self._native["run_context"](context, arguments, threads, profile, None)
         else:

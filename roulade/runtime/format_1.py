@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,13 @@ NAMES: dict[str, str | None] = {
 _ALIGNMENT = 64
 
 
-class Process:
+@cache
+def lost_threads() -> bool:
     """Such a library would wait for ever for the threads that a fork has left behind."""
+    return is_forked()
 
-    forked = is_forked()
 
-
-os.register_at_fork(after_in_child=lambda: setattr(Process, "forked", True))
+os.register_at_fork(after_in_child=lost_threads.cache_clear)
 
 
 def upgrade(description: dict[str, Any]) -> None:

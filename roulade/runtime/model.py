@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -28,7 +29,8 @@ class Model:
     ) -> None:
         self._library, self._description = library, library.description
         self._threads = threads
-        self._contexts = self._new_contexts()
+        kind = DeviceContexts if self._description["device"] else Contexts
+        self._contexts = None if library.obstacle else kind(library, threads or default_threads())
         self._signature = Signature(**self._description["signature"], classes=dict(classes or {}))
         self.report = Report.from_json(self._description["report"])
 
@@ -65,8 +67,9 @@ class Model:
     def clone(self) -> Self:
         """An independent stream from the present state, which shares the code and the weights."""
         twin = copy.copy(self)
-        twin._contexts = self._new_contexts()
-        twin.__setstate__(self.__getstate__())
+        if self._contexts is not None:
+            twin._contexts = type(self._contexts)(self._library, self._contexts.threads)
+            twin._contexts.take_state(self._contexts)
         return twin
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -93,8 +96,9 @@ class Model:
         return self.clone()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the library and the state, and gives what `load` would on that machine."""
-        return type(self), (self._library, None, self._threads), self.__getstate__()
+        """A pickle holds the library and the state. A local class is lost, as it is on export."""
+        classes = {name: x for name, x in self._signature.classes.items() if _can_pickle(x)}
+        return type(self), (self._library, classes, self._threads), self.__getstate__()
 
     def __getstate__(self) -> list[np.ndarray] | None:
         return None if self._contexts is None else self._contexts.save_state()
@@ -102,12 +106,6 @@ class Model:
     def __setstate__(self, state: list[np.ndarray] | None) -> None:
         if state is not None:
             self.contexts.load_state(state)
-
-    def _new_contexts(self) -> Contexts | None:
-        if self._library.obstacle:
-            return None
-        kind = DeviceContexts if self._description["device"] else Contexts
-        return kind(self._library, self._threads or default_threads())
 
     def _compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
         return self.contexts.compute(tensors, profile)
@@ -120,6 +118,13 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     if library.obstacle:
         raise ModelError(f"cannot load the library {os.fspath(path)!r}: {library.obstacle}")
     return Model(library, threads=threads)
+
+
+def _can_pickle(thing: Any) -> bool:
+    try:
+        return bool(pickle.dumps(thing))
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
 
 
 def _path(path: Any) -> Path:

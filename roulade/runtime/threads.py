@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from ..errors import InputError
@@ -22,15 +22,30 @@ def default_threads(root: Path = Path("/")) -> int:
     """The least of the cores, `OMP_NUM_THREADS` and the CPU quotas of the process's cgroups."""
     asked = os.getenv("OMP_NUM_THREADS", "").partition(",")[0].strip()  # One for each nesting.
     limit = int(asked) if asked.isdecimal() else 0
-    return min(cores(), limit or THREAD_LIMIT, THREAD_LIMIT, *_quotas(root))
+    return min(len(cores()), limit or THREAD_LIMIT, THREAD_LIMIT, *_quotas(root))
 
 
-def cores() -> int:
+def cores() -> set[int]:
     """Under `OMP_PROC_BIND`, loading OpenMP pins this thread, and only OpenMP knows of the rest."""
+    found = os.sched_getaffinity(0)
+    with suppress(OSError):  # It is not loaded.
+        openmp = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+        for place in range(openmp.omp_get_num_places()):
+            numbers = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+            openmp.omp_get_place_proc_ids(place, numbers)
+            found.update(numbers)
+    return found
+
+
+@contextmanager
+def unpinned() -> Iterator[None]:
+    """A process that is started within this inherits all the cores."""
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores())
     try:
-        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_get_num_procs()
-    except OSError:
-        return len(os.sched_getaffinity(0))
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
 
 
 def is_forked() -> bool:

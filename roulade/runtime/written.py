@@ -23,11 +23,11 @@ def check_written(tensors: Sequence[Any], written: Collection[int], names: Seque
     reaching: list[tuple[int, int]] = []  # The ends and places of those that began earlier.
     for start, end, k in spans:
         reaching = [earlier for earlier in reaching if earlier[0] > start]
-        for pair in ((j, k) if j in written else (k, j) for _, j in reaching):
-            if pair[0] in written and np.shares_memory(*(_layout(tensors[j]) for j in pair)):
+        for own, other in ((j, k) if j in written else (k, j) for _, j in reaching):
+            if own in written and np.shares_memory(_layout(tensors[own]), _layout(tensors[other])):
                 raise InputError(
-                    f"the model writes to input {names[pair[0]]!r}, which overlaps input "
-                    f"{names[pair[1]]!r}: pass a copy of one"
+                    f"the model writes to input {names[own]!r}, which overlaps input "
+                    f"{names[other]!r}: pass a copy of one"
                 )
         reaching.append((end, k))
 

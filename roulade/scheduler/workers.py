@@ -6,7 +6,6 @@ import queue
 import select
 import signal
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,8 @@ from typing import TypeVar
 from ..codegen import Target
 from ..codegen.linking import SOURCES, compiler
 from ..errors import RouladeError
+from ..runtime.files import temporary_folder
+from ..runtime.threads import unpinned
 from .tuning import Budget
 
 Item = TypeVar("Item")
@@ -86,13 +87,14 @@ class Worker:
     def _exchange(self, request: bytes, timeout: float) -> bytes:
         if self._process is None or self._process.poll() is not None:
             self.stop()
-            self._process = subprocess.Popen(
-                [self.folder / "worker"],
-                cwd=self.folder,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                start_new_session=True,  # Ctrl-C is for the parent alone.
-            )
+            with unpinned():
+                self._process = subprocess.Popen(
+                    [self.folder / "worker"],
+                    cwd=self.folder,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    start_new_session=True,  # Ctrl-C is for the parent alone.
+                )
         process, reply, deadline = self._process, b"", time.monotonic() + timeout
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
@@ -175,7 +177,7 @@ def install(folder: Path, name: str, target: Target, *options: str) -> None:
 def _compiled(name: str, *command: str) -> bytes:
     source = (Path(__file__).parent / "c" / name).with_suffix(".c")
     command += "-std=gnu11", "-O1", "-fopenmp", f"-I{SOURCES}"
-    with tempfile.TemporaryDirectory(prefix="roulade-") as folder:
+    with temporary_folder() as folder:
         done = subprocess.run(
             [*command, str(source), "-ldl", "-o", name],
             cwd=folder,
@@ -186,4 +188,4 @@ def _compiled(name: str, *command: str) -> bytes:
         )
         if done.returncode:
             raise RouladeError(f"the C compiler {command[0]!r} failed:\n{done.stderr[-2000:]}")
-        return Path(folder, name).read_bytes()
+        return (folder / name).read_bytes()

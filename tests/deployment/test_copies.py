@@ -4,11 +4,14 @@ import copy
 import pickle
 import subprocess
 import sys
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from graphs import built
+from programs import history
 
 import roulade
 
@@ -62,6 +65,23 @@ def test_clones_share_the_library_and_outlive_their_model(compiled, tmp_path):
     assert len(list(Path("/proc/self/fd").iterdir())) <= descriptors
     del model
     assert {clone(ONES)[0] for clone in clones} == {12 * 2}
+
+
+def test_state_whose_extents_vary():
+    model = built(history())
+    model(np.array([2, 3]))
+    with pytest.raises(roulade.InputError):
+        model(np.array([10]))
+    for copier in COPIERS:
+        assert copier(model)(np.array([4])).tolist() == [4, 9, 16]
+    assert model(np.array([5])).tolist() == [4, 9, 25]
+
+
+def test_a_result_of_a_local_class_is_pickled_as_its_like():
+    Pair = namedtuple("Pair", "low high")
+    model = roulade.compile(lambda x: Pair(x - 1, x + 1), (torch.ones(3),))
+    assert type(model.clone()(ONES)) is Pair
+    assert pickle.loads(pickle.dumps(model))(ONES).high[0] == 2
 
 
 def test_a_shallow_copy_shares_the_state(model):

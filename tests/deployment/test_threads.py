@@ -56,6 +56,18 @@ def test_compiling_follows_the_environment(monkeypatch, value, expected):
     assert (make_target().threads, make_target(threads=3).threads) == (expected or usual, 3)
 
 
+@two_cores
+def test_a_pinned_thread_finds_all_cores_and_hands_them_on(folder):
+    script = """import ctypes
+from roulade.runtime.threads import default_threads, unpinned
+before = default_threads(), len(os.sched_getaffinity(0))
+ctypes.CDLL("libgomp.so.1")
+with unpinned():
+    print((default_threads(), len(os.sched_getaffinity(0))) == before)
+print(default_threads() == before[0], len(os.sched_getaffinity(0)))"""
+    assert python(folder, script, OMP_PROC_BIND="true") == ["True", "True", "1"]
+
+
 def test_a_wrong_count_is_refused(folder):
     for count in 0, 257, 1.5, "2":
         with pytest.raises(roulade.InputError, match="threads must be an integer from 1 to 256"):
@@ -84,7 +96,7 @@ def test_python_and_c_find_the_same_quota(tmp_path, monkeypatch):
         '#include "process.h"\nint main(int n, char **a) { printf("%d", within_quotas(64, a[1])); }'
     )
     build(tmp_path, source, f"-I{SOURCES}", "-Wno-unused-function")
-    monkeypatch.setattr(threads, "cores", lambda: 64)
+    monkeypatch.setattr(threads, "cores", lambda: set(range(64)))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for number, (groups, files, expected) in enumerate(QUOTAS):
         root = tmp_path / str(number)

@@ -1,7 +1,7 @@
 """What a converter can learn about a tensor's elements while compiling, and at what price.
 
 From the cheapest to the dearest: the elements follow from constants and sizes; they are measured
-at run time, which takes the VM; or the program is made to fit one call, and others get their own.
+at run time; or the program is made to fit one call, and others get their own.
 """
 
 from collections import ChainMap

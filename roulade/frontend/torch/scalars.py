@@ -128,7 +128,7 @@ def as_tensor(x: Operand, dtype: str | None = None) -> Value:
 
 
 def as_size(x: Scalar) -> Size:
-    """An integer as a size. One that the program computes is measured, which needs the VM."""
+    """An integer as a size. One that the program computes is measured at run time."""
     if isinstance(x, Truth):
         return sz.minimum(sz.maximum(x.guard + 1, 0), 1)
     if not isinstance(x, Number):

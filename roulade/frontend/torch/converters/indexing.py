@@ -55,7 +55,7 @@ def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumula
     values = ops.cast(values, x.dtype)
     given = [(axis, i) for axis, i in enumerate(indices) if i is not None]
     if len(given) == 1 and _is_mask(given[0][1]) and values.count == 1 and not accumulate:
-        # No size depends on data, so this does not need the VM.
+        # This way no size depends on data.
         axis, mask = given[0]
         mask = with_shape(ops.cast(mask, "bool"), x.shape[axis : axis + mask.rank])
         mask = ops.reshape(mask, mask.shape + (1,) * (x.rank - axis - mask.rank))
