@@ -4,6 +4,7 @@ import ctypes
 import sys
 import threading
 import weakref
+from array import array
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -143,7 +144,7 @@ class Contexts:
     def _execute(
         self, context: int, sizes: list[int], addresses: list[int], profile: int | None
     ) -> None:
-        arguments = _numbers([*sizes, *addresses])
+        arguments = array("q", sizes + addresses).tobytes()  # ctypes takes much longer.
         threads = 1 if self._old and format_1.lost_threads() else self.threads
         if self._vm is None:
             failed = self._native["run_context"](context, arguments, threads, profile, None)

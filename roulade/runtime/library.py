@@ -96,8 +96,9 @@ class Library:
             with ExitStack() as files:
                 if self.description["standalone"]:
                     _check_ours(header_path(path))
-                    text = header(path, self.description).encode()
-                    files.enter_context(replacing(header_path(path))).write(text)
+                    text = files.enter_context(replacing(header_path(path)))
+                    text.write(header(path, self.description).encode())
+                    text.flush()  # A full disk must show before either file is replaced.
                 copy = files.enter_context(replacing(path))
                 with self._copying:
                     self._file.seek(0)
