@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
+from .faults import no_memory_for
 from .header import shape_text
 
 
@@ -42,6 +43,8 @@ def as_array(value: Any, spec: dict[str, Any]) -> np.ndarray:
         array = np.asarray(value, dtype, order="C")
     except OverflowError as error:
         raise InputError(f"input {spec['name']!r} must fit in {dtype}, got {value}") from error
+    except MemoryError:  # For the copy of an expanded tensor.
+        raise no_memory_for(value.shape, dtype) from None
     return array if array.flags.aligned else array.copy()
 
 

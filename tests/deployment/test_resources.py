@@ -28,6 +28,11 @@ def test_a_result_too_large(executor):
     np.testing.assert_array_equal(model(np.ones(2, "float32")), np.full((2, 2, 2, 2), -2))
 
 
+def test_an_input_too_large_to_copy():
+    with pytest.raises(roulade.RouladeError, match="not enough memory"):
+        compiled(ops.tanh, (T,))(np.broadcast_to(np.float32(1), 1 << 50))
+
+
 def with_files_below(size, work):
     """The writes really fail."""
     before = resource.getrlimit(resource.RLIMIT_FSIZE)

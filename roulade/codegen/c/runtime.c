@@ -15,7 +15,9 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "process.h"
 
@@ -165,7 +167,8 @@ int roulade_with_team(int threads, roulade_fault *fault, int (*work)(void *), vo
   if (threads <= 1 || team_lost) return work(argument);
   if (threads > ROULADE_THREAD_LIMIT) threads = ROULADE_THREAD_LIMIT;
   if (!team_used) team_used = 1;
-  if (!forked) return lead_team(threads, fault, work, argument);
+  /* Each thread has a pool of its own, and only a child's first thread is older than the fork. */
+  if (!forked || syscall(SYS_gettid) != getpid()) return lead_team(threads, fault, work, argument);
   int result = 0;
 #pragma omp parallel num_threads(1) /* A region inside another starts threads of its own. */
   result = lead_team(threads, fault, work, argument);
