@@ -61,8 +61,7 @@ Element: TypeAlias = Size | Ratio | None  # A bool is 0 or 1. None is not known.
 
 
 def is_small(x: Value) -> bool:
-    count = x.count
-    return isinstance(count, int) and count <= _COUNT_LIMIT
+    return not sz.symbols(*x.shape) and math.prod(static(x.shape)) <= _COUNT_LIMIT
 
 
 def less(a: Size, b: Size) -> Size:

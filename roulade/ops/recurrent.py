@@ -112,7 +112,8 @@ def recur(
     trips, sliced = x.shape[0], [x]
     if lengths is not None:
         sliced.append(
-            reshape(arange(trips), (trips, 1, 1)) < reshape(cast(lengths, "int64"), (-1, 1))
+            reshape(arange(trips), (trips, 1, 1))
+            < reshape(cast(lengths, "int64"), (lengths.count, 1))
         )
 
     def step(old: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:

@@ -80,7 +80,8 @@ def conv(x: Value, weight: Value, bias: Value | None, window: Window, groups: in
         y = sum_of(terms, range(-rank, 0))
     else:
         taps, kernel = (
-            move_axis(reshape(v, (*v.shape[:-1], groups, -1)), -2, 0) for v in (taps, kernel)
+            move_axis(reshape(v, (*v.shape[:-1], groups, v.shape[-1] // groups)), -2, 0)
+            for v in (taps, kernel)
         )
         y = move_axis(contract(taps, kernel, batch=1), 0, -2)
         y = reshape(y, (*y.shape[:-2], outputs))

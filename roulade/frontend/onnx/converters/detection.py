@@ -106,8 +106,9 @@ def _roi_align(
     """The terms of the interpolation are [box, row, column, *samples, *neighbours, channel]."""
     is_mean = one_of("mode", mode, avg=True, max=False)
     indices, weights, counts, present = [], [], [], []
+    each = corners.shape[0], *[1] * 6
     for k, extent in enumerate(x.shape[2:]):
-        start, end = (ops.reshape(ops.select(corners, 1, i - k), (-1, *[1] * 6)) for i in (1, 3))
+        start, end = (ops.reshape(ops.select(corners, 1, i - k), each) for i in (1, 3))
         width = ops.maximum(end - start, least) / bins[k]
         count = ops.as_value(ratio, width.dtype) if ratio > 0 else ops.apply("ceil", width)
         most: Size = ratio or measured(ops.maximum(ops.cast(ops.max_of(count), "int64"), 1))
@@ -122,10 +123,10 @@ def _roi_align(
         counts.append(ops.relu(count))
         present.append(sample < count)
     table = ops.widened(ops.move_axis(x, 1, -1))
-    read = ops.take(table, [ops.reshape(images, (-1, *[1] * 6)), *indices], wrap=False)
+    read = ops.take(table, [ops.reshape(images, each), *indices], wrap=False)
     terms = read * ops.unsqueeze(weights[0] * weights[1], -1)
     exists, total = ops.unsqueeze(present[0] & present[1], -1), counts[0] * counts[1]
-    total = ops.reshape(ops.broadcast_to(total, (read.shape[0], *[1] * 6)), (-1, 1, 1, 1))
+    total = ops.reshape(ops.broadcast_to(total, each), each[:4])
     if is_mean:
         y = ops.sum_of(ops.where(exists, terms, 0), range(3, 7)) / ops.maximum(total, 1)
     else:

@@ -6,6 +6,7 @@ from ....ir import Size, Value
 from ....ir import sizes as sz
 from ....ir.control import is_index
 from ....ops.arithmetic import equal, less
+from ....ops.flow import depends_on_data
 from ..partial_evaluation import current, decide, known_size, measured
 from ..registry import Ints, SignedSizes, Sizes, converts, one_of
 
@@ -17,7 +18,18 @@ def reshape(data: Value, shape: Sizes, *, allowzero: int = 0) -> Value:
     copied = [k for k, extent in enumerate(shape) if extent == 0 and not allowzero]
     if copied and copied[-1] >= data.rank:
         raise ModelError(f"the shape {shape} copies an axis that {data.type} does not have")
+    if not allowzero:
+        for own, extent in zip(data.shape, shape, strict=False):
+            _refuse_hidden_copy(own, extent)
     return ops.reshape(data, (data.shape[k] if k in copied else n for k, n in enumerate(shape)))
+
+
+def _refuse_hidden_copy(own: Size, extent: Size) -> None:
+    """A length that turns out 0 copies the axis too, which is harmless only if that is empty."""
+    may_be_empty = any(symbol.low == 0 and not is_index(symbol) for symbol in sz.symbols(extent))
+    if extent != own and may_be_empty and not depends_on_data(extent):
+        message = f"the extent {extent} must not be 0, for which Reshape would take {own}"
+        ops.require(sz.minimum(own, 1), extent, message)
 
 
 @converts("Flatten")

@@ -5,6 +5,7 @@ from functools import partial
 
 from .... import ops
 from ....ir import Value, emit
+from ....ir import sizes as sz
 from ....ops.elementwise import Cast, Elementwise
 from ....ops.reductions import Reduce
 from ....ops.views import View, base_of
@@ -25,12 +26,18 @@ def _real(function: Reducer) -> Reducer:
     return wide
 
 
+def _mean(x: Value, axes: list[int], keep: bool) -> Value:
+    """ONNX leaves the mean of no elements undefined. ONNX Runtime gives 0."""
+    total = ops.sum_of(ops.widened(x), axes, keep)
+    return ops.cast(total / sz.maximum(sz.product(x.shape[axis] for axis in axes), 1), x.dtype)
+
+
 _REDUCERS: dict[str, Reducer] = {
     "Sum": ops.sum_of,
     "Max": ops.max_of,
     "Min": ops.min_of,
     "Prod": partial(ops.reduce, "prod"),
-    "Mean": ops.mean,
+    "Mean": _mean,
     "L1": lambda x, axes, keep: ops.sum_of(ops.absolute(x), axes, keep),
     "L2": _real(lambda x, axes, keep: ops.sqrt(ops.sum_of(x * x, axes, keep))),
     "SumSquare": ops.in_float32(lambda x, axes, keep: ops.sum_of(x * x, axes, keep)),
