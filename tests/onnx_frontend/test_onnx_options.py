@@ -23,7 +23,7 @@ def typical(**options):
 
 
 def test_dimensions_stay_symbolic_even_with_an_example():
-    assert input_shapes(example=EXAMPLE) == ["[batch, T, 4]", "[batch, m_dim1]", "[]"]
+    assert input_shapes(example=EXAMPLE) == ["[batch, T, 4]", "[m_dim0, m_dim1]", "[]"]
 
 
 def test_shapes_pins_or_renames_a_dimension_in_every_input():
@@ -31,8 +31,11 @@ def test_shapes_pins_or_renames_a_dimension_in_every_input():
 
 
 def test_typical_sizes_come_from_sizes_then_the_example_then_a_guess():
-    assert typical() == {"batch": 1, "T": GUESSED_SIZE, "m_dim1": GUESSED_SIZE}
-    assert typical(example=EXAMPLE, sizes={"T": 316}) == {"batch": 2, "T": 316, "m_dim1": 5}
+    assert typical() == {"batch": 1, "T": GUESSED_SIZE, "m_dim0": 1, "m_dim1": GUESSED_SIZE}
+    given = typical(example=EXAMPLE, sizes={"T": 316})
+    assert given == {"batch": 2, "T": 316, "m_dim0": 2, "m_dim1": 5}
+    assert typical(sizes={"batch": 8})["m_dim0"] == 8
+    assert typical(sizes={"batch": 8, "m_dim0": 3})["m_dim0"] == 3
 
 
 def test_a_constant_is_no_longer_an_input():
@@ -56,7 +59,6 @@ def test_a_constant_is_no_longer_an_input():
         ({"constants": {"k": 1.5}}, "'k' must be int64, got 1.5"),
         ({"constants": {"k": ints(1, 2)}}, r"'k' must have the shape \[\], got \[2\]"),
         ({"args": EXAMPLE.args[:2]}, "'k' is missing"),
-        ({"args": (normal(3, 9, 4), *EXAMPLE.args[1:])}, "'batch' is 2 in the input 'm'"),
     ],
 )
 def test_a_wrong_option_is_named(options, message):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from onnx import GraphProto, TensorShapeProto, ValueInfoProto
@@ -13,6 +13,18 @@ from ..source import Call, check_names
 from .tensors import dtype_of
 
 Dims: TypeAlias = tuple[int | str, ...]  # A string names a symbolic size.
+
+
+class Axis(NamedTuple):
+    """A symbolic axis of an input."""
+
+    input: str
+    number: int
+    name: str  # Other axes may have it too, and yet another extent.
+
+    @property
+    def place(self) -> str:
+        return _unnamed(self.input, self.number)
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,10 @@ class Input:
         return (
             tuple(_unnamed(self.name, k) for k in range(rank)) if self.dims is None else self.dims
         )
+
+    def axes(self, rank: int) -> list[Axis]:
+        dims = enumerate(self.dims_for(rank))
+        return [Axis(self.name, k, dim) for k, dim in dims if isinstance(dim, str)]
 
     def check(self, value: Any) -> None:
         """Refuses a value of the wrong dtype, rank or fixed extent."""
@@ -61,7 +77,11 @@ def declared_inputs(graph: GraphProto) -> dict[str, Input]:
 
 
 def size_names(inputs: Iterable[Input]) -> list[str]:
-    return list(dict.fromkeys(d for x in inputs for d in x.dims or () if isinstance(d, str)))
+    """The declared names, and those that axes get which may differ from the first of their name."""
+    names: dict[str, None] = {}
+    for axis in (axis for x in inputs for axis in x.axes(0)):
+        names[axis.place if axis.name in names else axis.name] = None
+    return list(names)
 
 
 def reshaped(inputs: dict[str, Input], shapes: Mapping[str, Any]) -> dict[str, Input]:
@@ -107,19 +127,14 @@ def feeds_of(inputs: Mapping[str, Input], call: Call) -> dict[str, Any]:
     return feeds
 
 
-def sizes_in(inputs: Mapping[str, Input], feeds: Mapping[str, Any]) -> dict[str, int]:
-    """The value of each symbolic size in a call."""
-    sizes: dict[str, int] = {}
+def extents_in(inputs: Mapping[str, Input], feeds: Mapping[str, Any]) -> dict[Axis, int]:
+    """The extent of each symbolic axis in a call."""
+    extents: dict[Axis, int] = {}
     for name, value in feeds.items():
         inputs[name].check(value)
         shape = shape_of(name, value)
-        for dim, extent in zip(inputs[name].dims_for(len(shape)), shape, strict=True):
-            if isinstance(dim, str) and sizes.setdefault(dim, extent) != extent:
-                raise InputError(
-                    f"the size {dim!r} is {extent} in the input {name!r}, "
-                    f"but {sizes[dim]} in an earlier one"
-                )
-    return sizes
+        extents.update((axis, shape[axis.number]) for axis in inputs[name].axes(len(shape)))
+    return extents
 
 
 def shape_of(name: str, value: Any) -> tuple[int, ...]:

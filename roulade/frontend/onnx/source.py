@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,13 @@ from ...ir import sizes as sz
 from ...runtime.signature import Signature, Tree
 from ..source import Call, check_names, guess_size
 from . import inputs as declared
+from .assumptions import Assumptions, Attempt, loosest
 from .converters.branches import refuse_if
 from .files import check_complete, read_model
 from .importer import Scope
+from .inputs import Axis
 from .partial_evaluation import CallNeeded, PartialEvaluator, evaluating
+from .registry import Item
 from .support import Support, opsets_of
 
 
@@ -30,9 +34,26 @@ class Variant:
     positional: list[str]
     ranks: dict[str, int | None]  # Of the inputs that are fed. None where the model declares it.
     held: dict[str, np.ndarray] = field(default_factory=dict)  # Inputs that are shapes or axes.
-    pinned: dict[str, int] = field(default_factory=dict)
+    pinned: dict[Axis, int] = field(default_factory=dict)
     decisions: dict[Size, int] = field(default_factory=dict)
+    assumed: Assumptions = field(default_factory=lambda: Assumptions.none(()))
+    needed: Assumptions = field(default_factory=lambda: Assumptions.none(()))  # By the operators.
+    follows: dict[Symbol, Symbol] = field(default_factory=dict)  # See `Program`.
     program: Program | None = None  # Kept from finding the variant until it is asked for.
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it leaves calls with these inputs to other variants."""
+        return bool(self.held or self.pinned or self.decisions) or self.assumed != self.needed
+
+    def takes(self, extents: Mapping[Axis, int]) -> bool:
+        """A call that no program could serve counts too: the library says what is wrong with it."""
+        if any(extents[axis] != extent for axis, extent in self.pinned.items()):
+            return False
+        if not self.assumed.admits(extents) and self.needed.admits(extents):
+            return False
+        values = {symbol: extents[axis] for axis, symbol in self.assumed.symbols.items()}
+        return all(sz.evaluate(size, values) == value for size, value in self.decisions.items())
 
 
 class OnnxSource:
@@ -53,11 +74,14 @@ class OnnxSource:
         constants = {} if constants is None else constants
         check_names("constants", constants, "inputs", inputs)
         self._constants = {name: inputs[name].array(value) for name, value in constants.items()}
-        self._constant_sizes = declared.sizes_in(inputs, self._constants)
+        extents = declared.extents_in(inputs, self._constants)
+        self._constant_sizes = {axis.name: n for axis, n in reversed(extents.items())}
         self._inputs = {name: x for name, x in inputs.items() if name not in constants}
         self._example, self._sizes = example, sizes
-        self._check_sizes(declared.size_names([*inputs.values(), *original.values()]))
+        self._check_sizes([n for x in (inputs, original) for n in declared.size_names(x.values())])
         self._variants: list[Variant] = []
+        self._weights: dict[str, Item] = {}  # The initializers, which all imports share.
+        self._latest: tuple[object, Variant | None] = None, None  # By a call's shapes.
         self._lock = threading.Lock()
         self.missing: str | None = None
         self.varies = True
@@ -67,11 +91,17 @@ class OnnxSource:
             self.missing = f"example inputs, or {needed}"
             return
         is_open = any(x.has_default or x.dims is None for x in self._inputs.values())
-        self.varies = is_open or bool(first.held or first.pinned or first.decisions)
+        self.varies = is_open or first.is_narrow
 
     def variant(self, call: Call | None) -> Hashable:
+        shapes, (latest, known) = call and _shapes_of(call), self._latest
+        if shapes and shapes == latest:
+            return known  # A stream's calls are short, and all alike.
         with self._lock:
-            return None if call is None and self.missing else self._find(call)
+            variant = None if call is None and self.missing else self._find(call)
+        if variant and not variant.held:
+            self._latest = shapes, variant
+        return variant
 
     def convert(self, call: Call | None) -> Program:
         if call is None and self.missing:
@@ -79,7 +109,11 @@ class OnnxSource:
         with self._lock:
             variant = self._find(call)
             program, variant.program = variant.program, None
-            return program or self._import(variant, self._call_sizes(self._feeds(call)))
+            if program is None:
+                extents = declared.extents_in(self._inputs, self._feeds(call) or {})
+                program = self._import(variant, extents, variant.assumed).program
+            self._weights.clear()
+            return replace(program, follows=variant.follows)
 
     def _check_sizes(self, names: list[str]) -> None:
         for name, value in (self._feeds(None) or {}).items():
@@ -93,30 +127,51 @@ class OnnxSource:
         call = call or self._example
         return None if call is None else declared.feeds_of(self._inputs, call)
 
-    def _call_sizes(self, feeds: Mapping[str, Any] | None) -> dict[str, int]:
-        return declared.sizes_in(self._inputs, feeds or {})
-
     def _find(self, call: Call | None) -> Variant:
         """The first variant that serves a call. Finding out what a new one needs imports it."""
         feeds = self._feeds(call)
-        sizes = self._call_sizes(feeds)
+        extents = declared.extents_in(self._inputs, feeds or {})
         variant = Variant(
             declared.positional_names(self._inputs, call or self._example), self._ranks(feeds)
         )
         for known in self._variants:
             alike = (known.positional, known.ranks) == (variant.positional, variant.ranks)
-            if alike and self._serves(known, feeds or {}, sizes):
+            if alike and (feeds is None or self._serves(known, feeds, extents)):
                 return known
         while variant.program is None:
             try:
-                variant.program = self._import(variant, sizes)
+                self._settle(variant, extents)
             except CallNeeded as needed:
                 if feeds is None:
                     raise
                 variant.held |= {n: self._inputs[n].array(feeds[n]) for n in needed.inputs}
-                variant.pinned |= {symbol.name: sizes[symbol.name] for symbol in needed.symbols}
+                symbols = variant.assumed.symbols.items()
+                variant.pinned |= {
+                    axis: extents[axis] for axis, s in symbols if s in needed.symbols
+                }
         self._variants.append(variant)
         return variant
+
+    def _settle(self, variant: Variant, extents: Mapping[Axis, int]) -> None:
+        """Gives a variant its program, and what that assumes of the symbolic axes."""
+        ranks = {
+            name: rank or 0 for name, rank in variant.ranks.items() if name not in variant.held
+        }
+        axes = (axis for name, rank in ranks.items() for axis in self._inputs[name].axes(rank))
+        free = [a for a in axes if a not in variant.pinned and a.name not in self._constant_sizes]
+        strict = Assumptions.strictest(free, extents)
+        attempt, tied, variant.needed = loosest(partial(self._import, variant, extents), strict)
+        for axis, leader in variant.needed.leaders.items():
+            if extents.get(axis) != extents.get(leader):
+                raise InputError(
+                    f"the size {axis.name!r} is {extents[axis]} in the input {axis.input!r}, but "
+                    f"{extents[leader]} in {leader.input!r}, and an operator needs them equal"
+                )
+        variant.assumed, variant.decisions = attempt.assumed, attempt.decisions
+        symbols = attempt.assumed.symbols
+        pairs = ((symbols[axis], symbols[leader]) for axis, leader in tied.leaders.items())
+        variant.follows = {symbol: first for symbol, first in pairs if symbol != first}
+        variant.program = attempt.program
 
     def _ranks(self, feeds: Mapping[str, Any] | None) -> dict[str, int | None]:
         ranks: dict[str, int | None] = {}
@@ -128,53 +183,62 @@ class OnnxSource:
             ranks[name] = len(np.shape((feeds or {})[name])) if x.dims is None else None
         return ranks
 
-    def _serves(self, variant: Variant, feeds: Mapping[str, Any], sizes: dict[str, int]) -> bool:
-        def holds(size: Size, value: int) -> bool:
-            return sz.evaluate(size, {s: sizes[s.name] for s in sz.symbols(size)}) == value
+    def _serves(self, variant: Variant, feeds: Mapping[str, Any], extents: dict[Axis, int]) -> bool:
+        held = variant.held.items()
+        same = all(np.array_equal(x, self._inputs[name].array(feeds[name])) for name, x in held)
+        return same and variant.takes(extents)
 
-        return (
-            all(np.array_equal(x, self._inputs[n].array(feeds[n])) for n, x in variant.held.items())
-            and all(sizes[name] == value for name, value in variant.pinned.items())
-            and all(holds(size, value) for size, value in variant.decisions.items())
-        )
-
-    def _import(self, variant: Variant, sizes: Mapping[str, int]) -> Program:
-        fixed = self._constant_sizes | variant.pinned
-        symbols: dict[str, Symbol] = {}
-
-        def extent(dim: int | str) -> Size:
-            if isinstance(dim, int) or dim in fixed:
-                return dim if isinstance(dim, int) else fixed[dim]
-            # A size is at least 1, which lets more be proven, unless the example has it empty.
-            return symbols.setdefault(dim, Symbol(dim, min(sizes.get(dim, 1), 1))).size
-
-        values = {}
-        for name, rank in variant.ranks.items():
-            x = self._inputs[name]
-            dims = variant.held[name].shape if name in variant.held else x.dims_for(rank or 0)
-            values[name] = Value(tuple(map(extent, dims)), x.dtype)
+    def _import(
+        self, variant: Variant, extents: Mapping[Axis, int], assumed: Assumptions
+    ) -> Attempt:
+        variant.assumed = assumed  # A `CallNeeded` speaks of its symbols.
+        values = {name: self._input(variant, name) for name in variant.ranks}
         graph = Graph(list(values.values()))
+        axes = {assumed.symbols[leader]: leader for leader in assumed.leaders.values()}
         evaluator = PartialEvaluator(
             {value: name for name, value in values.items()},
-            {symbol: sizes.get(name) for name, symbol in symbols.items()},
+            {symbol: extents.get(axis) for symbol, axis in axes.items()},
         )
         given = {name: ops.constant(x) for name, x in (self._constants | variant.held).items()}
         with building(graph), evaluating(evaluator):
             for name in variant.held:
                 _insist(name, values[name], variant.held[name])
             scope = Scope(self._support, opsets_of(self._model.opset_import))
-            results = scope.convert_graph(self._model.graph, values | given)
+            results = scope.convert_graph(self._model.graph, self._weights | values | given)
+        stored = (x.name for x in self._model.graph.initializer if x.name not in values)
+        self._weights = {name: scope.values[name] for name in stored}
         names = [entry.name for entry in self._model.graph.output]
         for name, result in zip(names, results, strict=True):
             if not isinstance(result, Value):
                 raise UnsupportedError(f"the output {name!r} is not a tensor")
             graph.outputs.append(result)
-        variant.decisions = evaluator.decisions
         typical = {
-            symbol: int(self._sizes.get(name) or sizes.get(name) or guess_size(name))
-            for name, symbol in symbols.items()
+            symbol: self._sizes.get(symbol.name)
+            or self._sizes.get(axis.name)
+            or extents.get(axis)
+            or guess_size(axis.name)
+            for symbol, axis in axes.items()
         }
-        return Program(graph, list(values), names, _signature(variant, len(names)), typical)
+        program = Program(graph, list(values), names, _signature(variant, len(names)), typical)
+        return Attempt(assumed, program, evaluator.decisions)
+
+    def _input(self, variant: Variant, name: str) -> Value:
+        def extent(number: int, dim: int | str) -> Size:
+            if isinstance(dim, int):
+                return dim
+            axis = Axis(name, number, dim)
+            fixed = variant.pinned.get(axis, self._constant_sizes.get(dim))
+            return variant.assumed.symbols[axis].size if fixed is None else fixed
+
+        x = self._inputs[name]
+        held = variant.held.get(name)
+        dims = x.dims_for(variant.ranks[name] or 0) if held is None else held.shape
+        return Value(tuple(extent(*dim) for dim in enumerate(dims)), x.dtype)
+
+
+def _shapes_of(call: Call) -> list[object] | None:
+    shapes = [getattr(x, "shape", None) for x in (*call.args, *call.kwargs.values())]
+    return None if None in shapes else [*call.kwargs, *shapes]
 
 
 def _insist(name: str, x: Value, held: np.ndarray) -> None:
