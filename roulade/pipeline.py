@@ -7,7 +7,16 @@ from pathlib import Path
 
 from . import backend
 from .codegen import Target
-from .controlflow import append_in_place, hoist, merge_matmuls, roll, sink_matmuls, split_matmuls
+from .controlflow import (
+    append_in_place,
+    hoist,
+    merge_matmuls,
+    resolve_subscripts,
+    roll,
+    sink_matmuls,
+    split_matmuls,
+    stack_writes,
+)
 from .ir import Graph, Loop, Program
 from .ir.printer import show
 from .ir.verify import verify
@@ -30,6 +39,9 @@ from .simplify import (
 PASSES: list[Callable[[Graph], None]] = [
     remove_dead,
     roll,
+    resolve_subscripts,
+    stack_writes,
+    remove_dead,
     eliminate_common_subexpressions,
     split_matmuls,
     sink_matmuls,

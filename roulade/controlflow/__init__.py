@@ -4,3 +4,5 @@ from .growth import append_in_place
 from .hoisting import hoist
 from .matmuls import merge_matmuls, sink_matmuls, split_matmuls
 from .rolling import roll
+from .subscripts import resolve_subscripts
+from .writes import stack_writes

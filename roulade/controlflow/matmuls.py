@@ -5,14 +5,16 @@ from collections.abc import Hashable
 
 from .. import ops
 from ..ir import Graph, Loop, Node, Value, emit
-from ..ir.control import is_fence, loop_parts
+from ..ir.control import is_fence, loop_parts, size_symbols
 from ..ir.graph import originating
 from ..ir.indexing import any_index, flatten
 from ..ir.rewrite import rewrite
 from ..ops.concatenation import Concat
 from ..ops.contraction import PART_LIMIT, Contract
 from ..ops.primitive import Primitive
+from ..ops.speculation import is_speculable
 from ..ops.views import base_of, position
+from .budget import Budget
 
 
 def split_matmuls(graph: Graph) -> None:
@@ -43,25 +45,29 @@ def _sink(node: Node) -> list[Value] | None:
         or loop.trips is None
         or loop.conditional
         or loop.varying
-        or loop.index
         or not loop.carried
     ):
         return None
     (body,) = node.bodies
     state = set(body.outputs[: loop.carried])
+    own_sizes = {loop.index, *(symbol for inner in body.nodes for symbol in inner.op.defines())}
+    checked = any(map(is_fence, body.nodes))
     for inner in reversed(body.nodes):
-        if not isinstance(inner.op, Primitive) or not state.isdisjoint(inner.outputs):
-            state.update(inner.reads())
+        movable = is_speculable(inner) if checked else isinstance(inner.op, Primitive)
+        if not (movable and own_sizes.isdisjoint(size_symbols(inner))):
+            state.update(inner.outputs, inner.reads())
+        elif inner.output in state:
+            state.update(inner.inputs)
     late: dict[Value, Node] = {}
     for inner in body.nodes:
         follows = _by_matrix(inner) or any(x in late for x in inner.inputs)
         if follows and isinstance(inner.op, Primitive) and inner.output not in state:
             late[inner.output] = inner
-    if not late or any(map(is_fence, body.nodes)):
+    own = {*body.inputs, *(x for inner in body.nodes for x in inner.outputs)} - late.keys()
+    handed = list(dict.fromkeys(x for inner in late.values() for x in inner.inputs if x in own))
+    if not late or not all(map(Budget(node, loop).allows, handed)):
         return None
     body.nodes = [inner for inner in body.nodes if not any(x in late for x in inner.outputs)]
-    own = {*body.inputs, *(x for inner in body.nodes for x in inner.outputs)}
-    handed = list(dict.fromkeys(x for inner in late.values() for x in inner.inputs if x in own))
     rows = body.outputs[loop.carried :]
     early = [x for x in rows if x not in late]
     body.outputs[loop.carried :] = early + handed

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from .graph import Node, Op, Type, Value
+from .graph import Graph, Node, Op, Type, Value
 from .indexing import is_axis
 from .sizes import Expr, Shape, Size, Symbol, symbols
 
@@ -129,7 +129,7 @@ class Require(Op):
 
 def is_index(symbol: Symbol) -> bool:
     """Whether it is the induction symbol of some loop."""
-    return symbol.name.startswith("@")
+    return symbol.name.startswith("trip@")
 
 
 def loop_parts(node: Node) -> tuple[list[Value], list[Value]]:
@@ -142,6 +142,11 @@ def loop_parts(node: Node) -> tuple[list[Value], list[Value]]:
 def is_fence(node: Node) -> bool:
     """Whether later nodes may rely on this one without reading a result of it."""
     return node.op.has_effect or bool(node.op.defines())
+
+
+def has_effect(node: Node) -> bool:
+    """Whether the node, or one in its bodies, must run even when nothing reads its results."""
+    return any(inner.op.has_effect for inner in Graph(nodes=[node]).walk())
 
 
 def size_symbols(node: Node) -> frozenset[Symbol]:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from ..ir import Graph, Node, Shape, Symbol, Value, building
 from ..ir.control import size_symbols
+from ..ir.indexing import any_index, flatten
 from ..ir.sizes import symbols
 from .concatenation import Concat, concat
-from .views import flip, move_axis, reshape
+from .views import base_of, flip, move_axis, position, reshape
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,24 @@ class Appended:
     part: Value
     in_front: bool
 
-    def whole(self, first: Value, parts: Value) -> Value:
+    def whole(self, first: Value, rows: Value) -> Value:
         """The last value, from the first one and from all trips' parts."""
-        parts = move_axis(flip(parts, 0) if self.in_front else parts, 0, self.axis)
-        before, (trips, each, *after) = parts.shape[: self.axis], parts.shape[self.axis :]
-        joined = reshape(parts, (*before, trips * each, *after))
+        rows = reshape(rows, (rows.shape[0], *self.part.shape))
+        joined = end_to_end(rows, self.axis, self.in_front)
         return concat([joined, first] if self.in_front else [first, joined], self.axis)
+
+
+def end_to_end(rows: Value, axis: int, backwards: bool = False) -> Value:
+    """The rows of a tensor, concatenated along one of their own axes."""
+    parts = move_axis(flip(rows, 0) if backwards else rows, 0, axis)
+    count, each, *after = parts.shape[axis:]
+    return reshape(parts, (*parts.shape[:axis], count * each, *after))
+
+
+def unreshaped(x: Value) -> Value:
+    """What `x` is a reshape of. As a scan output, that may share memory with a carried value."""
+    base, index = base_of(x), any_index(x.shape)
+    return base if base.count == x.count and position(x, index) == flatten(index, x.shape) else x
 
 
 def take_appends(body: Graph, varying: Shape, inner: set[Symbol]) -> list[Appended]:

@@ -11,7 +11,7 @@ from ..errors import ModelError, UnsupportedError
 from ..ir import DataDim, Graph, If, Loop, Shape, Size, Symbol, Type, Value, building, emit
 from ..ir.control import Join
 from ..ir.sizes import maximum, minimum, symbols
-from .appends import take_appends
+from .appends import take_appends, unreshaped
 from .arithmetic import known_size
 from .checks import require, require_equal
 from .counters import Counter, Induction, first_guesses
@@ -114,7 +114,7 @@ class _Loop:
         _check_contained(body, body.outputs[count:], varying)
         appends = {x.place: x for x in take_appends(body, varying, {index, *_inner(body, varying)})}
         kept = [k for k in range(count) if k not in appends]
-        rows = body.outputs[count:] + [x.part for x in appends.values()]
+        rows = body.outputs[count:] + [unreshaped(x.part) for x in appends.values()]
         body.inputs, body.outputs = (
             [body.inputs[k] for k in kept],
             [body.outputs[k] for k in kept] + rows,
@@ -164,8 +164,6 @@ class _Loop:
         if not limits:
             return loop
         trips = trips_of(self.carried[0], limits, induction)
-        if isinstance(trips, Value):
-            return loop
         if isinstance(trips, Value):  # The limits that are sizes still bound the index.
             sizes = (maximum(limit, 1) for limit in limits if induction.arithmetic.is_known(limit))
             trips = reduce(minimum, sizes, data_dim(trips))
@@ -175,7 +173,7 @@ class _Loop:
 
 def induction_symbol(trips: Size | None) -> Symbol:
     """A new symbol for the index of a loop."""
-    return Symbol(f"@{next(_serial)}", 0, None if trips is None or trips == 0 else trips - 1)
+    return Symbol(f"trip@{next(_serial)}", 0, None if trips is None or trips == 0 else trips - 1)
 
 
 def while_loop(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import compress
 
 from ..ir import Graph, If, Loop, Node, Symbol, Value
-from ..ir.control import size_symbols
+from ..ir.control import has_effect, size_symbols
 from ..ir.sizes import symbols
 
 
@@ -14,7 +14,7 @@ def remove_dead(graph: Graph, live: set[Value | Symbol] | None = None) -> None:
     live.update(graph.outputs, *(symbols(*value.shape) for value in graph.outputs))
     kept = []
     for node in reversed(graph.nodes):
-        if live.isdisjoint([*node.outputs, *node.op.defines()]) and not _has_effect(node):
+        if live.isdisjoint([*node.outputs, *node.op.defines()]) and not has_effect(node):
             continue
         if isinstance(node.op, Loop):
             _trim_loop(node, node.op, live)
@@ -23,10 +23,6 @@ def remove_dead(graph: Graph, live: set[Value | Symbol] | None = None) -> None:
         live.update(node.inputs, size_symbols(node))
         kept.append(node)
     graph.nodes = kept[::-1]
-
-
-def _has_effect(node: Node) -> bool:
-    return any(inner.op.has_effect for inner in Graph(nodes=[node]).walk())
 
 
 def _trim_branches(node: Node, op: If, live: set[Value | Symbol]) -> None:
@@ -63,7 +59,7 @@ def _needed_carried(node: Node, loop: Loop, live: set[Value | Symbol]) -> set[in
     for inner in body.nodes:
         needs = [*inner.reads(), *size_symbols(inner)]
         sources |= dict.fromkeys([*inner.outputs, *inner.op.defines()], needs)
-        pending += needs if _has_effect(inner) else []
+        pending += needs if has_effect(inner) else []
     for x, after, result in zip(
         body.inputs[: loop.carried], body.outputs, node.outputs, strict=False
     ):
