@@ -182,3 +182,15 @@ def test_shape_arithmetic_on_a_tensor_that_is_pinned_to_be_empty():
         n = Size(cache) f = Cast <to = 1> (n) y = Add(cache, f)
     }"""
     check(parse(text), {"cache": normal(2, 0)}, shapes={"cache": ("B", 0)})
+
+
+def test_a_broken_rule_is_stated_as_a_rule():
+    text = """g (float[1, 1, T] x, float[1, 1, P] past, float[L] mask) => (float[] y) {
+        joined = Concat <axis = 2> (past, x) masked = Mul(joined, mask)
+        y = Conv <strides = [4]> (masked, w)
+    }"""
+    compiled = roulade.compile(parse(text, w=normal(2, 1, 9)))
+    with pytest.raises(roulade.InputError, match=r"L == P \+ T must hold: .* cannot be broadcast"):
+        compiled(normal(1, 1, 9), normal(1, 1, 2), normal(9))
+    with pytest.raises(roulade.InputError, match=r"L >= 9 must hold: .* too short for a window"):
+        compiled(normal(1, 1, 6), normal(1, 1, 2), normal(8))

@@ -24,6 +24,7 @@ from .importer import Scope
 from .inputs import Axis
 from .partial_evaluation import CallNeeded, PartialEvaluator, evaluating
 from .registry import Item
+from .rules import state_rules
 from .support import Support, opsets_of
 
 
@@ -65,11 +66,11 @@ class OnnxSource:
         shapes: Mapping[str, Any] | None,
         constants: Mapping[str, Any] | None,
     ) -> None:
-        self._model = read_model(model) if isinstance(model, Path) else model
-        check_complete(self._model)
-        self._support = Support(self._model)
+        self.model = read_model(model) if isinstance(model, Path) else model
+        check_complete(self.model)
+        self._support = Support(self.model)
         self._support.check()
-        original = declared.declared_inputs(self._model.graph)
+        original = declared.declared_inputs(self.model.graph)
         inputs = declared.reshaped(original, {} if shapes is None else shapes)
         constants = {} if constants is None else constants
         check_names("constants", constants, "inputs", inputs)
@@ -203,15 +204,16 @@ class OnnxSource:
         with building(graph), evaluating(evaluator):
             for name in variant.held:
                 _insist(name, values[name], variant.held[name])
-            scope = Scope(self._support, opsets_of(self._model.opset_import))
-            results = scope.convert_graph(self._model.graph, self._weights | values | given)
-        stored = (x.name for x in self._model.graph.initializer if x.name not in values)
+            scope = Scope(self._support, opsets_of(self.model.opset_import))
+            results = scope.convert_graph(self.model.graph, self._weights | values | given)
+        stored = (x.name for x in self.model.graph.initializer if x.name not in values)
         self._weights = {name: scope.values[name] for name in stored}
-        names = [entry.name for entry in self._model.graph.output]
+        names = [entry.name for entry in self.model.graph.output]
         for name, result in zip(names, results, strict=True):
             if not isinstance(result, Value):
                 raise UnsupportedError(f"the output {name!r} is not a tensor")
             graph.outputs.append(result)
+        state_rules(graph)
         typical = {
             symbol: self._sizes.get(symbol.name)
             or self._sizes.get(axis.name)
