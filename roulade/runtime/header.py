@@ -146,7 +146,8 @@ def _parameters(description: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
         yield "int64_t ", f"n_{sizes[k]['name']}", f"the size {_quoted(sizes[k]['name'])}, {limits}"
     for k, spec in enumerate(description["inputs"]):
         const, prefix = ("", "inout") if k in written else ("const ", "in")
-        yield f"{const}{_c_type(spec)} *", f"{prefix}_{spec['name']}", _comment(spec)
+        shown = spec | {"shape": [_as_passed(description, n) for n in spec["shape"]]}
+        yield f"{const}{_c_type(spec)} *", f"{prefix}_{spec['name']}", _comment(shown)
     for spec in (spec for spec in description["outputs"] if spec["writes"] is None):
         name = spec["name"]
         if spec["shape"] is not None:
@@ -155,6 +156,15 @@ def _parameters(description: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
         comment = f"{_quoted(name)}: {spec['dtype']} of rank {spec['rank']}, in the context"
         yield f"const {_c_type(spec)} **", f"out_{name}", comment
         yield "int64_t *", f"shape_{name}", f"room for its extents: int64 [{spec['rank']}]"
+
+
+def _as_passed(description: dict[str, Any], extent: int | dict[str, Any]) -> int | dict[str, Any]:
+    """An input's extent, in terms of the size that C passes."""
+    if isinstance(extent, int):
+        return extent
+    sizes, own = description["sizes"], extent["size"]
+    passed = sizes[c_size(description, own)]["name"]
+    return {"text": extent["text"].replace(sizes[own]["name"], passed, 1)}
 
 
 def _c_type(spec: dict[str, Any]) -> str:

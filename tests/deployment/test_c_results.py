@@ -1,6 +1,5 @@
 """Results that the context owns and arguments that are written, from C, under sanitizers."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -118,14 +117,13 @@ def test_a_written_argument_is_one_tensor(from_c, tmp_path):
 
 
 def test_sizes_that_share_a_name_are_one_number(from_c, tmp_path):
-    first, second = Symbol("n", 0), Symbol("n", 2)
+    first, second = Symbol("n", 0), Symbol("other", 2)
     program = program_of(lambda a, b: ops.concat([a, b], 0), (first.size,), (second.size,))
     statements = """
     float y[4];
     CHECK(!net_run(net, 2, (float[]){1, 2}, (float[]){3, 4}, y) && y[1] == 2 && y[3] == 4);
     REFUSED(3, 1, y, y, y);"""
     lines = from_c(replace(program, follows={second: first}), statements)
-    assert lines == ["n must be at least 2, got 1"]
-    assert re.search(
-        r'"n", from 2 up.*float32 \[2 ?\* ?n\]', (tmp_path / "net.h").read_text(), re.S
-    )
+    assert lines == ["other must be at least 2, got 1"]
+    text = (tmp_path / "net.h").read_text()
+    assert '"n", from 2 up' in text and text.count("float32 [n]") == 2 and "other]" not in text
