@@ -5,5 +5,5 @@ from .linking import link
 from .target import Target, make_target
 
 # The version of the code generator, which is part of every task's key. Raise it when the same knobs
-# come to give other code: what was measured before is then only a starting point for tuning.
+# come to run at another speed: what was measured before is then only a starting point for tuning.
 GENERATOR = 1

@@ -1,7 +1,7 @@
 """Writes a kernel for a GPU: scalar code for one work item, in a grid of work groups."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from tvm import tirx
@@ -67,15 +67,22 @@ class GridBuilder(Builder):
         ):
             yield index
 
+    def unrolled(self, extent: Size, times: int) -> AbstractContextManager[Size]:
+        """A loop that the device's compiler unrolls so many times, or for 1 as it sees fit."""
+        return self._annotated(extent, times) if times > 1 else self.loop(extent)
+
+    def rolled(self, extent: Size) -> AbstractContextManager[Size]:
+        """A loop that it must not unroll."""
+        return self._annotated(extent, 1)
+
     @contextmanager
-    def unrolled(self, extent: Size, times: int) -> Iterator[Size]:
-        """A loop that the device's compiler unrolls so many times."""
+    def _annotated(self, extent: Size, unroll: int) -> Iterator[Size]:
         with self.loop(extent) as i:
             yield i
-        if extent != 1 and times > 1:
+        if extent != 1:
             loop = self.blocks[-1].pop()
             parts = loop.loop_var, loop.min, loop.extent, loop.kind, loop.body
-            self.add(tirx.For(*parts, annotations={"unroll": times}))
+            self.add(tirx.For(*parts, annotations={"unroll": unroll}))
 
     def clamped(self, index: Size, extent: Size) -> Size:
         """For an item beyond the end, which repeats the last one's reads and writes nothing."""

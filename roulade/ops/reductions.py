@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import ModelError
 from ..ir import Node, Size, Type, Value, emit
-from ..ir.sizes import product
+from ..ir.sizes import at_most, product
 from . import scalar
 from .checks import axes_of, axis_of, require
 from .elementwise import cast, equal, is_nan, positions, where
@@ -19,6 +19,10 @@ from .terms import Term, is_float
 from .views import full, reshape, transpose
 
 Axes: TypeAlias = int | Sequence[int] | None  # None means all of them.
+
+# The most numbers for one running total in float32, as in a 3x3 convolution of 512 channels. If
+# they are all alike, its roundings add up to 6e-5.
+SHORT = 4608
 
 COMBINE: dict[str, Callable[[Term, Term], Term]] = {
     "sum": operator.add,
@@ -45,7 +49,10 @@ class Reduce(Primitive):
         return [Type(x.shape[: -self.depth] + (1,) * self.depth, x.dtype)]
 
     def fold(self, node: Node, *arrays: np.ndarray) -> np.ndarray:
-        return getattr(arrays[0], self.function)(tuple(range(-self.depth, 0)), keepdims=True)
+        (array,), axes = arrays, tuple(range(-self.depth, 0))
+        if self.function == "sum" and array.dtype == "float32":
+            return array.sum(axes, "float64", keepdims=True)  # Across strides, NumPy's sum drifts.
+        return getattr(array, self.function)(axes, keepdims=True)
 
     def lift(self, operands: list[Value]) -> Value:
         return emit(self, operands)[0]
@@ -97,6 +104,13 @@ def arg_reduce(function: str, x: Value, axis: int, keep: bool = False, last: boo
 def widened(x: Value) -> Value:
     """float16 as float32, for work whose steps should not each be rounded."""
     return cast(x, "float32") if x.dtype == "float16" else x
+
+
+def running_dtype(x: Value, axis: int) -> str:
+    """For a total that is carried along an axis: float64, if a narrower float might drift."""
+    if is_float(x.dtype) and not at_most(x.shape[axis], SHORT):
+        return "float64"
+    return "float32" if x.dtype == "float16" else x.dtype
 
 
 def _chosen(x: Value, axes: Axes) -> list[int]:

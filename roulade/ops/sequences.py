@@ -10,7 +10,7 @@ from .elementwise import apply, arange, cast, where
 from .flow import data_dim, scan
 from .lookups import put, take_along
 from .primitive import Kind, Primitive
-from .reductions import identity, sum_of, widened
+from .reductions import identity, running_dtype, sum_of, widened
 from .terms import is_float
 from .views import copy, full, move_axis, narrow, reshape
 
@@ -39,10 +39,9 @@ def cumulative(
 ) -> Value:
     """A running "sum", "prod", "max" or "min". An exclusive one leaves each element itself out."""
     rows = move_axis(x, axis, 0)
-    # A long float32 total drifts unless it is kept wider.
-    dtype = (
-        "float64" if x.dtype in ("float16", "float32") and function == "sum" else widened(x).dtype
-    )
+    dtype = running_dtype(rows, 0) if function == "prod" else widened(x).dtype
+    if function == "sum" and is_float(dtype):
+        dtype = "float64"  # As in PyTorch.
 
     def step(total: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
         after = apply(_STEPS[function], total[0], cast(row[0], dtype))

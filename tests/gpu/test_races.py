@@ -27,8 +27,8 @@ def gated(x, weight):
 
 
 PROGRAMS = {
-    "packed product": (lambda x: gated(x, ops.constant(normal(19, 2 * 7))), (T, 19)),
-    "product": (ops.matmul, (2, 5, T), (2, T, B)),
+    "packed matmul": (lambda x: gated(x, ops.constant(normal(19, 2 * 7))), (T, 19)),
+    "matmul": (ops.matmul, (2, 5, T), (2, T, B)),
     "reductions": (lambda x: (ops.softmax(x, 1), ops.sum_of(x, 0)), (T, 37)),
     "sort": (lambda x: ops.sort(x, 1)[1], (2, 77)),
     "scatter": (
@@ -47,8 +47,8 @@ def complaints(template, knobs, folder, monkeypatch):
     groups, items = map(task.typical, grid)
     sizes = [task.typical(x.nbytes) for x in task.graph.inputs + task.graph.outputs]
     if task.packed is not None:
-        pieces = template.pack(knobs, task.constants[task.packed].data)
-        sizes[task.packed] = sum(piece.nbytes for piece in pieces)
+        chunks = template.pack(knobs, task.constants[task.packed].data)
+        sizes[task.packed] = sum(chunk.nbytes for chunk in chunks)
     lines = ["kernels.image", "on_k", f"{groups * items} 1 1", f"{items} 1 1"]
     lines += [f"<size={nbytes} uchar fill=0>" for nbytes in (*sizes, 32)]
     lines += [f"<size=8 long> {n}" for n in (*(task.sizes[s] for s in task.symbols), 0, 0)]
@@ -79,6 +79,6 @@ def test_kernels_have_no_races_and_stay_in_bounds(name, tmp_path, monkeypatch):
 
 
 def test_a_missing_barrier_would_be_found(tmp_path, monkeypatch):
-    (template,) = templates("packed product")
+    (template,) = templates("packed matmul")
     monkeypatch.setattr(GridBuilder, "barrier", lambda _: None)
     assert "data race" in complaints(template, template.default(), tmp_path, monkeypatch)[1]

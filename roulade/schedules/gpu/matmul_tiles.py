@@ -9,6 +9,7 @@ from ...ir import Index, Size
 from ...ir.indexing import unflatten
 from ...ir.sizes import ceildiv, product
 from ...ops.terms import Term, literal
+from ..segments import SEGMENT, Segments, Span
 from ..template import Knobs, MatmulTemplate
 
 _SKEW = 4  # Added to the staged rows of one k, so that those of the next fall in other banks.
@@ -41,34 +42,59 @@ class GridTiles:
         self.sums = [Variable(code, matmul.dtype) for _ in pairs(self.rows, self.columns)]
 
     def write(self) -> None:
-        for total in self.sums:
-            total.set(self.zero)
-        if self.knobs["depth"]:
-            self._sum_staged()
-        else:
-            self._sum_directly()
+        self._sum_in_segments()
         if self.knobs["slices"] > 1:
             self._finish_together()
         else:
             self._finish_alone()
 
-    def _sum_directly(self) -> None:
+    def _sum_in_segments(self) -> None:
+        """Segments are added up in the matmul's dtype, since a device may lack float64.
+
+        Loops that are not unrolled keep their totals in memory, and leave the sums all registers.
+        """
+        code, k, dtype, count = self.code, self.matmul.k, self.matmul.dtype, len(self.sums)
+        segments = Segments(code, k, dtype)
+        totals = [code.stack(dtype, count) for _ in range(2 * segments.may_be_long)]
+
+        def clear() -> None:
+            with code.rolled(count) as n:
+                code.store(totals[0], n, self.zero)
+
+        def carry() -> None:
+            earlier, latest = totals
+            for place, total in enumerate(self.sums):
+                code.store(latest, place, total.get())
+            with code.rolled(count) as n:
+                code.store(earlier, n, code.load(earlier, n) + code.load(latest, n))
+            for place, total in enumerate(self.sums):
+                total.set(code.load(earlier, place))
+
+        segments.if_long(clear)
+        with segments.spans(k, SEGMENT * self.knobs["slices"]) as span:
+            for total in self.sums:
+                total.set(self.zero)
+            (self._sum_staged if self.knobs["depth"] else self._sum_directly)(span)
+            segments.if_long(carry)
+
+    def _sum_directly(self, span: Span) -> None:
         rows = [self._row_index(row) for row in self.rows]
-        with self.code.strided(self.matmul.k, self.slice, self.knobs["slices"], _UNROLL) as k:
+        with self.code.strided(span[1], self.slice, self.knobs["slices"], _UNROLL) as j:
+            k = self.code.name(span[0] + j, 0, self.matmul.k - 1)
             left = [self._left(row, k) for row in rows]
             self._multiply(left, [self._right(part, k, c) for part, c in self.columns])
 
-    def _sum_staged(self) -> None:
-        code, extent, kc = self.code, self.matmul.k, self.knobs["depth"]
+    def _sum_staged(self, span: Span) -> None:
+        code, (start, extent), kc = self.code, span, self.knobs["depth"]
         counts = shared_elements(self.knobs, self.parts)
         left, right = (code.shared(self.matmul.dtype, count) for count in counts[:2])
         pitch = self.height + _SKEW
 
         def stage(memory: Memory, place: Size, k: Size, read: Callable[[Size], Term]) -> None:
-            if extent % kc != 0:
+            if self.matmul.k % kc != 0:
                 code.store(memory, place, self.zero)
             with code.below(step * kc + k, extent) as inside:
-                code.store(memory, place, read(inside))
+                code.store(memory, place, read(code.name(start + inside, 0, self.matmul.k - 1)))
 
         with code.loop(ceildiv(extent, kc)) as step:
             with code.strided(self.height * kc, self.item, self.items, 8) as place:

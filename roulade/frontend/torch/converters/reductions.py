@@ -10,6 +10,7 @@ import numpy as np
 from .... import ops
 from ....ir import Value
 from ....ir.sizes import product
+from ....ops.reductions import running_dtype
 from ..dtypes import working
 from ..registry import converts
 from ..scalars import Scalar, as_tensor
@@ -114,11 +115,15 @@ def logsumexp(x: Value, dims: Dims, keep: bool, *, dtype: str) -> Value:
 @converts("logcumsumexp")
 def logcumsumexp(x: Value, dim: int) -> Value:
     def step(before: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
-        after = ops.log_sum_exp(ops.stack([before[0], row[0]], -1), [-1])
-        return [after], [after]
+        a, b = before[0], ops.cast(row[0], dtype)
+        gap = ops.where(ops.equal(a, b), 0, ops.absolute(a - b))  # Infinities may be equal too.
+        share = ops.cast(ops.exp(-ops.cast(gap, rows.dtype)), dtype)
+        after = ops.maximum(a, b) + ops.log(1 + share)
+        return [after], [ops.cast(after, rows.dtype)]
 
     rows = ops.move_axis(at_least_1d(ops.widened(x)), dim, 0)
-    start = ops.full(rows.shape[1:], -math.inf, rows.dtype)
+    dtype = running_dtype(rows, 0)
+    start = ops.full(rows.shape[1:], -math.inf, dtype)
     (totals,) = ops.scan(step, [start], [rows], rows.shape[0])[1]
     return ops.reshape(ops.cast(ops.move_axis(totals, 0, dim), x.dtype), x.shape)
 

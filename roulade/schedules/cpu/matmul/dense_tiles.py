@@ -1,16 +1,14 @@
 """The loops of a dense matmul. See dense.py for the words."""
 
 from functools import partial
-from typing import TypeAlias
 
 from ....codegen.statements import Memory
 from ....ir import Size
 from ....ir.indexing import unflatten
 from ....ir.sizes import ceildiv, minimum
 from ....ops.terms import Term
+from ...segments import SEGMENT, Segments, Span
 from .panels import LINE, Loads, Panels, Unit
-
-Span: TypeAlias = tuple[Size, Size]  # A start and a count.
 
 
 class Tiles(Panels):
@@ -31,22 +29,40 @@ class Tiles(Panels):
                 count = code.name(minimum(height, rows - i * height), 1, height)
                 tile = self.stack(height * self.width)
                 unit = Unit(batch, panel, first + i * height, count, tile)
-                with code.outlined():
-                    self._sum(unit)
+                self._sum_in_segments(unit, height)
                 self.finish(unit)
 
-    def _sum(self, unit: Unit) -> None:
-        code, kc, run = self.code, self.knobs["depth"], self.matmul.run
-        runs = self.matmul.k // run
+    def _sum_in_segments(self, unit: Unit, height: int) -> None:
+        """A segment is a part of one run, or several short runs."""
+        code, k, run = self.code, self.matmul.k, self.matmul.run
+        segments = Segments(code, k, self.matmul.dtype)
+        wide = self.wide_stack(height * self.width) if segments.may_be_long else unit.tile
+
+        def carry() -> None:
+            with code.loop(unit.rows * self.vectors) as i:
+                at = i * self.lanes
+                self.store(unit.tile, at, self.add_wide(wide, at, self.load(unit.tile, at)))
+
+        segments.if_long(partial(self.clear, wide, unit.rows * self.vectors))
+        together = max(1, SEGMENT // run) if isinstance(run, int) else 1
+        with segments.spans(k // run, together) as runs, segments.spans(run, SEGMENT) as k_span:
+            with code.outlined():
+                self._sum(unit, runs, k_span)
+            segments.if_long(carry)
+
+    def _sum(self, unit: Unit, runs: Span, k_span: Span) -> None:
+        """Sets the tile to the sum over a span of k in each of some runs."""
+        matmul, code, kc = self.matmul, self.code, self.knobs["depth"]
         if not kc:
-            self._by_rows(unit, (0, runs), (0, run))
+            self._by_rows(unit, runs, k_span)
             return
-        with code.loop(unit.rows * self.vectors) as i:
-            self.store(unit.tile, i * self.lanes, self.zero)
-        with code.loop(runs) as outer, code.loop(ceildiv(run, kc)) as i:
-            k_span = i * kc, minimum(kc, run - i * kc)
-            copy = self._copy(unit, outer * run, k_span) if self.matmul.copies(self.knobs) else None
-            self._by_rows(unit, (outer, 1), k_span, copy)
+        self.clear(unit.tile, unit.rows * self.vectors)
+        with code.loop(runs[1]) as j, code.loop(ceildiv(k_span[1], kc)) as i:
+            outer = code.name(runs[0] + j, 0, matmul.k // matmul.run - 1)
+            block = k_span[0] + i * kc, minimum(kc, k_span[1] - i * kc)
+            copies = matmul.copies(self.knobs)
+            copy = self._copy(unit, outer * matmul.run, block) if copies else None
+            self._by_rows(unit, (outer, 1), block, copy)
 
     def _copy(self, unit: Unit, start: Size, k_span: Span) -> Memory:
         """Packs this span of k of a right operand that is only known at run time."""

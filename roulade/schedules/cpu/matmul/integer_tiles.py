@@ -11,7 +11,8 @@ from ....ir import Size
 from ....ir.indexing import unflatten
 from ....ir.sizes import ceildiv, minimum
 from ....ops.terms import Term, literal, vector_type
-from .dense_tiles import Span, Tiles
+from ...segments import Span
+from .dense_tiles import Tiles
 from .panels import Unit
 
 KC = 256  # The sum of a block of k fits an int32 twice over.
@@ -37,13 +38,12 @@ class IntegerTiles(Tiles):
     def _accumulate(
         self, unit: Unit, runs: Span, k_span: Span, copy: Memory | None, first: Size, rows: int
     ) -> None:
-        code, k = self.code, self.matmul.k
+        code, (start, count) = self.code, k_span
         if self.knobs["fetch_maps"]:
-            self.prefetch_epilogue(unit, first, rows)
-        with code.loop(rows * self.vectors) as i:
-            self.store(unit.tile, first * self.width + i * self.lanes, self.zero)
-        with code.loop(ceildiv(k, KC)) as i:
-            block = i * KC, code.name(minimum(KC, k - i * KC), 1, KC)
+            code.if_at_most(start, 0, partial(self.prefetch_epilogue, unit, first, rows))
+        self.clear(unit.tile, rows * self.vectors, first * self.width)
+        with code.loop(ceildiv(count, KC)) as i:
+            block = start + i * KC, code.name(minimum(KC, count - i * KC), 1, KC)
             inputs = [self.stack(KC) for _ in range(rows)]
             largest = [self._stage(unit, first + r, block, x) for r, x in enumerate(inputs)]
             code.branch(

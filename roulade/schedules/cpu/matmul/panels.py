@@ -67,6 +67,21 @@ class Panels:
         lines = self.code.stack("float32x16", -(-count * self.matmul.itemsize // LINE))
         return self.code.retyped(lines, self.matmul.dtype)
 
+    def wide_stack(self, count: int) -> Memory:
+        """Room in float64, in which the segments of a long sum are added up."""
+        return self.code.retyped(self.stack(count * 8 // self.matmul.itemsize), "float64")
+
+    def add_wide(self, wide: Memory, first: Size, segment: Term) -> Term:
+        """Adds a segment's sums to those before it. Returns the total, in the matmul's dtype."""
+        with self.vector(segment.lanes) as (_, lane):
+            total = self.code.keep(self.code.load(wide, first + lane) + segment.to(wide.dtype))
+            self.code.store(wide, first + lane, total)
+        return total.to(segment.dtype)
+
+    def clear(self, memory: Memory, vectors: Size, first: Size = 0) -> None:
+        with self.code.loop(vectors) as i:
+            self.store(memory, first + i * self.lanes, literal(self.code, 0, memory.dtype))
+
     def load(self, memory: Memory, first: Size, lanes: int | None = None) -> Term:
         """A vector, in the matmul's dtype."""
         with self.vector(lanes) as (_, lane):

@@ -18,6 +18,8 @@ from functools import cache, cached_property
 import numpy as np
 
 from ....codegen import Builder
+from ....ops.reductions import SHORT
+from ....ops.terms import is_float
 from ...template import Knobs
 from ..shuffles import pick_widths
 from .dense import CACHE_BYTES, STACK_BYTES, Matmul
@@ -81,7 +83,8 @@ class Sparse(Matmul):
             and kc >= self.lanes * max(1, knobs["window"])
             and (not knobs["window"] or (knobs["sparse"], knobs["together"]) == (1, self.lanes))
             and copied <= np.iinfo("uint16").max
-            and (copied + sums) * self.itemsize <= STACK_BYTES
+            and (copied + sums) * self.itemsize + sums * 8 * self._long <= STACK_BYTES
+            and (kc <= SHORT or not self._long)
         )
 
     def guess(self) -> Knobs:
@@ -153,13 +156,23 @@ class Sparse(Matmul):
         summing = stored * (0.8 * max(loads, rows) if self.row_lanes > 1 else loads)
         return max(reading, units * summing) + 0.7 * m * (k + n)
 
-    @cached_property
-    def _stored(self) -> Callable[[int, int], float]:
-        """The share of the weight that chains of a width hold, when so many columns go together."""
+    def _nonzero(self) -> np.ndarray:
+        """[k, column]."""
         assert self.task.packed is not None
         weight = self.task.constants[self.task.packed].data
         assert weight is not None
-        kept = (weight != 0).reshape(-1, weight.shape[-1])
+        return (weight != 0).reshape(-1, weight.shape[-1])
+
+    @cached_property
+    def _long(self) -> bool:
+        """Whether some column has too many weights for one running sum."""
+        may_be = is_float(self.dtype) and self.task.typical(self.k) > SHORT
+        return may_be and bool(self._nonzero().sum(0).max() > SHORT)
+
+    @cached_property
+    def _stored(self) -> Callable[[int, int], float]:
+        """The share of the weight that chains of a width hold, when so many columns go together."""
+        kept = self._nonzero()
         kept = kept[:, : kept.shape[1] // self.lanes * self.lanes]
 
         @cache
@@ -218,7 +231,7 @@ class Sparse(Matmul):
 
     def write(self, code: Builder, knobs: Knobs) -> None:
         if knobs["sparse"]:
-            blocking = Blocking(self.row_lanes, *self.blocks(knobs))
+            blocking = Blocking(self.row_lanes, *self.blocks(knobs), self._long)
             SparseTiles(self, code, knobs, self.lanes, blocking).write()
         else:
             super().write(code, knobs)

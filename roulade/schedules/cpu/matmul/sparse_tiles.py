@@ -19,6 +19,7 @@ class Blocking(NamedTuple):
     row_lanes: int  # Rows in a vector.
     per_run: int  # Blocks of the reduction axis.
     kc: int  # Their length.
+    long: bool  # Whether a column's sum is. Each block is then a segment: see segments.py.
 
 
 @dataclass
@@ -28,7 +29,7 @@ class SparseTiles(Panels):
     def __post_init__(self) -> None:
         super().__post_init__()
         matmul, weight = self.matmul, self.matmul.node.inputs[1]
-        self.row_lanes, self.per_run, self.kc = self.blocking
+        self.row_lanes, self.per_run, self.kc, self.long = self.blocking
         self.height = self.knobs["rows"] * self.row_lanes
         self.blocks = matmul.k // matmul.run * self.per_run
         self.full = at_most(self.height, matmul.m)  # Then the last rows move back to fit.
@@ -53,11 +54,11 @@ class SparseTiles(Panels):
             held = 1 if self.blocks == 1 else -(-matmul.panels(self.knobs) // self.knobs["pieces"])
             copy = self.stack((self.kc + 1) * height)
             sums = self.stack(held * self.width * height)
+            wide = self.wide_stack(held * self.width * height) if self.long else sums
             tile = self.stack(self.row_lanes * self.width)
             self.store(copy, self.kc * height, self.zero, height)
             if self.blocks != 1:
-                with code.loop(panels * self.vectors * height) as i:
-                    self.store(sums, i * self.lanes, self.zero)
+                self.clear(wide, panels * self.vectors * height)
             with code.loop(self.blocks) as block:
                 self._copy(copy, first, block)
                 with code.loop(panels) as i:
@@ -67,7 +68,7 @@ class SparseTiles(Panels):
                     if self.knobs["fetch_maps"]:
                         last(partial(self._prefetch, unit))
                     with code.outlined():
-                        self._sum(copy, sums, corner, block * self.panels + unit.panel)
+                        self._sum(copy, sums, wide, corner, block * self.panels + unit.panel)
                     last(partial(self._deliver, unit, sums, corner))
 
     def _copy(self, copy: Memory, first: Size, block: Size) -> None:
@@ -104,7 +105,7 @@ class SparseTiles(Panels):
         each = self.lanes // self.row_lanes
         return [(line + n * each) * self.height + r * self.row_lanes for n in range(self.row_lanes)]
 
-    def _sum(self, copy: Memory, sums: Memory, corner: Size, panel: Size) -> None:
+    def _sum(self, copy: Memory, sums: Memory, wide: Memory, corner: Size, panel: Size) -> None:
         """Adds a block of k to [column, row] of one panel. Panels count on across blocks."""
         code, knobs, single = self.code, self.knobs, self.row_lanes == 1
         together, width, rows = knobs["together"], knobs["sparse"], knobs["rows"]
@@ -114,7 +115,7 @@ class SparseTiles(Panels):
         with code.loop(groups) as group:
             totals = self.totals(1 if single else together * rows, lanes)
             at = [corner + group * together * self.height + n * lanes for n in range(len(totals))]
-            if self.blocks != 1:
+            if self.blocks != 1 and not self.long:
                 for total, place in zip(totals, at, strict=True):
                     total.set(self.load(sums, place, lanes))
             begin, end = (self._number(self.table, panel * groups + group + n) for n in (2, 3))
@@ -134,7 +135,8 @@ class SparseTiles(Panels):
                     vectors = self.loads(copy, (k + r * lanes for r in range(rows)), lanes)
                     self.add_outer(totals[first * rows :], factors, vectors)
             for total, place in zip(totals, at, strict=True):
-                self.store(sums, place, total.get(), lanes)
+                result = self.add_wide(wide, place, total.get()) if self.long else total.get()
+                self.store(sums, place, result, lanes)
 
     def _gathered(self, copy: Memory, places: Size) -> Term:
         """For each column of a group, its chain's element of the single row."""

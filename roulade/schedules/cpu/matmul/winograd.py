@@ -17,7 +17,8 @@ import numpy as np
 from ....codegen import Builder
 from ....ir import Size
 from ....ir.indexing import any_index, strides
-from ....ir.sizes import ceildiv
+from ....ir.sizes import at_most, ceildiv
+from ....ops.reductions import SHORT
 from ....ops.views import position
 from ...template import Knobs
 from .dense import STACK_BYTES, Matmul
@@ -49,7 +50,8 @@ class Winograd(Matmul):
         sizes, lanes = (self.k_shape[-1], self.columns), self.target.lanes(self.dtype)
         whole = all(isinstance(n, int) and n >= lanes for n in sizes)
         plain = self.task.packed is not None and self.node.inputs[1].dtype == "float32"
-        return whole and plain and self.image is not None
+        short = at_most(self.k_shape[-1], SHORT)  # A plane sums over all the channels at once.
+        return whole and plain and short and self.image is not None
 
     def grid(self, knobs: Knobs) -> tuple[Size, Size, Size]:
         """Images, and their squares down and across."""
