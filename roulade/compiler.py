@@ -61,7 +61,8 @@ def compile(
     source = recipe.open(stage)
     if source.varies:
         return Variants(Libraries(recipe, source, {}))
-    return recipe.build(source, None, stage)
+    compiled = recipe.build(source, None, stage)  # Tracing may find that calls need their own.
+    return Variants(Libraries(recipe, source, {None: compiled})) if source.varies else compiled
 
 
 @dataclass

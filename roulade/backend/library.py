@@ -106,7 +106,8 @@ def _tensors(program: Program, host: HostProgram) -> dict[str, Any]:
         ],
         "state": [
             {"dtype": dtype, "shape": [n if isinstance(n, int) else None for n in shape]}
-            for shape, dtype in (x.type for x in host.state)
+            | ({"name": program.state_names[k]} if program.state_names else {})
+            for k, (shape, dtype) in enumerate(x.type for x in host.state)
         ],
     }
 

@@ -83,15 +83,14 @@ def _run_torch(path: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndar
     from ..frontend.torch.exported import adopt, load
 
     program = load(path)
-    names = adopt(program, None)
-    if list(names.inputs) != list(feeds):
-        raise InputError(f"the model takes {list(names.inputs)}, but the library {list(feeds)}")
-    given = {names.inputs[name]: torch.tensor(x) for name, x in feeds.items()}
+    (trace,) = adopt(program, None).traces
+    if trace.input_names != list(feeds):
+        raise InputError(f"the model takes {trace.input_names}, but the library {list(feeds)}")
+    given = dict(zip(trace.placeholders, map(torch.tensor, feeds.values()), strict=False))
     leaves = [given.get(str(x), x) for x in program.graph_signature.user_inputs]
     args, kwargs = tree_unflatten(leaves, program.call_spec.in_spec)
     with torch.no_grad():
         results = tree_leaves(program.module()(*args, **kwargs))
-    return {
-        name: torch.as_tensor(results[place]).numpy(force=True)
-        for name, place in names.outputs.items()
-    }
+    tensors = (x for x in results if not isinstance(x, str | None))
+    arrays = (torch.as_tensor(x).numpy(force=True) for x in tensors)
+    return dict(zip(trace.results, arrays, strict=False))

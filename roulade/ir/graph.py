@@ -193,6 +193,8 @@ class Program:
     written: dict[int, int] = field(default_factory=dict)
     # From the place of a state tensor to the axis of its array that comes first in the graph.
     outermost: dict[int, int] = field(default_factory=dict)
+    state_names: list[str] = field(default_factory=list)  # "#" begins one of the compiler's own.
+    conditions: list[str] = field(default_factory=list)  # The rules about sizes, for the report.
 
 
 _graph: ContextVar[Graph] = ContextVar("graph")

@@ -13,7 +13,7 @@ from ..errors import InputError, ModelError, RouladeError
 from .contexts import Contexts
 from .device import DeviceContexts
 from .library import Library
-from .report import KernelTime, Profile, Report
+from .report import KernelTime, Profile, Report, states_of
 from .signature import Signature
 from .threads import check_threads, default_threads
 
@@ -33,6 +33,7 @@ class Model:
         self._contexts = None if library.obstacle else kind(library, threads or default_threads())
         self._signature = Signature(**self._description["signature"], classes=dict(classes or {}))
         self.report = Report.from_json(self._description["report"])
+        self.report.state[:] = states_of(self._description["state"])
 
     @property
     def contexts(self) -> Contexts:
@@ -50,7 +51,7 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes and gives what the original does: torch tensors if it gets any, else NumPy's."""
-        return self._signature.nest(self._compute(self._signature.bind(args, kwargs)))
+        return self._signature.call(self._compute, args, kwargs)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Takes arrays by input name, and gives them by output name."""
@@ -108,6 +109,8 @@ class Model:
             self.contexts.load_state(state)
 
     def _compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
+        if self._signature.contiguous:
+            self._signature.check_layout(tensors, self.input_names)
         return self.contexts.compute(tensors, profile)
 
 

@@ -1,7 +1,7 @@
 """What a model was compiled into, and where its time goes. Both print as tables."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 
@@ -29,6 +29,22 @@ class LoopReport:
     origin: str
 
 
+@dataclass(frozen=True)
+class StateReport:
+    name: str  # Its path from the model.
+    dtype: str
+    shape: tuple[int | None, ...]  # None for an extent that varies from call to call.
+
+
+def states_of(specs: Iterable[dict[str, Any]]) -> list[StateReport]:
+    """From a library's description. Format 1 has no names, and "#" begins an internal one."""
+    return [
+        StateReport(name, spec["dtype"], tuple(spec["shape"]))
+        for place, spec in enumerate(specs)
+        if not (name := spec.get("name", f"state_{place}")).startswith("#")
+    ]
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     executor: str
@@ -37,6 +53,8 @@ class Report:
     kernels: list[KernelReport]
     loops: list[LoopReport]
     notes: list[str]  # Such as why a Python loop was left unrolled.
+    conditions: list[str] = field(default_factory=list)  # About sizes, that a call must meet.
+    state: list[StateReport] = field(default_factory=list)
 
     @property
     def estimated_latency(self) -> float | None:
@@ -51,7 +69,11 @@ class Report:
     def from_json(cls, data: dict[str, Any]) -> Self:
         kinds = {"tasks": TaskReport, "kernels": KernelReport, "loops": LoopReport}
         lists = {name: [kind(**item) for item in data[name]] for name, kind in kinds.items()}
-        return cls(data["executor"], data["reason"], notes=data["notes"], **lists)
+        state = [
+            StateReport(x["name"], x["dtype"], tuple(x["shape"])) for x in data.get("state", ())
+        ]
+        texts = {name: data.get(name, []) for name in ("notes", "conditions")}
+        return cls(data["executor"], data["reason"], state=state, **texts, **lists)
 
     def __repr__(self) -> str:
         rows = (
@@ -74,6 +96,8 @@ class Report:
             + f" (trips: {printable(trips)})" * bool(trips),
             table(("Task", "Weight", "Latency", "GFLOP/s", "Trials", "Source"), rows),
             f"Estimated latency: {duration(self.estimated_latency)}",
+            *(printable(f"State: {x.name}, {x.dtype}{list(x.shape)}") for x in self.state),
+            *(printable(f"Condition: {rule}") for rule in self.conditions),
             *map(printable, self.notes),
         ]
         return "\n".join(lines)

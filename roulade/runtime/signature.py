@@ -4,23 +4,38 @@ A tree is JSON, and is stored in the library. It is one of:
 
     3                                           the tensor at this place in the flat list
     {"kind": "literal", "value": 0.5}           None, a bool, a number or a string, fixed for good
+    {"kind": "constant", "name": "..."}         any other object that holds no input, as a dtype
     {"kind": "tuple", "items": [...]}           or "list"
     {"kind": "dict", "keys": [...], "items": [...]}
-    {"kind": "namedtuple", "type": "module:Name", "keys": [...], "items": [...]}
-    {"kind": "record", "type": "module:Name", "keys": [...], "items": [...]}
+    {"kind": "namedtuple", "keys": [...], "items": [...]}
+    {"kind": "record", "keys": [...], "items": [...]}     read by attributes, such as a dataclass
+    {"kind": "object", "keys": [...], "items": [...]}     the same, with no other attributes
+    {"kind": "argument", "at": "cache.layers[0]"}         in a result: what the caller passed there
 
-A record is anything built from keywords and read by attributes, such as a dataclass.
+One of the user's own classes also has a "type", as "module:Name", and the trees of its other
+"attributes" by name. A record of format 1 has no "attributes", and is built by its constructor.
+
+An update says what the model leaves in one of the caller's containers or objects:
+
+    {"at": "cache", "keys": [...], "items": [...], "attributes": {...}, "removed": [...]}
+
+It has "keys" and "items" only if those change, and the attributes that are set or removed.
 """
 
 import sys
 from collections import namedtuple
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from ..errors import InputError
+from . import objects
+from .inputs import is_torch
 
 Tree: TypeAlias = int | dict[str, Any]
+Found: TypeAlias = dict[str, Any]  # What a call's arguments hold, by path.
 
 
 class Record(dict[str, Any]):
@@ -41,12 +56,37 @@ class Signature:
     positional: list[str]  # The names that positional arguments take, in order.
     result: Tree
     defaults: dict[str, Any] = field(default_factory=dict)  # Only those that are literals.
-    classes: dict[str, type] = field(default_factory=dict)  # By "type". Not stored.
+    classes: dict[str, Any] = field(default_factory=dict)  # And constants, by name. Not stored.
+    updates: list[dict[str, Any]] | None = None  # A list, if any tree has an "argument".
+    # Inputs that the library overwrites with the tensors that the model puts in their places.
+    replaced: list[int] = field(default_factory=list)
+    contiguous: bool = False  # Whether the result depends on how the inputs lie in memory.
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "classes"}
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    def call(
+        self,
+        compute: Callable[[list[Any]], Sequence[Any]],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        if self.updates is None:
+            return self.nest(compute(self.bind(args, kwargs)))
+        found: Found = {}
+        inputs = self.bind(args, kwargs, found)
+        for place in self.replaced:  # The caller may still hold the old one.
+            inputs[place] = (
+                inputs[place].clone() if is_torch(inputs[place]) else np.array(inputs[place])
+            )
+        outputs = compute(inputs)
+        for update in self.updates:
+            self._update(update, outputs, found)
+        return self.nest(outputs, None, found)
+
+    def bind(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], found: Found | None = None
+    ) -> list[Any]:
         """The call's tensors, in the order of the program's inputs."""
         if len(args) > len(self.positional):
             raise InputError(f"expected the arguments {self.positional}, got {len(args)} arguments")
@@ -59,7 +99,7 @@ class Signature:
         for name, tree in self.parameters.items():
             if name not in given and (name not in self.defaults or isinstance(tree, int)):
                 raise InputError(f"the argument {name!r} is missing")
-            _match(tree, given.pop(name, self.defaults.get(name)), name, tensors)
+            self._match(tree, given.pop(name, self.defaults.get(name)), name, tensors, found)
         for name, value in given.items():
             if name not in self.defaults or not _same(value, self.defaults[name]):
                 raise InputError(
@@ -68,7 +108,17 @@ class Signature:
                 )
         return [tensors[place] for place in range(len(tensors))]
 
-    def nest(self, tensors: Sequence[Any], tree: Tree | None = None) -> Any:
+    def check_layout(self, tensors: Sequence[Any], names: Sequence[str]) -> None:
+        for x, name in zip(tensors, names, strict=True):
+            if not (x.is_contiguous() if is_torch(x) else np.asarray(x).flags.c_contiguous):
+                raise InputError(
+                    f"input {name!r} must be contiguous, since what the model computes depends on "
+                    "strides, as with as_strided or a write through reshape: call .contiguous()"
+                )
+
+    def nest(
+        self, tensors: Sequence[Any], tree: Tree | None = None, found: Found | None = None
+    ) -> Any:
         """The model's result, from the program's outputs."""
         tree = self.result if tree is None else tree
         if isinstance(tree, int):
@@ -76,22 +126,78 @@ class Signature:
         kind = tree["kind"]
         if kind == "literal":
             return tree["value"]
-        items = [self.nest(tensors, item) for item in tree["items"]]
-        if kind in ("tuple", "list"):
+        if kind == "constant":
+            return self.classes.get(tree["name"], tree["name"])
+        if kind == "argument":
+            return (found or {})[tree["at"]]
+        items = [self.nest(tensors, item, found) for item in tree["items"]]
+        if "type" not in tree and kind != "dict":
             return tuple(items) if kind == "tuple" else items
-        named = dict(zip(tree["keys"], items, strict=True))
-        return named if kind == "dict" else self._class(tree)(**named)
+        named = dict(zip(tree.get("keys", range(len(items))), items, strict=True))
+        if "type" not in tree:
+            return named
+        rest = {k: self.nest(tensors, x, found) for k, x in tree.get("attributes", {}).items()}
+        return self._instance(tree, named, rest)
 
-    def _class(self, tree: dict[str, Any]) -> type:
-        name = tree["type"]
+    def _instance(self, tree: dict[str, Any], named: dict[Any, Any], rest: dict[str, Any]) -> Any:
+        kind, name = tree["kind"], tree["type"]
         if name not in self.classes:
             module, _, path = name.partition(":")
             found: Any = sys.modules.get(module)
             for attribute in path.split("."):
                 found = getattr(found, attribute, None)
-            plain = Record if tree["kind"] == "record" else namedtuple("Result", tree["keys"])
-            self.classes[name] = found or plain
-        return self.classes[name]
+            if kind == "namedtuple":
+                found = found or namedtuple("Result", tree["keys"])
+            self.classes[name] = found
+        if (own := self.classes[name]) is None:
+            stand_in = {"dict": dict, "record": Record, "object": Record}.get(kind)
+            return stand_in(named) if stand_in else {"list": list}.get(kind, tuple)(named.values())
+        if kind not in ("record", "object"):
+            return objects.assemble(own, named, rest)
+        return objects.assemble(own, named, named | rest) if "attributes" in tree else own(**named)
+
+    def _update(self, update: dict[str, Any], outputs: Sequence[Any], found: Found) -> None:
+        x, attributes = found[update["at"]], update["attributes"]
+        if "items" in update:
+            items = (self.nest(outputs, item, found) for item in update["items"])
+            objects.set_items(x, dict(zip(update["keys"], items, strict=True)))
+        objects.set_attributes(x, {k: self.nest(outputs, t, found) for k, t in attributes.items()})
+        for name in update["removed"]:
+            object.__delattr__(x, name)
+
+    def _match(
+        self, tree: Tree, value: Any, path: str, tensors: dict[int, Any], found: Found | None
+    ) -> None:
+        if found is not None:
+            found[path] = value
+        if isinstance(tree, int):
+            tensors.setdefault(tree, value)
+        elif tree["kind"] in ("literal", "constant"):
+            self._match_fixed(tree, value, path)
+        else:
+            children = _children(tree, value, path)
+            for subtree, (step, child) in zip(tree["items"], children.items(), strict=True):
+                self._match(subtree, child, path + step, tensors, found)
+            if tree.get("attributes"):
+                # Another class may stand in for the example's, if only items matter.
+                own = objects.attributes_of(value)
+                for name, subtree in tree["attributes"].items():
+                    if name in own:
+                        self._match(subtree, own[name], f"{path}.{name}", tensors, found)
+                    elif not _tensors_in(subtree) <= tensors.keys():
+                        raise InputError(f"{path} must have the attribute {name!r}")
+
+    def _match_fixed(self, tree: dict[str, Any], value: Any, path: str) -> None:
+        if tree["kind"] == "literal":
+            was, same = repr(tree["value"]), _same(value, tree["value"])
+        elif (was := tree["name"]) in self.classes:
+            same = value is self.classes[was] or (value == self.classes[was]) is True
+        else:
+            same = objects.name_of_constant(value) == was.partition("#")[0]
+        if not same:
+            plain = isinstance(value, int | float | str | None)
+            shown = repr(value) if plain else f"a {type(value).__name__}"
+            raise InputError(f"{path} was {was} when compiling, but got {shown}")
 
 
 def _same(value: Any, literal: Any) -> bool:
@@ -99,29 +205,31 @@ def _same(value: Any, literal: Any) -> bool:
     return plain and isinstance(value, bool) == isinstance(literal, bool) and value == literal
 
 
-def _match(tree: Tree, value: Any, path: str, tensors: dict[int, Any]) -> None:
+def _tensors_in(tree: Tree) -> set[int]:
     if isinstance(tree, int):
-        tensors[tree] = value
-        return
+        return {tree}
+    parts = *tree.get("items", ()), *tree.get("attributes", {}).values()
+    return set().union(*map(_tensors_in, parts))
+
+
+def _children(tree: dict[str, Any], value: Any, path: str) -> dict[str, Any]:
+    """By the step in the path that leads to each."""
     kind, got = tree["kind"], type(value).__name__
-    if kind == "literal":
-        if not _same(value, tree["value"]):
-            shown = repr(value) if isinstance(value, int | float | str | None) else f"a {got}"
-            raise InputError(f"{path} was {tree['value']!r} when compiling, but got {shown}")
-        return
     if kind == "dict":
         if not isinstance(value, Mapping) or set(value) != set(tree["keys"]):
             shown = f"the keys {list(value)}" if isinstance(value, Mapping) else f"a {got}"
             raise InputError(f"{path} must be a dict with the keys {tree['keys']}, got {shown}")
-        children = {f"[{key!r}]": value[key] for key in tree["keys"]}
-    elif kind == "record":
+        return {f"[{key!r}]": value[key] for key in tree["keys"]}
+    if kind == "object":
+        if (own := objects.attributes_of(value)).keys() != set(tree["keys"]):
+            raise InputError(f"{path} must have the attributes {tree['keys']}, got {list(own)}")
+        return {f".{key}": own[key] for key in tree["keys"]}
+    if kind == "record":
         if not all(hasattr(value, key) for key in tree["keys"]):
             raise InputError(f"{path} must have the attributes {tree['keys']}, got a {got}")
-        children = {f".{key}": getattr(value, key) for key in tree["keys"]}
-    else:
-        if not isinstance(value, tuple | list) or len(value) != len(tree["items"]):
-            shown = f"{len(value)}" if isinstance(value, tuple | list) else f"a {got}"
-            raise InputError(f"{path} must be a {kind} of {len(tree['items'])} items, got {shown}")
-        children = {f"[{k}]": item for k, item in enumerate(value)}
-    for subtree, (step, child) in zip(tree["items"], children.items(), strict=True):
-        _match(subtree, child, path + step, tensors)
+        return {f".{key}": getattr(value, key) for key in tree["keys"]}
+    is_sequence = objects.base_of(type(value)) is not object and not isinstance(value, dict)
+    if not is_sequence or len(value) != len(tree["items"]):
+        shown = f"{len(value)}" if is_sequence else f"a {got}"
+        raise InputError(f"{path} must be a {kind} of {len(tree['items'])} items, got {shown}")
+    return {f"[{k}]": item for k, item in enumerate(value)}

@@ -48,11 +48,15 @@ def test_nested_and_keyword_arguments():
         compiled(Pair(x, x), {"w": [y]}, 3.0)
 
 
-def test_without_an_example_each_kind_of_call_compiles_once():
-    traces = []
+def test_without_an_example_each_kind_of_call_compiles_once(monkeypatch):
+    traces, convert = [], TorchSource.convert
+    monkeypatch.setattr(
+        TorchSource,
+        "convert",
+        lambda self, call: traces.append(call.args[1]) or convert(self, call),
+    )
 
     def model(x, power=2):
-        traces.append(power)
         return x[0] ** power
 
     compiled = roulade.compile(model)
@@ -105,6 +109,7 @@ class Halves(nn.Module):
         return x * scale if x.shape[0] % 3 else x
 
 
+@pytest.mark.filterwarnings("ignore:the library serves only sizes with .*% 3")
 def test_exported_program_keeps_its_names_and_guards(tmp_path):
     shapes = {"x": {0: Dim.DYNAMIC, 1: Dim("width")}, "scale": None}
     program = torch.export.export(Halves(), (randn(4, 2), 0.5), dynamic_shapes=shapes)
@@ -161,62 +166,6 @@ def test_training_mode_is_refused_where_it_matters(model):
 def test_training_mode_is_taken_where_it_does_not():
     model = nn.Sequential(nn.Dropout(0), nn.BatchNorm1d(3, track_running_stats=False), nn.GRU(3, 3))
     assert program_of(model, randn(4, 3)).output_names == ["output.0", "output.1"]
-
-
-def test_a_written_input_is_refused():
-    x = torch.ones(3)
-    with pytest.raises(roulade.UnsupportedError, match="writes to its input 'x'"):
-        program_of(lambda x: x[1:].add_(1), x)
-    assert x.tolist() == [1, 1, 1]
-
-
-@pytest.mark.parametrize("in_place", [False, True])
-def test_state_outside_a_buffer_is_refused(in_place):
-    class Total(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.total = torch.zeros(3)
-
-        def forward(self, x):
-            self.total = self.total.add_(x) if in_place else self.total + x
-            return self.total * 2
-
-    model = Total()
-    with pytest.raises(roulade.RouladeError, match=r"(?s)total.*buffer"):
-        program_of(model, randn(3))
-    assert model.total.tolist() == [0, 0, 0]
-
-
-class Keeps(nn.Module):
-    def __init__(self, forward):
-        super().__init__()
-        self.kept, self.log, self.step = None, [], forward
-
-    def forward(self, x):
-        return self.step(self, x)
-
-
-def test_state_that_starts_as_none_is_refused():
-    def step(self, x):
-        self.kept = (x, x) if self.kept is None else (self.kept[1], x)
-        return self.kept[0] + x
-
-    with pytest.raises(roulade.UnsupportedError, match="state between calls in 'kept'"):
-        program_of(Keeps(step), randn(3))
-
-
-def test_caches_and_logs_are_not_state_and_are_left_as_they_were():
-    def step(self, x):
-        if self.kept is None:
-            self.kept = torch.arange(3)
-        self.last = x + self.kept
-        self.log.append(self.last)
-        return self.last
-
-    model = Keeps(step)
-    log = model.log
-    assert_same(roulade.compile(model, (randn(3),))(randn(3)), randn(3) + torch.arange(3))
-    assert model.kept is None and model.log is log and not log and not hasattr(model, "last")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim, ShapesCollection
-from torch_checks import both_executors, check, check_table, randn, seeded
+from torch_checks import assert_same, both_executors, check, check_table, randn, seeded
 
 import roulade
 from roulade.frontend.source import Call
@@ -87,40 +87,97 @@ def test_bounds_and_typical_values():
     sizes = program_of(torch.relu, (randn(4, 1),), shapes, T=8).sizes
     assert {(s.name, s.low, s.high, n) for s, n in sizes.items()} == {
         ("T", 3, 9, 8),
-        ("B", 1, None, 1),
+        ("B", 0, None, 1),
     }
+
+
+def view_at_one(x):
+    y = x * 1
+    y[:, :2].reshape(-1).add_(1)
+    return y
+
+
+def in_chunks(x):
+    rest = -x.shape[0] % 4
+    y = (F.pad(x, (0, 0, 0, rest)) if rest > 0 else x).reshape(-1, 4, 3).cumsum(1).flatten(0, 1)
+    return y[: x.shape[0]] if rest > 0 else y
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x + 1 if x.shape[0] > 4 else x - 1,
+        lambda x: x[:1] if x.shape[0] == 6 else x * 2 if x.shape[0] != 1 else -x,
+        lambda x: x * 2 if x.shape[0] * 0.3 > 20 else x,
+        lambda x: torch.cond(
+            x[0, 0] > 0, lambda: -x if x.shape[0] == 1 else x * 2, lambda: x.sin()
+        ),
+        lambda x: torch.cross(x, x.flip(0)),
+        view_at_one,
+        in_chunks,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using torch.cross")
+def test_one_library_serves_both_sides_of_a_guard(model, tmp_path):
+    compiled = roulade.compile(model, (randn(6, 3),), dynamic_shapes=({0: T},))
+    compiled.export(tmp_path / "model.so")
+    loaded = roulade.load(tmp_path / "model.so")
+    assert loaded.report.conditions == []
+    assert "shape_" not in (tmp_path / "model.h").read_text()
+    for length in 1, 2, 3, 4, 5, 6, 8, 66, 67:
+        assert_same(loaded(randn(length, 3)), model(randn(length, 3)))
 
 
 @pytest.mark.parametrize(
     ("model", "fits", "breaks"),
     [
-        (lambda x: x + 1 if x.shape[0] > 4 else x - 1, 5, 4),
-        (lambda x: x - 1 if x.shape[0] == 1 else x + 1, 2, 1),
         (lambda x: torch._check(x.shape[0] != 3) or x + 1, 1, 3),
-        (
-            lambda x: torch.cond(
-                x[0] > 0, lambda: -x if x.shape[0] == 1 else x * 2, lambda: x.sin()
-            ),
-            2,
-            1,
-        ),
-        (lambda x: x[0::2] + x[1::2], 2, 7),
-        (lambda x: x.squeeze() * 2, 2, 1),
+        (lambda x: x[0::2] + x[1::2], 4, 7),
         (lambda x: x + torch.arange(8.0)[: x.shape[0]], 8, 9),
-        (lambda x: x.split(4)[1], 5, 9),
+        (lambda x: torch.linalg.inv(x.diag()) if x.shape[0] > 20 else x * 2, 20, 21),
     ],
 )
-def test_what_tracing_assumed_is_checked_at_each_call(model, fits, breaks):
-    compiled = check(model, randn(6), also=[(randn(fits),)], dynamic_shapes=({0: T},))
+def test_what_is_left_is_reported_and_checked_at_each_call(model, fits, breaks):
+    with pytest.warns(roulade.RouladeWarning, match="serves only sizes with .*T"):
+        compiled = check(model, randn(6), also=[(randn(fits),)], dynamic_shapes=({0: T},))
+    assert "T" in "".join(compiled.report.conditions)
     with pytest.raises(roulade.InputError):
         compiled(randn(breaks))
 
 
-def test_a_branch_that_changes_nothing_does_not_rule_out_a_length_of_one():
+@pytest.mark.parametrize("example", [1, 3])
+def test_a_result_of_another_rank_is_compiled_when_it_is_called_for(example, tmp_path):
+    def model(x):
+        return x.sum(1, keepdim=True).squeeze()
+
+    compiled = roulade.compile(model, (randn(example, 2),), dynamic_shapes=({0: B},))
+    compiled.export(tmp_path / "model.so")
+    loaded = roulade.load(tmp_path / "model.so")
+    assert_same(loaded(randn(example, 2)), model(randn(example, 2)))
+    assert loaded.report.conditions
+    with pytest.raises(roulade.InputError):
+        loaded(randn(4 - example, 2))
+    for batch in 3, 1, 2:
+        assert_same(compiled(randn(batch, 2)), model(randn(batch, 2)))
+
+
+def test_a_branch_that_changes_nothing_adds_no_kernel():
     def model(x, causal=False):
         return F.scaled_dot_product_attention(x, x, x, is_causal=x.shape[1] > 1 and causal)
 
-    check(model, randn(1, 4, 8), also=[(randn(1, 1, 8),)], dynamic_shapes=({1: T},))
+    options = {"also": [(randn(1, 1, 8),)], "dynamic_shapes": ({1: T},)}
+    plain = check(lambda x: F.scaled_dot_product_attention(x, x, x), randn(1, 4, 8), **options)
+    assert len(check(model, randn(1, 4, 8), **options).report.kernels) == len(plain.report.kernels)
+
+
+@pytest.mark.parametrize("example", [0, 3])
+def test_a_cache_may_be_empty(example):
+    def model(x, cache):
+        keys = torch.cat([cache, x])
+        return (x @ keys.T).softmax(-1) @ keys, keys[-6:], x + cache[-1] if cache.shape[0] else x
+
+    others = [(randn(2, 3), randn(length, 3)) for length in (0, 1, 5)]
+    check(model, randn(2, 3), randn(example, 3), also=others, dynamic_shapes=(None, {0: T}))
 
 
 @pytest.mark.parametrize(

@@ -47,3 +47,18 @@ def randn(*shape, dtype=torch.float32):
 def seeded(build, *args, **kwargs):
     torch.manual_seed(0)
     return build(*args, **kwargs).eval()
+
+
+class Net(torch.nn.Module):
+    """A module made of a function `step(self, *args)`, its buffers, and its other attributes."""
+
+    def __init__(self, step, buffers=(), **attributes):
+        super().__init__()
+        self.step = step
+        for name, value in dict(buffers).items():
+            self.register_buffer(name, value)
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args):
+        return self.step(self, *args)

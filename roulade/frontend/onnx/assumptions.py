@@ -14,12 +14,9 @@ from functools import cached_property
 from typing import Self, TypeVar
 
 from ...errors import ModelError, RouladeError
-from ...ir import Graph, Loop, Node, Program, Require, Size, Symbol
+from ...ir import Graph, Loop, Program, Require, Size, Symbol
 from ...ir import sizes as sz
-from ...ir.control import is_fence
-from ...ops.flow import depends_on_data
-from ...ops.primitive import Primitive
-from ...ops.views import View
+from ..outline import outline_of
 from .inputs import Axis
 from .partial_evaluation import CallNeeded
 
@@ -101,7 +98,7 @@ def loosest(
 ) -> tuple[Attempt, Assumptions, Assumptions]:
     """The import to keep, the most that can be assumed, and the least that the model needs."""
     base, needed = _baseline(convert, strict), Assumptions.none(strict.leaders)
-    outline, refused = _outline(base.program.graph), list[Assumptions]()
+    outline, refused = outline_of(base.program.graph), list[Assumptions]()
     for wish in _wishes(base.assumed):
         assumed = wish.adding(needed.leaders.items(), needed.filled)
         with suppress(RouladeError, CallNeeded):
@@ -112,7 +109,7 @@ def loosest(
                     break
                 if assumed == needed:
                     needed = attempt.implied
-                if attempt.implied == assumed and _outline(attempt.program.graph) == outline:
+                if attempt.implied == assumed and outline_of(attempt.program.graph) == outline:
                     return attempt, base.assumed, needed
                 assumed = attempt.implied
     return base, base.assumed, needed
@@ -177,28 +174,3 @@ def _roots(pairs: Iterable[tuple[T, T]]) -> dict[T, T]:
     for a, b in pairs:
         parents[root(a)] = root(b)
     return {item: root(item) for item in list(parents)}
-
-
-def _outline(graph: Graph, is_body: bool = False) -> list[object]:
-    """What makes one import slower than another: its operators, and which extents are numbers."""
-    live, outline = set(graph.outputs), list[object]()
-    for node in reversed(graph.nodes):
-        if isinstance(node.op, Require) and not (is_body or depends_on_data(node.op.guard)):
-            continue  # It is checked before any kernel runs, and so comes between none.
-        if is_fence(node) or not live.isdisjoint(node.outputs):
-            live.update(node.reads())
-            if not isinstance(node.op, View):
-                extents = (n for x in node.inputs + node.outputs for n in x.shape)
-                fixed = [n if isinstance(n, int) else None for n in extents]
-                bodies = [_outline(body, True) for body in node.bodies]
-                outline.append((node.op.name, fixed, bodies, _holds_work_back(node)))
-    return outline
-
-
-def _holds_work_back(node: Node) -> bool:
-    """What can fail does not move out of a loop that may never run."""
-    if not isinstance(node.op, Loop) or sz.at_most(1, node.op.trips or 0):
-        return False
-    return not all(
-        isinstance(n.op, Primitive) and not n.op.may_fail(n) for n in node.bodies[0].nodes
-    )

@@ -1,196 +1,273 @@
-"""Exports a module or a function, for example arguments."""
+"""Exports one call of a module or a function, from any state and at any sizes."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import combinations
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim
+from torch.export.graph_signature import OutputKind
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._python_dispatch import _disable_current_modes
 
-from ...errors import InputError, RouladeError
-from ...runtime.signature import Signature, Tree
-from .attributes import (
-    assigned,
-    buffers_of,
-    held_tensors,
-    make_plain,
-    refuse_state,
-    restoring,
-    write_back,
-)
+from ...errors import UnsupportedError, some, warn
+from ...runtime.signature import Signature
+from .aliasing import ambiguous_views, depends_on_strides
 from .decompose import decompose
-from .dimensions import Dimensions
+from .dimensions import Dimension, Dimensions
 from .dtypes import name_of
 from .guards import Decisions
+from .heap import Heap, is_ordinary
 from .nesting import Arguments, Leaves
 from .nodes import ROOT
+from .plain import made_plain
 from .recurrent_layers import whole_layers
+from .state import State
 from .substitutes import Substitutes
+from .trace import Trace
 from .tracing import tracing
+from .updates import Updates
+from .variables import Variable, group, number_variable, storage_of
+from .writes import Writes, is_real
 
 
-@dataclass
-class Captured:
-    """A program whose operators all have converters, and how it is called."""
+class Tracer:
+    """The user's model is touched only during an export, and put back after each."""
 
-    program: ExportedProgram
-    signature: Signature
-    inputs: dict[str, str]  # From each input's name to its placeholder, in the signature's order.
-    outputs: dict[str, int]  # From each output's name to its place among the program's.
-    dimensions: Dimensions
-    example_shapes: Sequence[Sequence[int]]
-    guards: list[str]  # What tracing assumed about sizes, in Python.
-    aliases: dict[str, int] = field(default_factory=dict)  # What guards call the inputs.
+    def __init__(
+        self, model: Callable[..., Any], arguments: Arguments, dimensions: Dimensions
+    ) -> None:
+        self.model, self.arguments, self.dimensions = model, arguments, dimensions
+        self.roots = {"self": model.__self__} if inspect.ismethod(model) else {}
+        self.roots |= {"" if isinstance(model, nn.Module) else "model": model}
+        self.roots |= {k: x for k, x in arguments.classes.items() if not isinstance(x, type)}
+        with tracing("read the model"):
+            self._original = Heap(self.roots)
+            try:
+                self._original.restore(made_plain(self._original) | self._original.spare_streams())
+                self._first = Heap(self.roots)
+            finally:
+                self._original.restore()
+
+    def first_state(self, sizes: dict[str, int]) -> State:
+        tensors = {path: x for path, x in self._first.traced.items() if isinstance(x, Tensor)}
+        return State(self._first, tensors, sizes=sizes)
+
+    def dimensions_of(self, state: State) -> Dimensions:
+        """The arguments', and those of the variables after them."""
+        return self.dimensions | {
+            (place, axis): Dimension(variable.name_of(axis), 0, named=False, optional=True)
+            for place, variable in enumerate(state.variables, len(self.arguments.tensors))
+            for axis in sorted(variable.varying)
+        }
+
+    def trace(
+        self, state: State, sizes: Mapping[str, int] | None = None, values: Mapping[str, Any] = {}
+    ) -> Trace:
+        """Without `sizes`, at those that led to `state`. `values` are put in it first, by path."""
+        while True:
+            own = {v.name_of(k): max(v.shape[k], 2) for v in state.variables for k in v.varying}
+            call = _Call(self, state, own | state.sizes | dict(sizes or {}), values)
+            with tracing("trace the model"):
+                try:
+                    self._first.restore()
+                    program = call.export(self._first)
+                except _Promoted:
+                    continue
+                finally:
+                    self._original.restore()
+            return call.finish(program)
 
 
-def capture(model: Callable[..., Any], arguments: Arguments, dimensions: Dimensions) -> Captured:
-    export = partial(_export, model, arguments, dimensions)
-    trace = export()
-    if trace.assigns:
-        export(twice=True)
-    # Code such as `causal = length > 1 and is_decoder` rules out a size of 1, mostly for nothing.
-    # If taking the other side gives the same graph, that graph serves both.
-    traces, doubted = [trace], trace.decisions.against_one()
-    for count in range(1, len(doubted) + 1):
-        for ones in combinations(doubted, count):
-            with suppress(RouladeError):
-                if (other := export(ones=ones)).equals(trace):
-                    traces.append(other)
-    if len(traces) < 2 ** len(doubted):
-        traces, doubted = [trace], []
-    program = decompose(traces[-1].program)
-    programs = [other.program for other in traces[:-1]] + [program]
-    guards = (
-        g for p, t in zip(programs, traces, strict=True) for g in t.decisions.guards(p, doubted)
-    )
-    placeholders = map(str, program.graph_signature.user_inputs)
-    return Captured(
-        program,
-        arguments.signature(trace.tree, trace.results.classes),
-        dict(zip(arguments.names, placeholders, strict=True)),
-        {name: place for place, name in enumerate(trace.results.names)},
-        dimensions,
-        [x.shape for x in arguments.tensors],
-        list(dict.fromkeys(guards)),
-    )
+class _Promoted(BaseException):
+    """A constant has turned out to be a variable. No handler of the model's may catch this."""
 
 
-@dataclass
-class _Trace:
-    """What one export found. It restores a module's attributes, but does not look inside this."""
+@dataclass(eq=False)
+class _Call:
+    """Export restores a module's attributes, but does not look inside this."""
 
-    decisions: Decisions
+    tracer: Tracer
+    state: State
+    sizes: dict[str, int]
+    values: Mapping[str, Any]
+    decisions: Decisions = field(default_factory=Decisions)
     results: Leaves = field(default_factory=Leaves)
-    tree: Tree = 0
-    assigns: bool = False  # Whether the model put tensors in attributes that are not buffers.
-    program: ExportedProgram = field(init=False)
 
-    def equals(self, other: "_Trace") -> bool:
-        mine, theirs = self.program.constants, other.program.constants
-        return self._text() == other._text() and all(
-            torch.equal(mine[name], theirs[name]) for name in mine
+    def export(self, first: Heap) -> Any:
+        self.first, self.dimensions = first, self.tracer.dimensions_of(self.state)
+        self.sizes = {dim.name: self.sizes[dim.name] for dim in self.dimensions.values()}
+        self.flat = _Flat(self, _held(self.tracer.model, first))
+        self.weights = self.flat.weights()
+        arguments = self.tracer.arguments
+        pairs = zip(arguments.names, arguments.tensors, strict=True)
+        types = [(list(x.shape), getattr(torch, name_of(x.dtype, repr(name)))) for name, x in pairs]
+        types += [(list(v.shape), v.dtype) for v in self.state.variables]
+        # With named Dims, export refuses any rule about sizes that it cannot prove. With these it
+        # records the rule. It would take a size of 0 or 1 for any other, so that is fixed.
+        hints: list[dict[int, Any]] = [{} for _ in types]
+        for (place, axis), dim in self.dimensions.items():
+            types[place][0][axis] = dim.extent(self.sizes[dim.name])
+            if self.sizes[dim.name] > 1:
+                high = None if dim.high is None else dim.extent(dim.high)
+                hints[place][axis] = Dim.AUTO(min=max(dim.extent(dim.low), 0), max=high)
+        examples = tuple(torch.empty(shape, dtype=dtype) for shape, dtype in types)
+        spec = (tuple(hints),) if any(hints) else None
+        may_be_empty = any(dim.low == 0 for dim in self.dimensions.values())
+        with whole_layers(), self.decisions.recording(may_be_empty), Substitutes():
+            return torch.export.export(self.flat, examples, dynamic_shapes=spec, strict=False)
+
+    def run(self, *inputs: Tensor) -> tuple[Any, ...]:
+        """Gives the results, and then the variables that the call leaves."""
+        state, count = self.state, len(self.tracer.arguments.tensors)
+        self.shapes = [tuple(x.shape) for x in inputs]
+        lifted = dict(zip(self.weights, self.flat.weights(), strict=True))
+        self.installed: dict[int, tuple[Variable, Tensor]] = {}  # By storage.
+        held = {path: lifted.get(x, x) for path, x in state.constants.items()}
+        for variable, placeholder in zip(state.variables, inputs[count:], strict=True):
+            whole, members = variable.install(placeholder)
+            held |= members
+            if whole is not None:
+                self.installed[storage_of(whole)] = variable, whole
+        stale = {storage_of(v.data) for v in state.variables if v.data is not None}
+        stale -= {storage_of(x) for x in state.constants.values() if is_ordinary(x)}
+        self.writes = Writes(lifted, inputs[:count], stale)
+        state.heap.restore(held | state.heap.spare_streams() | dict(self.values))
+        try:
+            self._call_model(inputs[:count])
+            heap = Heap(self.tracer.roots)
+        except Exception:
+            self._promote({})  # Writes that were ignored may have led it astray.
+            raise
+        finally:  # Export looks for its fakes where it put them.
+            self.first.restore({p: lifted[x] for p, x in self.first.traced.items() if x in lifted})
+        real = {id(fake): x for x, fake in lifted.items()}
+        after = {path: real.get(id(x), x) for path, x in heap.traced.items()}
+        self._promote(after)
+        self._refuse_lost_writes()
+        self.after = self._state_after(heap, after)
+        return (*self.results.tensors, *(variable.whole for variable in self.after.variables))
+
+    def _call_model(self, inputs: Sequence[Tensor]) -> None:
+        arguments, results = self.tracer.arguments, self.results
+        call = arguments.rebuild(inputs)
+        self.updates = Updates(arguments.signature(0, {}), call)
+        self.decisions.graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        with self.writes.watching():
+            result = self.tracer.model(*call.args, **call.kwargs)
+        self.decisions.graph = None
+        changes = self.updates.any() or any(storage_of(x) in self.writes.fakes for x in inputs)
+        results.classes = dict(arguments.classes)
+        results.known = self.updates.references() if changes else {}
+        self.signature: Signature = arguments.signature(results.describe_result(result), {})
+        self.signature.updates = self.updates.describe(results) if changes else None
+        self.signature.classes = results.classes
+
+    def _promote(self, after: Mapping[str, Any]) -> None:
+        with _disable_current_modes():
+            if self.state.promote(self.writes.real, after):
+                raise _Promoted
+
+    def _refuse_lost_writes(self) -> None:
+        if lost := [*self.writes.real.values(), *self.writes.missed]:
+            raise UnsupportedError(
+                f"the model keeps state in a tensor of {list(lost[0].shape)} that no attribute, "
+                "container or variable of its code holds, as with a cached function or a bound "
+                "method: keep the tensor in an attribute"
+            )
+        written = (self.installed[key][0] for key in self.writes.fakes if key in self.installed)
+        if paths := [repr(variable.path) for variable in written if variable.entangled]:
+            raise UnsupportedError(
+                f"the model writes in place to {some(paths)}, which shares memory with another "
+                "tensor that lasts between calls: clone it where it is stored"
+            )
+
+    def _state_after(self, heap: Heap, after: Mapping[str, Any]) -> State:
+        constants, variables = dict[str, Tensor](), list[Variable]()
+        by_storage = defaultdict[int, dict[str, Tensor]](dict)
+        for path, x in after.items():
+            if not isinstance(x, Tensor):
+                variables.append(number_variable(path, x))
+            elif is_real(x) or not is_ordinary(x) or self.state.constants.get(path) is x:
+                constants[path] = x
+            elif heap.can_replace(path):
+                by_storage[storage_of(x)][path] = x
+        for storage, tensors in by_storage.items():
+            old, whole = self.installed.get(storage, (None, None))
+            for new in group(tensors, [] if whole is None else [whole]):
+                new.entangled |= storage in self.writes.owners or bool(old and old.entangled)
+                if whole is not None and storage not in self.writes.fakes:
+                    new.origin = old if _is_same_view(new.whole, whole) else None
+                variables.append(new)
+        state = replace(self.state, heap=heap, constants=constants, variables=variables)
+        state.sizes = {dim.name: self.sizes[dim.name] for dim in self.tracer.dimensions.values()}
+        state.let_grow(state.growing)
+        return state
+
+    def finish(self, program: Any) -> Trace:
+        arguments, count = self.tracer.arguments, len(self.results.tensors)
+        names = list(map(str, program.graph_signature.user_inputs))
+        graph, first = program.graph, names[: len(arguments.names)]
+        self.signature.contiguous = self.writes.sees_strides or depends_on_strides(graph, first)
+        with_layout, lowered = bool(ambiguous_views(graph)), decompose(program)
+        specs = lowered.graph_signature.output_specs
+        places = [k for k, spec in enumerate(specs) if spec.kind is OutputKind.USER_OUTPUT]
+        for variable, place in zip(self.after.variables, places[count:], strict=True):
+            variable.output, variable.whole = place, None
+        trace = Trace(
+            lowered,
+            self.signature,
+            arguments.names,
+            list(self.state.variables),
+            list(map(str, lowered.graph_signature.user_inputs)),
+            self.dimensions,
+            self.sizes,
+            dict(zip(self.results.names, places, strict=False)),
+            self.after,
+            replaced=self.updates.replaced,
+            changes_arguments=self.updates.changes_form,
         )
-
-    def _text(self) -> list[Any]:
-        graphs = (str(module.graph) for module in self.program.graph_module.modules())
-        return [self.tree, list(self.program.constants), *graphs]
-
-
-def _export(
-    model: Callable[..., Any],
-    arguments: Arguments,
-    dimensions: Dimensions,
-    ones: Sequence[str] = (),
-    twice: bool = False,
-) -> _Trace:
-    trace = _Trace(Decisions(ones))
-    flat, examples = _Flat(model, arguments, trace, twice), _examples(arguments, dimensions)
-    # With named Dims, export refuses any rule about sizes that it cannot prove. With these it
-    # records the rule, and the library checks it at each call.
-    hints: list[dict[int, Any]] = [{} for _ in examples]
-    for (place, axis), dim in dimensions.items():
-        high = None if dim.high is None else dim.extent(dim.high)
-        hints[place][axis] = Dim.AUTO(min=max(dim.extent(dim.low), 0), max=high)
-    spec = (tuple(hints),) if dimensions else None
-    with tracing("trace the model"), restoring(flat):
-        make_plain(flat)
-        with whole_layers(), trace.decisions.recording(), Substitutes():
-            trace.program = torch.export.export(flat, examples, dynamic_shapes=spec, strict=False)
-    return trace
+        trace.assume(self.decisions.guards(lowered, with_layout), self.shapes)
+        if counters := list(map(repr, self.updates.counters)):
+            warn(
+                f"the model changes the Python number {some(counters)} in its arguments, and is "
+                "compiled again for each value: keep it in a tensor"
+            )
+        return trace
 
 
 class _Flat(nn.Module):
     """The model, as a function from tensors to tensors."""
 
-    def __init__(
-        self, model: Callable[..., Any], arguments: Arguments, trace: _Trace, twice: bool
-    ) -> None:
+    def __init__(self, call: _Call, held: nn.Module) -> None:
         super().__init__()
-        self.model, self.arguments, self.trace, self.twice = partial(model), arguments, trace, twice
-        held = model if isinstance(model, nn.Module) else nn.ModuleDict(_modules_used(model))
+        self.call = call
         self.add_module(ROOT, held)
 
-    def forward(self, *tensors: Tensor) -> tuple[Any, ...]:
-        (args, kwargs), trace = self.arguments.rebuild(tensors), self.trace
-        buffers = buffers_of(self)
-        before = held_tensors(self, buffers)
-        trace.tree = trace.results.describe_result(self.model(*args, **kwargs))
-        trace.assigns = bool(assigned(before, held_tensors(self, buffers)))
-        if self.twice:
-            args, kwargs = self.arguments.rebuild([x.clone() for x in tensors])
-            refuse_state(self, buffers, partial(self.model, *args, **kwargs))
-        return tuple(write_back(self, buffers, trace.results.tensors))
+    def weights(self) -> list[Tensor]:
+        named = *self.named_parameters(remove_duplicate=False), *self.named_buffers("", True, False)
+        return [x for _, x in named]
+
+    def forward(self, *inputs: Tensor) -> tuple[Any, ...]:
+        return self.call.run(*inputs)
 
 
-def _modules_used(function: Any) -> dict[str, nn.Module]:
-    """The modules that a function refers to. Export can follow writes only to buffers it knows."""
-    found: dict[str, Any] = {}
-    pending, seen = [function], set()
-    while pending:
-        item = pending.pop()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        named: dict[Any, Any] = {}
-        if isinstance(item, partial):
-            named = {"func": item.func, **dict(enumerate(item.args)), **item.keywords}
-        elif inspect.ismethod(item):
-            named = {"self": item.__self__}
-        elif inspect.isfunction(item):
-            variables = inspect.getclosurevars(item)
-            modules = {k: v for k, v in variables.globals.items() if isinstance(v, nn.Module)}
-            named = modules | dict(variables.nonlocals)
-        elif callable(item):
-            named = getattr(item, "__dict__", {})
-        for name, value in named.items():
-            if isinstance(value, nn.Module):
-                free = str(name) not in found and not hasattr(nn.ModuleDict(), str(name))
-                found[str(name) if free else f"{name}_{len(found)}"] = value
-            elif inspect.isroutine(value):
-                pending.append(value)
-    return found
+def _held(model: Any, heap: Heap) -> nn.Module:
+    """The modules that export is to know of, and to name nodes by."""
+    if isinstance(model, nn.Module):
+        return model
+    held, inner = nn.ModuleDict(), set[nn.Module]()
+    for path, module in heap.modules.items():
+        if module not in inner:
+            name = re.sub(r"\W", "_", path.removeprefix("model."))
+            held[f"{name}_{len(held)}" if hasattr(held, name) else name] = module
+            inner.update(module.modules())
+    return held
 
 
-@torch.inference_mode(False)
-def _examples(arguments: Arguments, dimensions: Dimensions) -> tuple[Tensor, ...]:
-    """Tensors of the examples' types. Export would take a size of 1 for a constant, so it is 2."""
-    shapes = [list(x.shape) for x in arguments.tensors]
-    seen: dict[str, int] = {}
-    for (place, axis), dim in dimensions.items():
-        extent, where = shapes[place][axis], f"axis {axis} of {arguments.names[place]!r}"
-        size = seen.setdefault(dim.name, dim.solve(extent))
-        if dim.extent(size) != extent:
-            raise InputError(f"{where} is {extent}, which does not fit {dim.name} = {size}")
-        if not dim.low <= size <= (dim.high or size):
-            allowed = f"from {dim.low} " + (f"to {dim.high}" if dim.high else "up")
-            raise InputError(f"{where} makes {dim.name} = {size}, but it must be {allowed}")
-        shapes[place][axis] = dim.extent(min(max(size, 2), dim.high or size + 1))
-    return tuple(
-        torch.empty(shape, dtype=getattr(torch, name_of(x.dtype, repr(name))))
-        for name, x, shape in zip(arguments.names, arguments.tensors, shapes, strict=True)
-    )
+def _is_same_view(a: Tensor, b: Tensor) -> bool:
+    return len({str((x.dtype, x.shape, x.stride(), x.storage_offset())) for x in (a, b)}) == 1

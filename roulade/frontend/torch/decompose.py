@@ -31,10 +31,13 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
         first_write = next(filter(None, map(users_line, filter(writes, nodes))), None)
         with tracing("decompose the model's operators", first_write):
             program = program.run_decompositions(_table())
-        nodes = list(operations(program.graph_module))
+    return program
+
+
+def refuse_unsupported(program: ExportedProgram) -> None:
+    nodes = list(operations(program.graph_module))
     if uses := list(_unsupported(nodes)):
         raise UnsupportedError.listing(uses, _undefined(nodes))
-    return program
 
 
 def _table() -> dict[Any, Callable[..., Any]]:

@@ -3,7 +3,7 @@
 import inspect
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -50,8 +50,9 @@ def read_dimensions(spec: Any, arguments: Arguments, parameters: inspect.Signatu
             for axis, dim in _matched(spec, list(range(rank)), path).items():
                 if dimension := _dimension(dim, arguments.names[tree], axis):
                     found[tree, axis] = dimension
-        elif tree["kind"] == "literal":
-            raise InputError(f"{path} is for {tree['value']!r}, but only tensors can be dynamic")
+        elif "items" not in tree:
+            held = tree.get("name") or repr(tree["value"])
+            raise InputError(f"{path} is for {held}, but only tensors can be dynamic")
         else:
             items = dict(
                 zip(tree.get("keys", range(len(tree["items"]))), tree["items"], strict=True)
@@ -70,6 +71,20 @@ def read_dimensions(spec: Any, arguments: Arguments, parameters: inspect.Signatu
         with suppress(InputError):
             return read(_by_parameter(spec, arguments, parameters))
     return {} if spec is None else read(_matched(spec, list(arguments.trees), "dynamic_shapes"))
+
+
+def sizes_of(dimensions: Dimensions, names: Sequence[str], shapes: Sequence[Any]) -> dict[str, int]:
+    """The value that inputs of these shapes give each dimension."""
+    found: dict[str, int] = {}
+    for (place, axis), dim in dimensions.items():
+        extent, where = shapes[place][axis], f"axis {axis} of {names[place]!r}"
+        size = found.setdefault(dim.name, dim.solve(extent))
+        if dim.extent(size) != extent:
+            raise InputError(f"{where} is {extent}, which does not fit {dim.name} = {size}")
+        if not dim.low <= size <= (dim.high or size):
+            allowed = f"from {dim.low} " + (f"to {dim.high}" if dim.high else "up")
+            raise InputError(f"{where} makes {dim.name} = {size}, but it must be {allowed}")
+    return found
 
 
 def default_name(input_name: str, axis: int) -> str:
@@ -111,11 +126,11 @@ def _dimension(dim: Any, input_name: str, axis: int) -> Dimension | None:
         if dim.type.name == "STATIC":
             return None
         name, optional = default_name(input_name, axis), dim.type.name == "AUTO"
-        return Dimension(name, max(dim.min or 1, 1), limit(dim.max), named=False, optional=optional)
+        return Dimension(name, dim.min or 0, limit(dim.max), named=False, optional=optional)
     if isinstance(dim, Dim):
         root, extent = (dim.root, dim.fn) if isinstance(dim, _DerivedDim) else (dim, int)
         scale, offset = extent(1) - extent(0), extent(0)
-        return Dimension(root.__name__, max(root.min, 1), limit(root.max), scale, offset)
+        return Dimension(root.__name__, root.min, limit(root.max), scale, offset)
     if dim is None or isinstance(dim, int):
         return None
     raise InputError(

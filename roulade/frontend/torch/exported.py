@@ -15,11 +15,20 @@ from torch.utils import _pytree as pytree
 from ...errors import ModelError, UnsupportedError
 from ...runtime.foreign import recognize
 from ..source import Call, guess_size
-from .capture import Captured
+from .aliasing import depends_on_strides
 from .decompose import decompose
 from .dimensions import Dimension, Dimensions, default_name, limit
-from .guards import Decisions
+from .exploration import Case
+from .guards import Decisions, Guard
+from .heap import Heap
 from .nesting import Arguments, Leaves
+from .phases import Phase
+from .program import Machine
+from .state import State
+from .trace import Trace, axis_name
+from .variables import group
+
+_STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
 def load(path: Path) -> ExportedProgram:
@@ -49,7 +58,7 @@ def _check_archive(file: BinaryIO) -> None:
             raise ModelError(f"it is damaged: the checksum of {damaged!r} is wrong")
 
 
-def adopt(program: ExportedProgram, example: Call | None) -> Captured:
+def adopt(program: ExportedProgram, example: Call | None) -> Machine:
     """An example, if there is one, gives the typical sizes."""
     specs = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
     if symbolic := [s.name for s in specs if not isinstance(s, TensorArgument | ConstantArgument)]:
@@ -64,25 +73,66 @@ def adopt(program: ExportedProgram, example: Call | None) -> Captured:
     )
     results = Leaves()
     signature = arguments.signature(results.describe_result(result), results.classes)
+    signature.contiguous = depends_on_strides(program.graph, inputs)
 
     fakes = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
     shapes = [fakes[name].shape for name in inputs]
     aliases = _aliases(arguments, Call(*call), placeholders)
     dimensions = _dimensions(program, arguments.names, shapes, aliases)
-    if example is not None:
-        shapes = [x.shape for x in signature.bind(*example)]
+    given = shapes if example is None else [x.shape for x in signature.bind(*example)]
+    sizes = {
+        dim.name: dim.solve(_typical(given[k][axis]))
+        for (k, axis), dim in reversed(dimensions.items())
+    }
     earlier = Decisions().guards(program)
     lowered = decompose(program)
     later = [guard for guard in Decisions().guards(lowered) if guard not in earlier]
-    return Captured(
+
+    kinds = [spec.kind for spec in lowered.graph_signature.output_specs]
+    outputs = [place for place, kind in enumerate(kinds) if kind is OutputKind.USER_OUTPUT]
+    pairs = zip(results.names, results.tensors, strict=True)
+    before, after, buffers = _states(lowered)
+    trace = Trace(
         lowered,
         signature,
-        dict(zip(arguments.names, inputs, strict=True)),
-        {name: places[id(x)] for name, x in zip(results.names, results.tensors, strict=True)},
+        arguments.names,
+        before.variables,
+        [*inputs, *buffers],
         dimensions,
-        [[_typical(extent) for extent in shape] for shape in shapes],
-        [*program._guards_code, *later],
-        aliases,
+        sizes,
+        {name: outputs[places[id(x)]] for name, x in pairs},
+        after,
+    )
+    names = {
+        f"{alias}.size()[{axis}]": axis_name(place, axis)
+        for alias, place in aliases.items()
+        for axis in range(len(shapes[place]))
+    }
+    guards = [*map(Guard, program._guards_code), *later]
+    trace.assume(guards, [*shapes, *(variable.shape for variable in before.variables)], names)
+    phase = Phase(before, [Case(trace)])
+    phase.targets.append(phase)
+    return Machine([phase], sizes)
+
+
+def template(program: ExportedProgram) -> tuple[inspect.Signature, Call]:
+    """The program's parameters, and a call of it with an empty tensor for each input."""
+    specs = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
+    call = Call(*_marked(specs, program.call_spec.in_spec)[0])
+    return _parameters(program, call), call
+
+
+def _states(program: ExportedProgram) -> tuple[State, State, list[str]]:
+    """The buffers that it writes to, before a call and after it, and their placeholders."""
+    specs, tensors = program.graph_signature, {**program.state_dict, **program.constants}
+    written = {str(s.target): k for k, s in enumerate(specs.output_specs) if s.kind in _STATE}
+    before = [variable for path in written for variable in group({path: tensors[path]})]
+    after = [replace(variable, data=None, output=written[variable.path]) for variable in before]
+    names = {str(spec.target): spec.arg.name for spec in specs.input_specs}
+    return (
+        State(Heap({}), {}, before),
+        State(Heap({}), {}, after),
+        [names[path] for path in written],
     )
 
 

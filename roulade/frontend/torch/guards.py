@@ -3,26 +3,29 @@
 import ast
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import sympy
 import torch
 from torch._export.utils import _get_shape_env_from_gm
 from torch.export import ExportedProgram
+from torch.fx import Graph
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy import symbol as sympy_symbols
 from torch.utils._sympy.printers import PythonPrinter
 
 from ...errors import UnsupportedError
 from ...ir import Size
-from .scalars import FUNCTIONS, Scalar, calculate, check
+from .registry import CONVERTERS
+from .scalars import FUNCTIONS, Scalar, calculate
 from .tracing import replacing
 
-_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
-_MOST_DOUBTED = 2  # Each subset of these symbols costs a trace.
 _OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow"},
     **{ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.USub: "neg", ast.UAdd: "pos"},
@@ -31,99 +34,101 @@ _OPERATORS: dict[type, str] = {
 }
 
 
-class Decisions:
-    """The conditions on sizes that the model's own Python code branched on.
+class Guard(NamedTuple):
+    text: str  # In Python, about names such as `axis_0_1`, for axis 1 of the first input.
+    is_demand: bool = False  # Whether the model fails where it does not hold.
+    is_models: bool = False  # Whether the model's own code asked.
 
-    Those about one of the symbols named in `ones` alone are decided as if it were 1.
+
+class Decisions:
+    """The conditions on sizes that the model's code, and operators that decompose, branched on.
+
+    PyTorch records a guard once, and does not say who asked.
     """
 
-    def __init__(self, ones: Sequence[str] = ()) -> None:
-        self.ones = ones
-        self.conditions: list[Any] = []
-        self.demands: list[Any] = []  # From `torch._check`: those that look like layout guards.
+    def __init__(self) -> None:
+        self.graph: Graph | None = None  # That is being traced. Its last node is being run.
+        self._places: dict[Any, int] = {}  # How many guards PyTorch had recorded before each.
+        self._demands: set[Any] = set()
+        self._models: set[Any] = set()
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(replacing(torch.SymBool, "__bool__", self._deciding()))
-            stack.enter_context(replacing(SymNode, "expect_true", self._demanding()))
-            for name in _COMPARISONS if self.ones else ():
-                stack.enter_context(replacing(torch.SymInt, name, self._comparing(name)))
+    def recording(self, may_be_empty: bool) -> Iterator[None]:
+        """PyTorch's symbols are positive, so it would decide `length > 0` and leave no guard."""
+
+        def make_symbol(*args: Any, **facts: Any) -> Any:
+            if may_be_empty and facts.get("positive"):
+                facts["nonnegative"] = facts.pop("positive")
+            return sympy_symbols.make_symbol(*args, **facts)
+
+        with (
+            patch.object(symbolic_shapes, "make_symbol", make_symbol),
+            replacing(torch.SymBool, "__bool__", self._deciding()),
+            replacing(SymNode, "guard_bool", self._choosing()),
+            replacing(SymNode, "expect_true", self._demanding()),
+        ):
             yield
+
+    def _note(self, node: SymNode, ask: Callable[[], bool]) -> bool:
+        expr, place = node.expr, len(node.shape_env.guards)
+        answer = ask()
+        # A condition on data is decided by an assertion, which is in the graph.
+        if expr.free_symbols and not free_unbacked_symbols(expr):
+            self._places.setdefault(expr if answer else sympy.Not(expr), place)
+        return answer
 
     def _deciding(self) -> Callable[[Any], bool]:
         original = torch.SymBool.__bool__
 
         def decide(condition: Any) -> bool:
-            expr = condition.node.expr
-            answer = original(condition)
-            # A condition on data is decided by an assertion, which is in the graph.
-            if _called_by_model() and not free_unbacked_symbols(expr):
-                self.conditions.append(expr if answer else sympy.Not(expr))
-            return answer
+            if not _called_by_model():
+                return original(condition)
+            self._models |= {condition.node.expr, sympy.Not(condition.node.expr)}
+            return self._note(condition.node, lambda: original(condition))
 
         return decide
+
+    def _choosing(self) -> Callable[..., bool]:
+        original = SymNode.guard_bool
+
+        def choose(node: SymNode, file: str, line: int) -> bool:
+            running = self.graph and next(iter(reversed(self.graph.nodes)), None)
+            target = running.target if running else None
+            if isinstance(target, torch._ops.OpOverload) and target not in CONVERTERS:
+                return self._note(node, lambda: original(node, file, line))
+            return original(node, file, line)
+
+        return choose
 
     def _demanding(self) -> Callable[..., bool]:
         original = SymNode.expect_true
 
         def demand(node: SymNode, file: str, line: int) -> bool:
-            expr = node.expr
-            answer = original(node, file, line)
-            if answer and isinstance(expr, sympy.Ne) and not free_unbacked_symbols(expr):
-                self.demands.append(expr)
+            expr, place = node.expr, len(node.shape_env.guards)
+            answer = original(node, file, line) if expr in self._places else None
+            if answer is None and (answer := self._note(node, lambda: original(node, file, line))):
+                self._demands |= {expr, *(guard.expr for guard in node.shape_env.guards[place:])}
             return answer
 
         return demand
 
-    def _comparing(self, name: str) -> Callable[[Any, Any], Any]:
-        original = getattr(torch.SymInt, name)
+    def guards(self, program: ExportedProgram, with_layout: bool = False) -> list[Guard]:
+        """In the order in which they arose, and about PyTorch's own symbols.
 
-        def compare(a: Any, b: Any) -> Any:
-            result = original(a, b)
-            if isinstance(result, torch.SymBool) and _called_by_model():
-                expr = result.node.expr
-                return _holds_at_one(expr) if _subject(expr) in self.ones else result
-            return result
-
-        return compare
-
-    def against_one(self) -> list[str]:
-        """The symbols for which a decision would have gone the other way at 1."""
-        failing = {_subject(x) for x in self.conditions if _subject(x) and not _holds_at_one(x)}
-        return sorted(failing)[:_MOST_DOUBTED]
-
-    def guards(self, program: ExportedProgram, excused: Sequence[str] = ()) -> list[str]:
-        """The decisions and the program's guards. One may fail if its excused symbol is 1."""
-        shape_env, texts = _get_shape_env_from_gm(program.graph_module), []
-        if shape_env is None:
-            return []
-        for guard in (*_recorded(shape_env), *self.demands, *self.conditions):
-            # A symbol that was found equal to another is gone from the inputs' shapes.
-            if (rule := shape_env.replace(guard)).free_symbols:
-                relaxed = guard in self.conditions and _subject(guard) in excused
-                excuse = (
-                    f" or {as_python(shape_env.replace(*guard.free_symbols))} == 1"
-                    if relaxed
-                    else ""
-                )
-                texts.append(as_python(rule) + excuse)
-        return texts
-
-
-def _recorded(shape_env: Any) -> list[Any]:
-    """The guards of a program that was just traced, except those about memory layout.
-
-    PyTorch's operators test whether extents or strides differ, most often from 1, to choose between
-    a view and a copy. Converters have no strides and check shapes themselves, so such a guard would
-    only keep a right library from serving a length of 1.
-    """
-    return [
-        guard.expr
-        for guard in shape_env.guards
-        if not isinstance(guard.expr, sympy.Ne)
-        or "_dynamo/variables" in str(guard.sloc.framework_loc)  # A branch in a traced body.
-    ]
+        Operators test whether extents or strides differ, most often from 1, to choose between a
+        view and a copy. Converters have no strides and check shapes themselves, so such a guard
+        counts only `with_layout`.
+        """
+        shape_env = _get_shape_env_from_gm(program.graph_module)
+        found = [(place, rule) for rule, place in self._places.items()] + [
+            (place, guard.expr)
+            for place, guard in enumerate(shape_env.guards if shape_env else ())
+            if with_layout
+            or not isinstance(guard.expr, sympy.Ne)
+            or "_dynamo/variables" in str(guard.sloc.framework_loc)  # A branch in a traced body.
+        ]
+        rules = dict.fromkeys(rule for _, rule in sorted(found, key=lambda pair: pair[0]))
+        return [Guard(as_python(x), x in self._demands, x in self._models) for x in rules]
 
 
 def _called_by_model() -> bool:
@@ -135,31 +140,20 @@ def _called_by_model() -> bool:
     return not module.startswith("torch.") or module.startswith("torch.nn.")
 
 
-def _subject(condition: Any) -> str:
-    """The name of a condition's symbol, if it has just one."""
-    return str(*condition.free_symbols) if len(condition.free_symbols) == 1 else ""
-
-
-def _holds_at_one(condition: Any) -> bool:
-    return bool(condition.subs(*condition.free_symbols, 1))
-
-
 def as_python(expr: Any) -> str:
     return str(PythonPrinter().doprint(expr))
 
 
-def require_guard(guard: str, sizes: Mapping[str, Size]) -> None:
+def renamed(text: str, names: Mapping[str, Any]) -> str:
     def shown(match: re.Match[str]) -> str:
-        text = str(sizes[match[0]])
-        return f"({text})" if " " in text else text
+        new = str(names[match[0]])
+        return f"({new})" if " " in new or "*" in new else new
 
-    names = "|".join(map(re.escape, sorted(sizes, key=len, reverse=True)))
-    rule = re.sub(names, shown, guard) if sizes else guard
-    check(evaluate(guard, sizes), f"the model was traced for sizes with {rule}")
+    pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return re.sub(rf"(?<!\w)(?:{pattern})(?!\w)", shown, text) if names else text
 
 
 def evaluate(text: str, sizes: Mapping[str, Size]) -> Scalar:
-    """`sizes` is keyed by the text that stands for each: "s0", or "L['x'].size()[0]"."""
     return _evaluate(ast.parse(text, mode="eval").body, sizes)
 
 
@@ -170,9 +164,9 @@ def _evaluate(tree: ast.expr, sizes: Mapping[str, Size]) -> Scalar:
             return calculate(function, *values)
         return reduce(lambda a, b: calculate(function, a, b), values)
 
-    if (text := ast.unparse(tree)) in sizes:
-        return sizes[text]
     match tree:
+        case ast.Name(name) if name in sizes:
+            return sizes[name]
         case ast.Constant(int() | float() as number):
             return number
         case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]) if type(op) in _OPERATORS:
@@ -187,4 +181,5 @@ def _evaluate(tree: ast.expr, sizes: Mapping[str, Size]) -> Scalar:
             name = name.removeprefix("_").removeprefix("sym_").replace("int", "trunc")
             if name in FUNCTIONS:
                 return on(name, *operands)
+    text = ast.unparse(tree)
     raise UnsupportedError(f"the trace depends on {text}, which Roulade cannot check at run time")

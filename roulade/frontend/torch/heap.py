@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from ...errors import UnsupportedError
-from .holders import Fields, Holder, Name, holders_of
+from .holders import Fields, Holder, Name, Wrapped, holders_of
 
 TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device}
@@ -80,6 +80,9 @@ class Heap:
         for function, misses in self._caches:  # What it has learned since may be a fake tensor.
             if function.cache_info().misses != misses:
                 function.cache_clear()
+
+    def can_replace(self, path: str) -> bool:
+        return not isinstance(self.parents.get(path), Wrapped | None)
 
     def spare_streams(self) -> dict[str, Any]:
         """Iterators and random generators cannot be wound back, so a call is given copies."""

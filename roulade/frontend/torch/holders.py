@@ -6,14 +6,16 @@ None runs the user's code: a subclass's own `__setattr__`, `__getitem__` or `cle
 import array
 import contextlib
 import weakref
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import WRAPPER_ASSIGNMENTS, partial
-from types import CellType, FunctionType, MemberDescriptorType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any, ClassVar
 
 import numpy as np
+
+from ...runtime.objects import base_of, items_of, set_items, slots_of
 
 ARRAY_LIMIT = 1 << 24  # Bytes. A larger NumPy array is taken for a table that does not change.
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -48,18 +50,10 @@ class Indexed(Holder):
 
 class Items(Indexed):
     def read(self) -> dict[Any, Any]:
-        return dict(self._base().items(self.owner))
+        return items_of(self.owner)
 
     def write(self, contents: dict[Any, Any]) -> None:
-        base, present = self._base(), list(self.read())
-        in_order = list(contents)[: len(present)] == present
-        for key in () if in_order else present:
-            base.__delitem__(self.owner, key)
-        for key, value in contents.items():
-            base.__setitem__(self.owner, key, value)
-
-    def _base(self) -> Any:
-        return OrderedDict if isinstance(self.owner, OrderedDict) else dict
+        set_items(self.owner, contents)
 
 
 class Attributes(Items):
@@ -71,32 +65,24 @@ class Attributes(Items):
 
     def write(self, contents: dict[Any, Any]) -> None:
         """No attribute is missing in between, where another thread could see it."""
+        base = base_of(type(self.owner))
         for key in self.owner.keys() - contents.keys():
-            dict.__delitem__(self.owner, key)
-        super().write(contents)
+            base.__delitem__(self.owner, key)
+        base.update(self.owner, contents)
+        if list(self.owner) != list(contents):
+            super().write(contents)
 
 
-class Elements(Indexed):
+class Elements(Items):
     """Of a list or a deque."""
 
     ordered = True
-
-    def read(self) -> dict[Any, Any]:
-        return dict(enumerate(self._base().__iter__(self.owner)))
-
-    def write(self, contents: dict[Any, Any]) -> None:
-        self._base().clear(self.owner)
-        self._base().extend(self.owner, contents.values())
-
-    def _base(self) -> Any:
-        return list if isinstance(self.owner, list) else deque
 
 
 class Fields(Indexed):
     """Of a tuple, which gives way to another when one of them is to differ."""
 
-    def read(self) -> dict[Any, Any]:
-        return dict(enumerate(tuple.__iter__(self.owner)))
+    read = Items.read
 
     def rebuilt(self, contents: dict[Any, Any]) -> Any:
         kind, items = type(self.owner), tuple(contents.values())
@@ -115,20 +101,16 @@ class Members(Indexed):
 class Slots(Holder):
     def read(self) -> dict[Any, Any]:
         found = {}
-        for name, slot in self._slots().items():
+        for name, slot in slots_of(type(self.owner)).items():
             with contextlib.suppress(AttributeError):
                 found[name] = slot.__get__(self.owner)
         return found
 
     def write(self, contents: dict[Any, Any]) -> None:
         for name in self.read().keys() - contents.keys():
-            self._slots()[name].__delete__(self.owner)
+            slots_of(type(self.owner))[name].__delete__(self.owner)
         for name, value in contents.items():
-            self._slots()[name].__set__(self.owner, value)
-
-    def _slots(self) -> dict[str, MemberDescriptorType]:
-        tables = (vars(kind) for kind in type(self.owner).__mro__ if "__slots__" in vars(kind))
-        return {k: x for t in tables for k, x in t.items() if isinstance(x, MemberDescriptorType)}
+            slots_of(type(self.owner))[name].__set__(self.owner, value)
 
 
 class Cell(Holder):
@@ -239,7 +221,7 @@ def holders_of(x: Any, path: str) -> Iterator[Holder]:
     yield from (holder(x, path) for types, holder in _BY_TYPE if issubclass(kind, types))
     if kind is np.ndarray and x.flags.writeable and x.dtype != object and x.nbytes <= ARRAY_LIMIT:
         yield Bytes(x, path)
-    if any(vars(base).get("__slots__") for base in kind.__mro__):
+    if slots_of(kind):
         yield Slots(x, path)
     if (table := _table_of(x)) is not None and table is not x:  # As in some dicts of attributes.
         yield from (

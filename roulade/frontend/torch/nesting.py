@@ -2,18 +2,24 @@
 
 import dataclasses
 import inspect
-from collections import namedtuple
+from collections import deque, namedtuple
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from itertools import count
+from types import MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...errors import InputError, UnsupportedError
+from ...runtime.objects import attributes_of, name_of_class, name_of_constant
 from ...runtime.signature import Signature, Tree
 from ..source import Call
 
+NESTING_LIMIT = 100
 _LITERALS = (bool, int, float, str, type(None))
+_CONSTANTS = (torch.dtype, torch.device, Enum)
 _TENSORS = (torch.Tensor, np.ndarray, np.generic, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -23,24 +29,57 @@ class Leaves:
     def __init__(self) -> None:
         self.tensors: list[Any] = []
         self.names: list[str] = []
-        self.classes: dict[str, type] = {}
+        self.classes: dict[str, Any] = {}  # And constants, as a `Signature` has them.
+        self.known: dict[int, Tree] = {}  # By `id`: what is not to be described again.
+        self._within: list[int] = []
 
-    def describe(self, item: Any, path: str) -> Tree:
+    def describe(self, item: Any, path: str, is_attribute: bool = False) -> Tree:
+        """An attribute may be anything. Elsewhere, what cannot be taken apart is refused."""
+        if id(item) in self.known:
+            return self.known[id(item)]
         if isinstance(item, _TENSORS):
             self.tensors.append(item)
-            self.names.append(self._unused(path))
+            self.names.append(self.unused(path))
             return len(self.tensors) - 1
         if isinstance(item, _LITERALS):
             return {"kind": "literal", "value": item}
-        kind, children = _open(item := _with_keywords(item), path)
-        items = [self.describe(child, f"{path}.{key}") for key, child in children.items()]
+        opened = None if id(item) in self._within else _open(item := _with_keywords(item))
+        if opened and len(self._within) < NESTING_LIMIT:
+            self._within.append(id(item))
+            tree = self._container(item, *opened, path, is_attribute)
+            self._within.pop()
+            return tree
+        if not opened and (is_attribute or isinstance(item, _CONSTANTS)):
+            return {"kind": "constant", "name": self._remember(name_of_constant(item), item)}
+        raise UnsupportedError(
+            f"{path} is a {type(item).__name__}, but arguments and results must be tensors, "
+            "numbers, strings or None, in tuples, lists, dicts or the attributes of objects, "
+            f"at most {NESTING_LIMIT} deep"
+        )
+
+    def _container(
+        self, item: Any, kind: str, children: dict[Any, Any], path: str, is_attribute: bool
+    ) -> Tree:
+        first, lenient = len(self.tensors), is_attribute or kind == "object"
+        items = [self.describe(x, f"{path}.{key}", lenient) for key, x in children.items()]
         tree: dict[str, Any] = {"kind": kind, "items": items}
         if kind not in ("tuple", "list"):
             tree["keys"] = list(children)
-        if kind in ("namedtuple", "record"):
-            tree["type"] = f"{type(item).__module__}:{type(item).__qualname__}"
-            self.classes[tree["type"]] = type(item)
-        return tree
+        if type(item) in (tuple, list, dict, torch.Size, MappingProxyType):
+            return tree
+        rest = attributes_of(item)
+        if kind in ("record", "object"):
+            rest = {name: x for name, x in rest.items() if name not in children}
+        # A mapping may keep its items in an attribute.
+        outer = self.known
+        self.known = outer | {id(x): k for k, x in enumerate(self.tensors[first:], first)}
+        tree["attributes"] = {k: self.describe(x, f"{path}.{k}", True) for k, x in rest.items()}
+        self.known = outer
+        return tree | {"type": self._remember(name_of_class(type(item)), type(item))}
+
+    def _remember(self, name: str, item: Any) -> str:
+        names = (f"{name}#{k}" if k else name for k in count())
+        return next(x for x in names if _equal(self.classes.setdefault(x, item), item))
 
     def describe_result(self, result: Any) -> Tree:
         """Fields and keys name outputs by themselves. Other outputs are `output.0` and so on."""
@@ -49,8 +88,8 @@ class Leaves:
             self.names = [name.removeprefix("output.") for name in self.names]
         return tree
 
-    def _unused(self, name: str) -> str:
-        return self._unused(f"{name}_") if name in self.names else name
+    def unused(self, name: str) -> str:
+        return self.unused(f"{name}_") if name in self.names else name
 
 
 class Arguments(Leaves):
@@ -83,7 +122,7 @@ class Arguments(Leaves):
         given = {name: signature.nest(tensors, tree) for name, tree in self.trees.items()}
         return Call(tuple(given.pop(name) for name in self.by_place), given)
 
-    def signature(self, result: Tree, classes: Mapping[str, type]) -> Signature:
+    def signature(self, result: Tree, classes: Mapping[str, Any]) -> Signature:
         known = {**self.classes, **classes}
         return Signature(self.trees, self.positional, result, self.defaults, known)
 
@@ -102,20 +141,27 @@ def _with_keywords(item: Any) -> Any:
     return namedtuple(type(item).__name__, type(item).__match_args__)(*item)
 
 
-def _open(item: Any, path: str) -> tuple[str, dict[Any, Any]]:
+def _equal(a: Any, b: Any) -> bool:
+    return a is b or (isinstance(a, _CONSTANTS) and a == b)
+
+
+def _open(item: Any) -> tuple[str, dict[Any, Any]] | None:
+    if isinstance(item, (*_CONSTANTS, type, ModuleType, torch.nn.Module)):
+        return None
     if dataclasses.is_dataclass(item):
         # Hugging Face's outputs are mappings too, and hold only the fields that are set.
         fields = [field.name for field in dataclasses.fields(item) if field.init]
         keys = list(item) if isinstance(item, Mapping) else fields
         return "record", {key: getattr(item, key) for key in keys}
-    if isinstance(item, Mapping) and all(isinstance(key, _LITERALS) for key in item):
-        return "dict", dict(item)
-    if isinstance(item, tuple) and hasattr(item, "_fields"):
-        return "namedtuple", dict(zip(item._fields, item, strict=True))
-    if isinstance(item, tuple | list):
+    if isinstance(item, Mapping):
+        return ("dict", dict(item)) if all(isinstance(key, _LITERALS) for key in item) else None
+    if isinstance(item, tuple) and hasattr(type(item), "_fields"):
+        return "namedtuple", dict(zip(item._fields, item, strict=True))  # type: ignore[attr-defined]
+    if isinstance(item, tuple | list | deque):
         return "tuple" if isinstance(item, tuple) else "list", dict(enumerate(item))
-    hint = "; pass use_cache=False" if type(item).__name__.endswith("Cache") else ""
-    raise UnsupportedError(
-        f"{path} is a {type(item).__name__}, but arguments and results must be tensors, numbers, "
-        f"strings or None, in tuples, lists, dicts or dataclasses{hint}"
-    )
+    # Of a class written in C, attributes are only a part.
+    *own, _ = type(item).__mro__
+    is_native = not own or any(inspect.isbuiltin(vars(x).get("__new__")) for x in own)
+    if isinstance(item, SimpleNamespace) or not (is_native or callable(item)):
+        return "object", attributes_of(item)
+    return None

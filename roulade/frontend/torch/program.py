@@ -1,146 +1,204 @@
-"""Builds the `Program` of a captured model: its sizes, inputs, weights, state and outputs."""
+"""Builds the `Program` of a model's phases and cases: its inputs, state and outputs."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-from torch.export.graph_signature import InputKind, OutputKind
+import numpy as np
 
 from ... import ops
-from ...errors import InputError, ModelError, UnsupportedError
-from ...ir import Expr, Graph, Program, Size, Symbol, Value, building
-from ..source import check_names
-from .capture import Captured
-from .dimensions import limit
-from .dtypes import Complex, name_of
-from .guards import as_python, require_guard
-from .interpreter import constant_of, interpret, weight_of, with_shape
-from .nodes import user_path
-from .scalars import as_tensor
-
-_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-_STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-
-
-def build_program(captured: Captured, typical: Mapping[str, int]) -> Program:
-    exported, graph = captured.program, Graph()
-    specs = exported.graph_signature
-    _refuse_written_inputs(captured)
-    nodes = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}
-    tensors = {**exported.state_dict, **exported.constants}
-    written = [str(spec.target) for spec in specs.output_specs if spec.kind in _STATE]
-    first = [constant_of(tensors[name], user_path(name)) for name in written]
-    state = {name: Value(*value.type) for name, value in zip(written, first, strict=True)}
-    with building(graph):
-        inputs = _Inputs(captured, [nodes[name].meta["val"] for name in captured.inputs.values()])
-        given: dict[str, Any] = dict(zip(captured.inputs.values(), inputs.values, strict=True))
-        for spec in specs.input_specs:
-            name, target = spec.arg.name, str(spec.target)
-            if target in state:
-                given[name] = state[target]
-            elif spec.kind in _WEIGHTS and nodes[name].users:
-                given[name] = weight_of(tensors[target], user_path(target))
-            elif name not in given:
-                given[name] = getattr(spec.arg, "value", None)
-        results = interpret(exported.graph_module, *(given[name] for name in nodes))
-        pairs = list(zip(specs.output_specs, results, strict=True))
-        returned = [value for spec, value in pairs if spec.kind is OutputKind.USER_OUTPUT]
-        after = [value for spec, value in pairs if spec.kind in _STATE]
-        if any(isinstance(value, Complex) for value in returned):
-            raise UnsupportedError("a result cannot be complex: return torch.view_as_real of it")
-        graph.inputs = [*inputs.values, *state.values()]
-        graph.outputs = [as_tensor(returned[place]) for place in captured.outputs.values()]
-        graph.outputs += map(_next_state, after, state.values())
-    return Program(
-        graph,
-        list(captured.inputs),
-        list(captured.outputs),
-        captured.signature,
-        _typical_sizes(inputs.typical, typical),
-        [value.data.copy() for value in first if value.data is not None],
-    )
+from ...errors import RouladeError, UnsupportedError, warn
+from ...ir import Graph, Program, Value, building
+from ...ir.graph import append
+from ...ops.flow import choose
+from ..outline import outline_of
+from .carried import Carried, Slot, first_value, slot_of, value_of
+from .cases import Cases
+from .comparison import fingerprint
+from .inputs import Inputs
+from .interpreter import with_shape
+from .phases import Phase
+from .regions import Point, Space, axes_of
+from .trace import Trace
 
 
-class _Inputs:
-    """The inputs, with the user's names for their sizes. Emits the rules that sizes must follow."""
+class Machine:
+    """All that tracing has found. Results of each form, such as a rank, make one program."""
 
-    def __init__(self, captured: Captured, fakes: list[Any]) -> None:
-        self.captured = captured
-        self.symbols: dict[str, Symbol] = {}
-        self.typical: dict[Symbol, int] = {}
-        self.known: dict[str, Size] = {}  # By the text for it in a guard.
-        traced = {(k, axis): n for k, x in enumerate(fakes) for axis, n in enumerate(x.shape)}
-        named = [key for key, dim in captured.dimensions.items() if dim.named]
-        extents = {key: self._extent(key, traced[key]) for key in dict.fromkeys([*named, *traced])}
-        self.values = [
-            Value(tuple(extents[k, axis] for axis in range(x.ndim)), name_of(x.dtype, repr(name)))
-            for k, (name, x) in enumerate(zip(captured.inputs, fakes, strict=True))
-        ]
-        for alias, place in captured.aliases.items():
-            for axis, extent in enumerate(self.values[place].shape):
-                self.known[f"{alias}.size()[{axis}]"] = extent
-        equalities = []
-        for key, extent in extents.items():
-            if isinstance(extent, Expr):
-                self.known[own := f"axis_{key[0]}_{key[1]}"] = extent
-                equalities.append(f"{own} == {as_python(traced[key].node.expr)}")
-        for guard in [*equalities, *captured.guards]:
-            require_guard(guard, self.known)
-
-    def _extent(self, key: tuple[int, int], traced: Any) -> Size:
-        dim = self.captured.dimensions.get(key)
-        if dim is None or isinstance(traced, int) or traced.node.expr.is_number:
-            return self._fixed(key, int(traced))
-        offset, term = traced.node.expr.as_coeff_Add()
-        scale, root = term.as_coeff_Mul()
-        if not dim.named and root.is_Symbol and str(root) in self.known:
-            extent = int(scale) * self.known[str(root)] + int(offset)
-        else:
-            if dim.name not in self.symbols:
-                # Bounds that tracing found let slices and tables be simplified.
-                high = limit(traced.node.shape_env.bound_sympy(traced.node.expr).upper)
-                highs = [n for n in (dim.high, high and dim.solve(high)) if n is not None]
-                symbol = self.symbols[dim.name] = Symbol(
-                    dim.name, dim.low, min(highs, default=None)
+    def __init__(self, phases: Sequence[Phase], example: Point) -> None:
+        self.phases, self.example = phases, example
+        self.traces = [t for p in phases for case in p.cases for t in (case.trace, *case.twins)]
+        self.forms = {trace.form for trace in self.traces}
+        self._space = Space(self.traces[0])
+        self.form = self.form_at(example) or self.traces[0].form
+        for phase in phases:
+            if all(case.trace.form != self.form for case in phase.cases):
+                raise UnsupportedError(
+                    "the model's result has another nesting, rank or dtype at a later call than "
+                    "at the first, so it cannot keep its state: return the same at every call"
                 )
-                self.typical[symbol] = dim.solve(self.captured.example_shapes[key[0]][key[1]])
-            extent = dim.extent(self.symbols[dim.name].size)
-        if root.is_Symbol:
-            self.known.setdefault(str(root), (extent - int(offset)) // int(scale))
-        return extent
 
-    def _fixed(self, key: tuple[int, int], extent: int) -> int:
-        dim = self.captured.dimensions.get(key)
-        if dim and not dim.optional:
-            raise ModelError(
-                f"axis {key[1]} of {list(self.captured.inputs)[key[0]]!r} is the dynamic size "
-                f"{dim.name}, but the model fixes it to {extent}, as len(), a Python loop over "
-                "the axis or a weight of that size does: use .shape or scan, or leave the axis "
-                "out of dynamic_shapes"
+    def form_at(self, sizes: Point) -> str | None:
+        point = self.traces[0].sizes | sizes
+        cases = (case for case in self.phases[0].cases if case.serves(self._space, point))
+        return next((case.trace.form for case in cases), None)
+
+    def program(self, form: str | None, typical: Mapping[str, int]) -> Program:
+        """A size may be 0 if the model allows that, and it is wanted or it costs no work."""
+        builder = _Builder(self, form or self.form)
+        possible, wanted = self._emptiable()
+        program = builder.program(typical, wanted)
+        with suppress(RouladeError):
+            looser = program if possible == wanted else builder.program(typical, possible)
+            program = looser if outline_of(looser.graph) == outline_of(program.graph) else program
+        builder.warn(program)
+        return program
+
+    def _emptiable(self) -> tuple[set[str], set[str]]:
+        """The sizes that every phase serves at 0, and those of them that are wanted so."""
+        possible = {
+            d.name for d in self.traces[0].dimensions.values() if d.low == 0
+        } & self.example.keys()
+        for phase in self.phases:
+            possible -= {name for name in possible if not Cases(phase.cases).serve_empty(name)}
+        traced = {name for trace in self.traces for name, n in trace.sizes.items() if n == 0}
+        wanted = possible & {*traced, *self.traces[0].caches}
+        wanted |= {name for name, n in self.example.items() if n == 0}
+        return possible | wanted, wanted
+
+
+class _Builder:
+    """Each phase's graph gives the results, the written arguments, the state, and then by how much
+    the number of the phase changes.
+    """
+
+    def __init__(self, machine: Machine, form: str) -> None:
+        self.machine, self.form, self.phases = machine, form, list(machine.phases)
+        self.traces = [trace for trace in machine.traces if trace.form == form]
+        self.carried = Carried(self.phases)
+        self.written = sorted({place for trace in self.traces for place in trace.written})
+        stored = (variable for phase in self.phases for variable in self.carried.stored(phase))
+        self.state = {slot_of(v): value_of(slot_of(v), v) for v in stored}
+
+    def program(self, typical: Mapping[str, int], empty: Collection[str]) -> Program:
+        self.inputs = Inputs(self.machine.traces, self.machine.example, empty)
+        first, graph = self.traces[0], Graph([*self.inputs.values, *self.state.values()])
+        starting = {slot_of(v): v for v in self.carried.stored(self.phases[0])}
+        names = list(first.results)
+        for place in self.written:
+            names.append(
+                next(
+                    n
+                    for k in range(len(names) + 1)
+                    if (n := first.input_names[place] + "_" * k) not in names
+                )
             )
-        return extent
-
-
-def _typical_sizes(found: dict[Symbol, int], given: Mapping[str, int]) -> dict[Symbol, int]:
-    symbols = {symbol.name: symbol for symbol in found}
-    check_names("sizes", given, "symbolic sizes", symbols)
-    for name, size in given.items():
-        low, high = symbols[name].interval
-        if not low <= size <= high:
-            raise InputError(f"sizes= gives {name} = {size}, but it must be from {low} to {high}")
-    return {symbol: given.get(symbol.name, size) for symbol, size in found.items()}
-
-
-def _next_state(value: Value, state: Value) -> Value:
-    if value.rank != state.rank:
-        value = ops.broadcast_to(value, state.shape)
-    return ops.cast(with_shape(value, state.shape), state.dtype)
-
-
-def _refuse_written_inputs(captured: Captured) -> None:
-    written = set(captured.program.graph_signature.user_inputs_to_mutate.values())
-    if names := [name for name, placeholder in captured.inputs.items() if placeholder in written]:
-        raise UnsupportedError(
-            f"the model writes to its input {', '.join(map(repr, names))}, and a compiled model "
-            "never changes its arguments: clone it first, and return the result or keep it in a "
-            "buffer"
+        program = Program(
+            graph,
+            first.input_names,
+            names,
+            replace(first.signature, contiguous=any(t.signature.contiguous for t in self.traces)),
+            self.inputs.typical(typical),
+            [first_value(slot, starting.get(slot)) for slot in self.state],
+            state_names=[slot.path for slot in self.state],
         )
+        self._join(program, [self._phase(phase) for phase in self.phases])
+        self._write_back(program)
+        return program
+
+    def _phase(self, phase: Phase) -> Graph:
+        graph, pairs = Graph(), zip(phase.cases, phase.targets, strict=True)
+        served = {case: target for case, target in pairs if case.trace.form == self.form}
+        if not served:
+            raise UnsupportedError("these sizes change the rank of the result at only some calls")
+        with building(graph):
+            values = {v: self.state[slot_of(v)] for v in self.carried.stored(phase)}
+            inputs = [*self.inputs.values, *self.carried.inputs(phase.cases[0].trace, values)]
+            graphs = [self._case(case.trace, inputs, to) for case, to in served.items()]
+            steps = [self.phases.index(to) - self.phases.index(phase) for to in served.values()]
+            for branch, step in zip(graphs, steps, strict=True) if len(set(steps)) > 1 else ():
+                branch.outputs.append(ops.constant(step, "int64"))
+            graph.outputs = Cases(list(served)).join(graphs, axes_of(inputs))
+            graph.outputs += [ops.constant(steps[0], "int64")] * (len(set(steps)) == 1)
+        return graph
+
+    def _case(self, trace: Trace, inputs: list[Value], target: Phase) -> Graph:
+        graph, kept = Graph(), self.carried.stored(target)
+        with building(graph):
+            outputs, left = self.carried.leave(trace, trace.narrowed(inputs), kept)
+            new = dict(zip(map(slot_of, kept), left, strict=True))
+            graph.outputs = [outputs[place] for place in trace.results.values()]
+            for k in self.written:
+                x = inputs[k]
+                graph.outputs.append(
+                    _like(outputs[trace.written[k]], x) if k in trace.written else x
+                )
+            for slot, x in self.state.items():
+                graph.outputs.append(_like(new[slot], x, slot) if slot in new else x)
+        return graph
+
+    def _join(self, program: Program, graphs: list[Graph]) -> None:
+        """Phases that compute the same share a branch, and a last one that does adds nothing."""
+        graph, is_chain = program.graph, all(len(set(p.targets)) == 1 for p in self.phases)
+        keys: list[object] = list(range(len(graphs)))
+        if len(graphs) > 1 and is_chain and len(self.machine.forms) == 1:
+            keys = [fingerprint(Graph(graph.inputs, g.nodes, g.outputs[:-1])) for g in graphs]
+            while self.phases[-1].targets[0] is self.phases[-1] and keys[-2:-1] == keys[-1:]:
+                del keys[-2], graphs[-2]
+            keys = [(key, str(g.outputs[-1].data)) for key, g in zip(keys, graphs, strict=True)]
+        with building(graph):
+            if len(graphs) == 1:
+                for node in graphs[0].nodes:
+                    append(node)
+                graph.outputs = graphs[0].outputs[:-1]
+                return
+            graph.inputs.append(phase := Value((), "int64"))
+            program.state.append(np.zeros((), "int64"))
+            program.state_names.append(f"#phase of {len(graphs)}")
+            last, tests = graphs[-1], dict[object, Value]()
+            for number, key in enumerate(keys):
+                test = ops.equal(phase, number)
+                tests[key] = tests[key] | test if key in tests else test
+            for key in reversed([key for key in tests if key != keys[-1]]):
+                with building(both := Graph()):
+                    both.outputs = choose(tests[key], graphs[keys.index(key)], last)
+                last = both
+            for node in last.nodes:
+                append(node)
+            graph.outputs = [*last.outputs[:-1], phase + last.outputs[-1]]
+
+    def _write_back(self, program: Program) -> None:
+        """A tensor that ousts an argument's, and is of its type, is written over it."""
+        first, outputs, signature = self.traces[0], program.graph.outputs, program.signature
+        program.written = dict(enumerate(self.written, len(first.results)))
+        for result, place in first.replaced.items():
+            fits = outputs[result].type == self.inputs.values[place].type
+            if fits and place not in program.written.values():
+                program.written[result] = place
+                signature.replaced = [*signature.replaced, place]
+        if any(trace.signature.updates is not None for trace in self.traces):
+            signature.updates = signature.updates or []
+
+    def warn(self, program: Program) -> None:
+        """Of the rules that the arguments alone can break, whatever the state's sizes."""
+        texts, empty = dict[str, None](), [s.name for s in program.sizes if s.low == 0]
+        inputs = Inputs(self.machine.traces, self.machine.example, empty)
+        for phase in self.phases:
+            cases, axes = Cases(phase.cases), axes_of(inputs.values)
+            for rule in cases.unmet(inputs.admits):
+                if "axis_" not in (text := rule.text(axes)):
+                    texts[text] = None
+        if texts:
+            warn(
+                f"the library serves only sizes with {'; '.join(texts)}, and raises InputError for "
+                "others. To say that this is meant, give the Dim a min, a max or a factor"
+            )
+
+
+def _like(value: Value, old: Value, slot: Slot | None = None) -> Value:
+    """In the type of the tensor that it is stored in, but for the extents of that which vary."""
+    if value.rank != old.rank:
+        value = ops.broadcast_to(value, old.shape)
+    fixed = slot.extents if slot else old.shape
+    shape = tuple(n if m is None else m for n, m in zip(value.shape, fixed, strict=True))
+    return ops.cast(with_shape(value, shape), old.dtype)

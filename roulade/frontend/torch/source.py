@@ -1,19 +1,24 @@
 """A PyTorch model, with the options that say how to read it."""
 
 from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+from torch._dynamo import OptimizedModule
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
-from ...errors import InputError, ModelError
+from ...errors import InputError, ModelError, UnsupportedError
 from ...ir import Program
 from ..source import Call
 from . import exported
-from .capture import capture
-from .dimensions import Dimensions, read_dimensions
+from .capture import Tracer
+from .dimensions import Dimensions, read_dimensions, sizes_of
 from .nesting import Arguments, parameters_of
-from .program import build_program
+from .phases import settle
+from .program import Machine
 from .scripts import refuse_scripted
 
 
@@ -38,16 +43,72 @@ class TorchSource:
                     "a model must be an nn.Module, a function, an ExportedProgram, an ONNX "
                     f"ModelProto or a path, got a {type(model).__name__}"
                 )
-            self.model = getattr(self.model, "_orig_mod", self.model)  # Under torch.compile.
-            self.parameters = parameters_of(self.model)
+            self.model = _uncompiled(model)
+            self.parameters = parameters_of(getattr(model, "_orig_mod", model))
         self.nestings: dict[frozenset[str], Arguments] = {}
         self.varies = example is None and not is_exported
         self.missing = "example inputs" if self.varies else None
+        self._by_arguments = self.varies  # Whether calls of other types are traced again.
+        self._example_key: Hashable = None
+        self._machines: dict[Hashable, Machine] = {}  # Those with results of several forms.
 
     def variant(self, call: Call | None) -> Hashable:
+        """None for the example's."""
         if call is None or not self.varies:
             return None
-        arguments, dimensions = self._read(call)
+        key, form = self._classify(*self._read(call))
+        return None if (key, form) == (self._example_key, None) else (key, form)
+
+    def convert(self, call: Call | None) -> Program:
+        if isinstance(self.model, ExportedProgram):
+            return exported.adopt(self.model, self.example).program(None, self.sizes)
+        given = call or self.example
+        assert given is not None
+        arguments, dimensions = self._read(given)
+        key, form = self._classify(arguments, dimensions)
+        if machine := self._machines.get(key):
+            program = machine.program(form, self.sizes)
+        else:
+            machine, program = self._trace(arguments, dimensions)
+        # An argument that a call leaves with another type is traced again when it comes back.
+        if any(
+            trace.changes_arguments or not program.written.keys() >= trace.replaced.keys()
+            for trace in machine.traces
+        ):
+            self.varies = self._by_arguments = True
+        if call is None:
+            key = self._example_key = self._classify(arguments, dimensions)[0]
+        if len(machine.forms) > 1:
+            self.varies, self._machines[key] = True, machine
+        unnamed = set(arguments.by_place) - set(self.parameters.parameters)
+        if unnamed or any(name not in arguments.trees for name in arguments.names):
+            self.nestings[frozenset(arguments.names)] = arguments
+        return program
+
+    def _trace(self, arguments: Arguments, dimensions: Dimensions) -> tuple[Machine, Program]:
+        """A model that cannot be traced for sizes that may be 0 is traced for those from 1 up."""
+        example = sizes_of(dimensions, arguments.names, [x.shape for x in arguments.tensors])
+        highs = {dim.name: dim.high for dim in dimensions.values()}
+        general = {name: min(max(n, 2), highs[name] or n + 2) for name, n in example.items()}
+
+        def attempt(dimensions: Dimensions) -> tuple[Machine, Program]:
+            machine = Machine(
+                settle(Tracer(self.model, arguments, dimensions), general, example), example
+            )
+            return machine, machine.program(None, self.sizes)
+
+        filled = {
+            k: replace(d, low=max(d.low, min(example[d.name], 1))) for k, d in dimensions.items()
+        }
+        if filled != dimensions:
+            with suppress(ModelError, UnsupportedError):
+                return attempt(dimensions)
+        return attempt(filled)
+
+    def _classify(
+        self, arguments: Arguments, dimensions: Dimensions
+    ) -> tuple[Hashable, str | None]:
+        """What picks the traces for a call, and then the form of its result, if not their first."""
         # An extent that the model may fix has to count.
         free = {key for key, dimension in dimensions.items() if not dimension.optional}
         types = tuple(
@@ -57,19 +118,12 @@ class TorchSource:
             )
             for place, x in enumerate(arguments.tensors)
         )
-        return repr(arguments.trees), types
-
-    def convert(self, call: Call | None) -> Program:
-        if isinstance(self.model, ExportedProgram):
-            return build_program(exported.adopt(self.model, self.example), self.sizes)
-        call = self.example or call
-        assert call is not None
-        arguments, dimensions = self._read(call)
-        program = build_program(capture(self.model, arguments, dimensions), self.sizes)
-        unnamed = set(arguments.by_place) - set(self.parameters.parameters)
-        if unnamed or any(name not in arguments.trees for name in arguments.names):
-            self.nestings[frozenset(arguments.names)] = arguments
-        return program
+        key = (repr(arguments.trees), types) if self._by_arguments else None
+        if (machine := self._machines.get(key)) is None:
+            return key, None
+        shapes = [x.shape for x in arguments.tensors]
+        form = machine.form_at(sizes_of(dimensions, arguments.names, shapes))
+        return key, None if form == machine.form else form
 
     def _read(self, call: Call) -> tuple[Arguments, Dimensions]:
         earlier = None if call.args else self.nestings.get(frozenset(call.kwargs))
@@ -80,3 +134,28 @@ class TorchSource:
         if isinstance(spec, ShapesCollection | AdditionalInputs):
             spec = spec.dynamic_shapes(self.model, call.args, dict(call.kwargs))
         return arguments, read_dimensions(spec, arguments, self.parameters)
+
+
+def _uncompiled(model: Any) -> Any:
+    """What `torch.compile` wrapped, but with the hooks of the wrapper."""
+    if not isinstance(model, OptimizedModule):
+        return model
+    if not model._forward_hooks and not model._forward_pre_hooks:
+        return _uncompiled(model._orig_mod)
+    wrapper = _Hooked(_uncompiled(model._orig_mod))
+    vars(wrapper).update({k: x for k, x in vars(model).items() if k.startswith("_forward_")})
+    return wrapper
+
+
+class _Hooked(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self._orig_mod = model
+
+    def __getattr__(self, name: str) -> Any:
+        """A hook may read the model's attributes through its wrapper."""
+        inner = super().__getattr__("_orig_mod")
+        return inner if name == "_orig_mod" else getattr(inner, name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod(*args, **kwargs)

@@ -14,6 +14,8 @@ from . import fused_layers, packing
 from .recurrent_layers import MODES, from_aten
 from .sparse import dense
 
+_GPUS = ("cuda", "mps", "xpu")  # A model is traced on the CPU, wherever it is.
+
 
 def _max_pool1d(
     input: Tensor,
@@ -64,6 +66,20 @@ def _istft(
     return F.pad(whole, (0, start + length)).narrow(-1, start, length)
 
 
+def _squeeze(squeeze: Any, input: Tensor, dim: Any = None, axis: Any = None) -> Tensor:
+    """PyTorch's own takes a symbolic extent not to be 1, and leaves no guard."""
+    dim = axis if dim is None else dim
+    named = range(input.ndim) if dim is None else dim if isinstance(dim, list | tuple) else [dim]
+    for k in named if input.ndim else ():
+        bool(input.shape[k] == 1)
+    return squeeze(input) if dim is None else squeeze(input, dim)
+
+
+def _on_cpu(x: Any) -> Any:
+    names_gpu = isinstance(x, torch.device | str) and str(x).partition(":")[0] in _GPUS
+    return torch.device("cpu") if names_gpu else x
+
+
 def _layer(mode: str, x: Tensor, *rest: Any) -> Any:
     """`torch.lstm` and its like, called directly. The form for packed data stays as it is."""
     is_packed = not isinstance(rest[2], bool)
@@ -74,6 +90,9 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch._pack_padded_sequence: packing.pack,
     torch._pad_packed_sequence: packing.unpack,
     torch.as_tensor: _as_tensor,
+    Tensor.cuda: lambda x, *args, **kwargs: x,
+    Tensor.to: lambda x, *args, **kwargs: x.to(*map(_on_cpu, args), **kwargs),
+    **{f: partial(_squeeze, f) for f in (torch.squeeze, Tensor.squeeze, Tensor.squeeze_)},
     **dict.fromkeys((torch.istft, Tensor.istft), _istft),
     torch._native_multi_head_attention: fused_layers.attention,
     torch._transformer_encoder_layer_fwd: fused_layers.encoder_layer,
@@ -89,6 +108,8 @@ class Substitutes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A function may close over a sparse weight, which has to be a dense constant in the graph.
         args, kwargs = map(_plain, args), {k: _plain(x) for k, x in (kwargs or {}).items()}
+        if "device" in kwargs:
+            kwargs["device"] = _on_cpu(kwargs["device"])
         return _FUNCTIONS.get(func, func)(*args, **kwargs)
 
 

@@ -1,0 +1,96 @@
+"""The sizes that a call may have, and those among them for which a trace's guards hold."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import TypeAlias
+
+from ... import ops
+from ...errors import ModelError
+from ...ir import Expr, Graph, Size, Symbol, Value, building
+from ...ir import sizes as sz
+from ...ir.probing import probes
+from .guards import Guard, evaluate
+from .scalars import Truth, as_tensor
+from .trace import Trace, axis_name
+
+Point: TypeAlias = dict[str, int]  # Sizes, by name.
+
+_LARGEST = 1 << 28  # Elements of an input. Beyond that, PyTorch's own kernels have guards.
+
+
+def axes_of(inputs: Sequence[Value]) -> dict[str, Size]:
+    """By the names that guards have for them."""
+    return {axis_name(k, axis): n for k, x in enumerate(inputs) for axis, n in enumerate(x.shape)}
+
+
+class Space:
+    """Is the same for all traces from one state."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.dimensions, self.fakes = trace.dimensions, trace.fakes
+        self.symbols = {d.name: Symbol(d.name, d.low, d.high) for d in self.dimensions.values()}
+        self.shapes = [
+            tuple(
+                dim.extent(self.symbols[dim.name].size)
+                if (dim := self.dimensions.get((place, axis)))
+                else int(extent)
+                for axis, extent in enumerate(shape)
+            )
+            for place, shape in enumerate(trace.extents)
+        ]
+        self.axes = axes_of([Value(shape, "bool") for shape in self.shapes])
+        self._symbolic = cache(self._symbolic)  # type: ignore[method-assign]
+
+    def inputs(self) -> list[Value]:
+        """New values. One of a type that is not supported may still be passed, and not read."""
+        names = (str(x.dtype).removeprefix("torch.") for x in self.fakes)
+        return list(map(Value, self.shapes, names))
+
+    def value(self, size: Size, point: Point) -> int:
+        return sz.evaluate(size, {symbol: point[name] for name, symbol in self.symbols.items()})
+
+    def broken(self, guards: Sequence[Guard], point: Point) -> Guard | None:
+        """The first that does not hold."""
+        return next((guard for guard in guards if not self._holds(guard.text, point)), None)
+
+    def around(self, trace: Trace) -> Iterator[Point]:
+        """Points that differ from a trace's in one size, or also in those that it found equal."""
+        texts = [guard.text for guard in trace.guards]
+        tied = {
+            self.dimensions[place, axis]: self._symbolic(extent)
+            for place, axis in self.dimensions
+            if isinstance(extent := trace.extents[place][axis], str)
+            and extent != axis_name(place, axis)
+        }
+        for name, symbol in self.symbols.items():
+            low, high = symbol.interval
+            for n in probes(trace.sizes[name], int(low), symbol.high and int(high), texts):
+                point = trace.sizes | {name: n}
+                whole = point | {
+                    dim.name: dim.solve(self.value(size, point))
+                    for dim, size in tied.items()
+                    if isinstance(size, Expr)
+                }
+                yield from filter(self._is_plausible, [point] if whole == point else [whole, point])
+
+    def _is_plausible(self, point: Point) -> bool:
+        ranges = ((point[name], *symbol.interval) for name, symbol in self.symbols.items())
+        return all(low <= n <= high for n, low, high in ranges) and all(
+            math.prod(self.value(n, point) for n in shape) <= _LARGEST for shape in self.shapes
+        )
+
+    def _symbolic(self, text: str) -> object:
+        with building(Graph()), suppress(ModelError):
+            return evaluate(text, self.axes)
+        return Truth(-1)
+
+    def _holds(self, text: str, point: Point) -> bool:
+        with suppress(ZeroDivisionError, ModelError):
+            if isinstance(rule := self._symbolic(text), Truth):
+                return self.value(rule.guard, point) >= 0
+            with building(Graph()):  # Arithmetic on floats, which folds.
+                axes = {name: self.value(size, point) for name, size in self.axes.items()}
+                return bool(ops.known(as_tensor(evaluate(text, axes))))
+        return False

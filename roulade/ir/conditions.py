@@ -1,0 +1,46 @@
+"""The rules about sizes that a call of a program must meet, as text."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from .control import Require
+from .graph import Program
+from .probing import probes
+from .sizes import Size, Symbol, evaluate, symbols
+
+
+def conditions_of(program: Program) -> list[str]:
+    """A rule that the compiler could not prove is left out if the others seem to imply it."""
+    state = program.graph.inputs[len(program.input_names) :]
+    start = dict.fromkeys(symbols(*(n for x in state for n in x.shape)), 1) | program.sizes
+    found, listed = list(_ranges(program)), list[Size]()
+    for rule in dict.fromkeys(n.op for n in program.graph.nodes if isinstance(n.op, Require)):
+        if symbols(rule.guard) <= start.keys() and any(
+            not _holds(rule.guard, point) and all(_holds(other, point) for other in listed)
+            for point in _points(rule.guard, start)
+        ):
+            found.append(rule.message)
+            listed.append(rule.guard)
+    return list(dict.fromkeys(found))
+
+
+def _ranges(program: Program) -> Iterator[str]:
+    for symbol in program.sizes:
+        yield from [f"{symbol} >= {symbol.low}"] * (symbol.interval[0] > 1)
+        yield from [f"{symbol} <= {symbol.high}"] * (symbol.high is not None)
+
+
+def _points(guard: Size, start: Mapping[Symbol, int]) -> Iterator[dict[Symbol, int]]:
+    """Each size moves alone, and with the others of its value, to which a rule may tie it."""
+    for symbol in symbols(guard):
+        low, high = symbol.interval
+        peers = [other for other in start if start[other] == start[symbol]]
+        for n in probes(start[symbol], int(low), symbol.high and int(high), [str(guard)]):
+            yield {**start, symbol: n}
+            yield {**start, **{s: n for s in peers if s.interval[0] <= n <= s.interval[1]}}
+
+
+def _holds(guard: Size, point: Mapping[Symbol, int]) -> bool:
+    with suppress(ZeroDivisionError):
+        return evaluate(guard, point) >= 0
+    return False
