@@ -17,7 +17,9 @@ These have converters. So, in effect, does every operator that PyTorch decompose
 
 ## ONNX
 
-These have converters. An operator that ONNX defines by a function of them works too.
+These have converters. An operator that ONNX defines by a function of them works too. Up to
+opset 9, so do the experimental `Affine`, `ConstantFill`, `Crop`, `DynamicSlice`, `ImageScaler`,
+`ParametricSoftplus`, `Scale` and `ScaledTanh`.
 
 {}"""
 
