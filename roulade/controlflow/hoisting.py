@@ -94,7 +94,7 @@ class _Hoister:
                 return sz.substitute(op.guard, {index: trip})
 
             guard = bounds(guard, index)[0]
-            if not sz.at_most(0, guard) and guard != sz.minimum(at(0), at(self.trips - 1)):
+            if not sz.at_most(0, guard) and guard != sz.minimum(at(0), at(index.high or 0)):
                 # The least value may lie anywhere, so a loop of its own looks at them all.
                 ops.for_loop(lambda t, _: ([], emit(replace(op, guard=at(t)), [])), [], self.trips)
                 return True

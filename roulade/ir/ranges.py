@@ -2,7 +2,19 @@
 
 from functools import reduce
 
-from .sizes import Size, Symbol, at_most, fold, maximum, minimum, stride, substitute, symbols
+from .sizes import (
+    Binary,
+    Size,
+    Symbol,
+    at_most,
+    fold,
+    maximum,
+    minimum,
+    stride,
+    substitute,
+    symbols,
+    terms,
+)
 
 _Range = tuple[Size, Size]
 
@@ -21,6 +33,16 @@ def bounds(size: Size, index: Symbol) -> _Range:
 
     low, high = fold(size, leaf, _INTERVALS)
     return low, high
+
+
+def if_positive(trips: Size) -> Size:
+    """A simpler size that equals `trips` wherever that is positive, as it is inside the loop."""
+    match list(terms(trips).items()):
+        case [((Binary(operator="max", a=a, b=b),), 1)] if 0 in (a, b):
+            return if_positive(a + b)
+        case [((Binary(operator="min", a=a, b=b),), 1)]:
+            return minimum(if_positive(a), if_positive(b))
+    return trips
 
 
 def _span(*sizes: Size) -> _Range:

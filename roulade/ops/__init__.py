@@ -3,6 +3,7 @@
 Calling one appends nodes to the graph being built, and folds what is constant.
 """
 
+from .appends import end_to_end
 from .arithmetic import known_size
 from .checks import axes_of, axis_of, require, require_equal
 from .concatenation import concat, pad, stack

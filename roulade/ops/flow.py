@@ -1,5 +1,6 @@
 """Building loops and branches from Python functions, and sizes that depend on data."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from typing import TypeAlias
 from ..errors import ModelError, UnsupportedError
 from ..ir import DataDim, Graph, If, Loop, Shape, Size, Symbol, Type, Value, building, emit
 from ..ir.control import Join
+from ..ir.ranges import if_positive
 from ..ir.sizes import maximum, minimum, symbols
 from .appends import take_appends, unreshaped
 from .arithmetic import known_size
@@ -173,7 +175,8 @@ class _Loop:
 
 def induction_symbol(trips: Size | None) -> Symbol:
     """A new symbol for the index of a loop."""
-    return Symbol(f"trip@{next(_serial)}", 0, None if trips is None or trips == 0 else trips - 1)
+    high = None if trips is None or trips == 0 else if_positive(trips) - 1
+    return Symbol(f"trip@{next(_serial)}", 0, high)
 
 
 def while_loop(
@@ -256,6 +259,17 @@ def data_dim(x: Value) -> Size:
 
 def depends_on_data(*sizes: Size) -> bool:
     return any(symbol.name.startswith("?") for symbol in symbols(*sizes))
+
+
+def sizes_from_now() -> Callable[[Size], bool]:
+    """A test of whether a size mentions an index, or a size from data, that is yet to be made."""
+    now = next(_serial)
+
+    def is_later(symbol: Symbol) -> bool:
+        made = re.fullmatch(r"(?:\?|trip@)(\d+)", symbol.name)
+        return made is not None and int(made[1]) > now
+
+    return lambda size: any(map(is_later, symbols(size)))
 
 
 def _fresh() -> Size:

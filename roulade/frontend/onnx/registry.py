@@ -12,11 +12,12 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_origin
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from ...errors import ModelError, UnsupportedError, within
 from ...ir import Size, Value
 from .partial_evaluation import array_of, integers_of, shape_of
+from .sequences import AnySequence, Item
 
 # The newest opset that the converters were written against.
 NEWEST = 29
@@ -25,16 +26,6 @@ EXPERIMENTAL = range(0, 10)
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-# What a name in a model stands for: a tensor, a sequence, or an optional that is empty.
-Item: TypeAlias = Value | list[Value] | None
-
-
-class Appended(list[Value]):
-    """Inside a loop, a sequence that the loop carries. It holds what this trip has appended."""
-
-
-class Stacked(list[Value]):
-    """A sequence that a loop has built. It holds one tensor, whose first axis is the sequence."""
 
 
 def tensor(item: Item) -> Value:
@@ -43,10 +34,8 @@ def tensor(item: Item) -> Value:
     return item
 
 
-def sequence(item: Item) -> list[Value]:
-    if isinstance(item, Appended | Stacked):
-        raise UnsupportedError("this is not supported on a sequence that grows in a loop")
-    if not isinstance(item, list):
+def sequence(item: Item) -> AnySequence:
+    if item is None or isinstance(item, Value):
         raise ModelError(f"expected a sequence, got {item}")
     return item
 
@@ -67,7 +56,7 @@ Int = Annotated[int, lambda x: _only(integers_of(tensor(x)))]
 Floats = Annotated[list[float], lambda x: array_of(tensor(x)).ravel().tolist()]
 Float = Annotated[float, lambda x: _only(array_of(tensor(x)).ravel().tolist())]
 # These need not be tensors.
-Tensors = Annotated[list[Value], sequence]
+Tensors = Annotated[AnySequence, sequence]
 Anything = Annotated[Item, lambda x: x]
 
 

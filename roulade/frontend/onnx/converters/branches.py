@@ -4,16 +4,18 @@ Exporters write checks of rank and extent as branches, of which only one makes s
 inputs. So a branch that cannot be compiled is an error only if it may be the one that runs.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .... import ops
 from ....errors import ModelError, RouladeError, UnsupportedError
-from ....ir import Graph, If, Require, Value, building, emit
+from ....ir import Graph, If, Require, Size, Value, building, emit
 from ....ir.graph import append
-from ....ops.flow import check_branches, choose
+from ....ops.flow import check_branches, choose, sizes_from_now
 from ..importer import Body, MalformedError
 from ..partial_evaluation import array_of, can_decide, current, decide, known_size
 from ..registry import Item, converts
+from ..sequences import Form, form_of, pack, unpack
 
 
 @dataclass
@@ -33,7 +35,6 @@ class Branch:
                 raise
             except (ModelError, UnsupportedError) as error:
                 return cls(graph, [], error)
-        graph.outputs = [item for item in results if isinstance(item, Value)]
         return cls(graph, results)
 
     def inline(self) -> tuple[Item, ...]:
@@ -52,10 +53,12 @@ def if_(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Item
     truth, question = known_size(condition), "which branch runs"
     if truth is not None and (isinstance(truth, int) or truth in current().decisions):
         return tuple((then_branch if decide(truth, question) else else_branch)())
+    is_inner = sizes_from_now()
     yes, no = Branch.attempt(then_branch), Branch.attempt(else_branch)
-    obstacle = yes.error or no.error or _mismatch(yes, no)
-    if obstacle is None:
-        return tuple(choose(condition, yes.graph, no.graph))
+    outcome = yes.error or no.error or _give_alike(yes, no, is_inner)
+    if isinstance(outcome, list):
+        return tuple(unpack(outcome, choose(condition, yes.graph, no.graph)))
+    obstacle = outcome
     if truth is not None and can_decide(truth):
         return (yes if decide(truth, question) else no).inline()
     if isinstance(obstacle, ModelError) and bool(yes.error) != bool(no.error):
@@ -76,12 +79,18 @@ def refuse_if(condition: Value, message: str) -> None:
     emit(If(), [condition], [refusal, Graph()])
 
 
-def _mismatch(yes: Branch, no: Branch) -> RouladeError | None:
-    """Why one node cannot give the results of both branches."""
-    if any(len(branch.graph.outputs) < len(branch.results) for branch in (yes, no)):
-        return UnsupportedError("a branch that is chosen at run time must give tensors")
+def _give_alike(
+    yes: Branch, no: Branch, is_inner: Callable[[Size], bool]
+) -> list[Form] | RouladeError:
+    """Gives both graphs outputs of the same forms, or says why one node cannot stand for both."""
+    if len(yes.results) != len(no.results):
+        raise MalformedError("its branches give different numbers of results")
     try:
+        forms = [form_of(pair, is_inner) for pair in zip(yes.results, no.results, strict=True)]
+        for branch in yes, no:
+            with building(branch.graph):
+                branch.graph.outputs = pack(forms, branch.results)
         check_branches(yes.graph, no.graph)
     except RouladeError as error:
         return error
-    return None
+    return forms

@@ -9,8 +9,10 @@ from ....ops.arithmetic import equal, less
 from ....ops.flow import depends_on_data
 from ..partial_evaluation import current, decide, known_size, measured
 from ..registry import Ints, SignedSizes, Sizes, converts, one_of
+from .indexing import gather
 
-_OPEN = 10**9  # TensorFlow's converter writes "to the end" as this.
+# TensorFlow's converter writes "to the end" as the first, and others as the second or more.
+_OPEN, _FAR = 10**9, 2**31 - 1
 
 
 @converts("Reshape")
@@ -123,12 +125,15 @@ def _slice_axis(x: Value, axis: int, start: Value, end: Value, step: int) -> Val
     extent, first, stop = x.shape[axis], known_size(start), known_size(end)
     if step == 0:
         raise ModelError("a slice cannot have a step of 0")
+    (far,) = current().arithmetic.elements(end)
+    if current().loops and step > 0 and sz.at_most(_OPEN, far) and not sz.at_most(_FAR, far):
+        ops.require(extent, _OPEN, f"an axis of {extent} is too long to be sliced to its end")
+        if step >= _OPEN:  # TensorFlow's way to take one element.
+            return gather(x, ops.reshape(start, (1,)), axis=axis)
+        end, stop = ops.as_value(extent, "int64"), extent
     if first is not None and stop is not None:
         if step > 0 and (window := _window(x, axis, first, stop, step)) is not None:
             return window
-        if step > 0 and current().loops and sz.at_most(_OPEN, stop) and not isinstance(extent, int):
-            ops.require(extent, stop, f"an axis of {extent} is too long to be sliced to its end")
-            stop = extent
         # Unlike Python, ONNX starts a backward slice at element 0 if its start lies before that.
         early = step < 0 and not (isinstance(first, int) and first >= -1)
         return ops.slice_axis(x, axis, sz.maximum(first, -extent) if early else first, stop, step)
@@ -154,9 +159,6 @@ def _window(x: Value, axis: int, first: Size, stop: Size, step: int) -> Value | 
     extent, width = x.shape[axis], stop - first
     if not any(map(is_index, sz.symbols(first))):
         return None
-    if step >= _OPEN and sz.at_most(_OPEN, stop):  # TensorFlow's way to take one element.
-        ops.require(extent, _OPEN, f"an axis of {extent} is too long to be sliced to its end")
-        return ops.unsqueeze(ops.select(x, axis, first), axis)
     if any(map(is_index, sz.symbols(width))) or not sz.at_most(1, width):
         return None
     if width != 1 and not current().whole_windows:

@@ -1,7 +1,8 @@
 """Loop and Scan."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from dataclasses import dataclass
+from functools import partial, wraps
 from typing import Any, TypeAlias, TypeVar
 
 from .... import ops
@@ -9,11 +10,12 @@ from ....errors import ModelError, UnsupportedError
 from ....ir import Size, Value
 from ....ir import sizes as sz
 from ....ir.control import is_index
-from ....ops.flow import depends_on_data
+from ....ops.flow import depends_on_data, sizes_from_now
 from ....ops.trip_counts import ENDLESS
 from ..importer import Body
 from ..partial_evaluation import current, in_loop, known_size
-from ..registry import Anything, Appended, Item, Stacked, converts, tensor
+from ..registry import Anything, Item, converts, tensor
+from ..sequences import Form, Packed, form_of, pack, unpack
 
 T = TypeVar("T")
 # The next condition, the next carried values, and this trip's rows.
@@ -49,24 +51,7 @@ def _keeping_shapes(converter: Callable[..., T]) -> Callable[..., T]:
 def loop(
     limit: Value | None = None, condition: Value | None = None, *initial: Anything, body: Body
 ) -> tuple[Item, ...]:
-    """A sequence that the body appends to is not carried: its new elements are stacked."""
-    first = [tensor(item) for item in initial if not isinstance(item, list)]
-
-    def step(trip: Value, carried: list[Value]) -> Trip:
-        values = iter(carried)
-        given = [Appended() if isinstance(item, list) else next(values) for item in initial]
-        # The trip and the condition are scalars, unless the body declares them as vectors.
-        ranks = (min(len(x.type.tensor_type.shape.dim), 1) for x in body.graph.input)
-        heads = [ops.reshape(x, [1] * next(ranks)) for x in (trip, ops.constant(True))]
-        with in_loop():
-            again, *results = body(*heads, *given)
-        if len(results) < len(given):
-            raise ModelError(f"its body gives {len(results)} values, but carries {len(given)}")
-        pairs = list(zip(given, results, strict=False))
-        after = [_fitted(tensor(new), old) for old, new in pairs if isinstance(old, Value)]
-        appended = [_appended(new) for old, new in pairs if isinstance(old, list)]
-        return tensor(again), after, [*appended, *map(tensor, results[len(given) :])]
-
+    """It is built again whenever a sequence outgrows the form in which it is carried."""
     if len(body.graph.input) < 2 or not body.graph.output:
         raise ModelError("its body must take a trip and a condition, and give a condition")
     count = None if limit is None else known_size(limit)
@@ -74,9 +59,45 @@ def loop(
     if count is not None:
         most = None if sz.at_most(ENDLESS, count) else sz.maximum(count, 0)
     start = ops.constant(True) if condition is None else condition
-    finals, rows = map(iter, ops.while_loop(step, start, first, most))
-    results = [_extended(v, next(rows)) if isinstance(v, list) else next(finals) for v in initial]
-    return *results, *rows
+    is_inner = sizes_from_now()
+    forms = [form_of([item], is_inner) for item in initial]
+    while True:
+        try:
+            step = partial(_trip, body, forms, is_inner)
+            last, rows = ops.while_loop(step, start, pack(forms, initial), most)
+            return *unpack(forms, last), *rows
+        except _Outgrown as outgrown:
+            forms = outgrown.forms
+
+
+@dataclass
+class _Outgrown(Exception):  # Not an error.
+    forms: list[Form]
+
+
+def _trip(
+    body: Body,
+    forms: list[Form],
+    is_inner: Callable[[Size], bool],
+    trip: Value,
+    carried: list[Value],
+) -> Trip:
+    given = unpack(forms, carried)
+    # The trip and the condition are scalars, unless the body declares them as vectors.
+    ranks = (min(len(x.type.tensor_type.shape.dim), 1) for x in body.graph.input)
+    heads = [ops.reshape(x, [1] * next(ranks)) for x in (trip, ops.constant(True))]
+    with in_loop():
+        again, *results = body(*heads, *given)
+    if len(results) < len(given):
+        raise ModelError(f"its body gives {len(results)} values, but carries {len(given)}")
+    pairs = list(zip(given, results, strict=False))
+    if (needed := [form_of(pair, is_inner) for pair in pairs]) != forms:
+        raise _Outgrown(needed)
+    after: list[Value] = []
+    for form, (old, new) in zip(forms, pairs, strict=True):
+        values = form.pack(new)
+        after += values if isinstance(old, Packed) else map(_fitted, values, form.pack(old))
+    return tensor(again), after, list(map(tensor, results[len(given) :]))
 
 
 @converts("Scan", since=9)
@@ -135,18 +156,3 @@ def _fitted(new: Value, old: Value) -> Value:
             ops.require_equal(a, b, message)
             shape[axis] = b
     return ops.view(new, shape, lambda *index: index)
-
-
-def _appended(item: Item) -> Value:
-    if not isinstance(item, Appended) or len(item) != 1:
-        raise UnsupportedError("a loop may carry a sequence only to append one tensor in each trip")
-    return item[0]
-
-
-def _extended(before: list[Value], rows: Value) -> Stacked:
-    if isinstance(before, Appended):
-        raise UnsupportedError("a sequence cannot grow in a loop inside a loop")
-    parts = before if isinstance(before, Stacked) else [ops.unsqueeze(x, 0) for x in before]
-    if any(x.shape[1:] != rows.shape[1:] for x in parts):
-        raise UnsupportedError("a sequence that grows in a loop must hold tensors of one shape")
-    return Stacked([ops.concat([*parts, rows], 0)])
