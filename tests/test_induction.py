@@ -161,7 +161,7 @@ def test_a_matmul_with_what_the_index_picks_leaves_the_loop(read):
     model = compiled(function, (2, T, 4), (2, 4))
     for length in 1, 5:
         x, h = normal(2, length, 4), normal(2, 4)
-        expected = reduce(lambda h, t: np.tanh(READS[read][1](x, t) @ a + h @ b), range(length), h)  # noqa: B023
+        expected = reduce(lambda h, t: np.tanh(READS[read][1](x, t) @ a + h @ b), range(length), h)
         close(model(x, h), expected)
 
 

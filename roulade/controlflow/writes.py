@@ -5,13 +5,22 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from .. import ops
-from ..ir import Graph, Index, Loop, Node, Size, Symbol, Value, emit
+from ..ir import Graph, Index, Loop, Node, Size, Symbol, Value, building, emit
 from ..ir import sizes as sz
-from ..ir.indexing import any_index, flatten, inverse, unflatten, with_axis
+from ..ir.indexing import (
+    any_index,
+    broadcast_index,
+    flatten,
+    inverse,
+    strides,
+    unflatten,
+    with_axis,
+)
 from ..ir.rewrite import rewrite
 from ..ops.appends import end_to_end, unreshaped
 from ..ops.concatenation import Concat
 from ..ops.counters import uncopied
+from ..ops.elementwise import Elementwise
 from ..ops.lookups import Scatter
 from ..ops.views import base_of, source_of
 from .subscripts import Subscripts
@@ -56,7 +65,8 @@ def _stack_writes(node: Node) -> list[Value] | None:
     inner = {loop.index, *(s for n in (node, *body.nodes) for s in n.op.defines())}
     tilings = {}
     for k, (x, after) in enumerate(zip(body.inputs[: loop.carried], body.outputs, strict=False)):
-        write = None if loop.resizes(x) else _write_of(x, uncopied(after), subscripts)
+        with building(body):
+            write = None if loop.resizes(x) else _write_of(x, uncopied(after), subscripts)
         tiling = write and _tiling(write, x, loop, inner)
         if tiling and not _is_read(body, k, tiling.part):
             tilings[k], body.outputs[k] = tiling, x
@@ -73,6 +83,8 @@ def _write_of(x: Value, after: Value, subscripts: Subscripts) -> _Write | None:
     made = base_of(after).node
     if made and made.op == Scatter("replace"):
         return _scattered(x, after, made, subscripts)
+    if after.node and after.op == Elementwise("where") and after.node.inputs[2] is x:
+        return _masked(after, *after.node.inputs[:2], subscripts)
     write = _Write(after, lambda index: index)
     while (narrower := _spliced(x, write)) is not None:
         write = narrower
@@ -94,6 +106,24 @@ def _scattered(x: Value, after: Value, node: Node, subscripts: Subscripts) -> _W
         return source_of(table, (-1 if row is None else row, index[1]))
 
     return _Write(updates, target)
+
+
+def _masked(after: Value, mask: Value, new: Value, subscripts: Subscripts) -> _Write | None:
+    """`where(arange(n) == t, new, x)`, if `t` is proven to be among those."""
+    test, shape = base_of(mask).node, after.shape
+    if test is None or test.op != Elementwise("equal"):
+        return None
+    index = source_of(mask, broadcast_index(any_index(shape), mask.shape))
+    a, b = (subscripts.at(y, broadcast_index(index, y.shape)) for y in test.inputs)
+    line = None if a is None or b is None else strides(a - b, shape)
+    if line is None or [step for step in line[1] if step != 0] not in ([1], [-1]):
+        return None
+    offset, steps = line
+    axis, place = next((k, -offset * step) for k, step in enumerate(steps) if step != 0)
+    if not (sz.at_most(0, place) and sz.at_most(place + 1, shape[axis])):
+        return None
+    part = ops.narrow(ops.broadcast_to(new, shape), axis, place, 1)
+    return _Write(part, lambda index: with_axis(index, axis, place))
 
 
 def _spliced(x: Value, write: _Write) -> _Write | None:
