@@ -9,6 +9,7 @@ from .runtime.vm import import_tvm
 
 if TYPE_CHECKING:
     from .compiler import Tuning, compile, custom_op, from_te, tune
+    from .verification import verify
 
 __version__ = "0.1.0"
 
@@ -25,6 +26,7 @@ __all__ = [
     "from_te",
     "load",
     "tune",
+    "verify",
 ]
 
 
@@ -33,4 +35,6 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'roulade' has no attribute {name!r}")
     import_tvm()
-    return getattr(import_module(".compiler", __name__), name)
+    return getattr(
+        import_module(".verification" if name == "verify" else ".compiler", __name__), name
+    )

@@ -8,12 +8,17 @@ from typing import Any
 
 from . import pipeline
 from .backend import choose_executor
+from .checking.plan import Plan
+from .checking.provenance import Provenance
+from .checking.self_check import difference
 from .codegen import make_target
 from .codegen.linking import compiler
-from .errors import InputError
-from .frontend import open_model
+from .errors import InputError, warn
+from .frontend import open_model, open_original
+from .frontend.original import Original
 from .frontend.source import Call, Source
 from .frontend.te.custom import custom_op as custom_op
+from .frontend.te.source import TeSource
 from .frontend.te.source import from_te as from_te
 from .runtime.cache import Builds
 from .runtime.model import Model
@@ -38,16 +43,19 @@ def compile(
     weights: str | None = None,
     threads: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
+    check: bool = True,
 ) -> Model | Variants:
     """Compiles a PyTorch or ONNX model to a native library. See docs/interface.md."""
     if executor not in ("auto", "graph", "vm"):
         raise InputError(f'executor must be "auto", "graph" or "vm", got {executor!r}')
     if weights not in (None, *STORAGES):
         raise InputError(f"weights must be None or one of {STORAGES}, got {weights!r}")
+    if not isinstance(check, bool):
+        raise InputError(f"check must be True or False, got {check!r}")
     options = {"dynamic_shapes": dynamic_shapes, "shapes": shapes, "constants": constants}
     recipe = _Recipe(
         model,
-        _example(args, kwargs),
+        example_of(args, kwargs),
         _sizes(sizes),
         options,
         target,
@@ -56,6 +64,7 @@ def compile(
         _tuning(tune),
         weights,
         cache_dir,
+        check,
     )
     stage = Stages()
     source = recipe.open(stage)
@@ -77,6 +86,7 @@ class _Recipe:
     tuning: Tuning | None
     weights: str | None
     cache_dir: str | os.PathLike[str] | None
+    check: bool
 
     def open(self, stage: Stages | None = None) -> Source:
         # These fail now, not after tuning or at the first call.
@@ -89,12 +99,30 @@ class _Recipe:
         machine, stage = make_target(self.target, self.threads), stage or Stages()
         with stage("tracing the model"):
             program = source.convert(call)
+            plan, original = Plan(program, self.weights), self._original(source, call)
+            provenance = Provenance.of_original(original, plan.precision).to_json()
         with stage("optimizing the graph"):
             tasks = pipeline.lower(program, self.weights)
             executor = choose_executor(program, self.executor)
         choices = choose_schedules(tasks, machine, self.tuning, self.cache_dir)
         with stage(f"building {len(tasks)} kernel(s)"):
-            return pipeline.build(program, choices, machine, executor, Builds(self.cache_dir))
+            builds = Builds(self.cache_dir)
+            model = pipeline.build(program, choices, machine, executor, builds, provenance)
+        if self.check and original is not None:
+            with stage(f"checking the library against {original.engine}"):
+                found = difference(original, model, plan)
+            if found:
+                warn(
+                    f"the compiled model differs from {original.engine} {found}. "
+                    "roulade.verify(model, compiled, args) looks for the part that is to blame."
+                )
+        return model
+
+    def _original(self, source: Source, call: Call | None) -> Original | None:
+        if isinstance(source, TeSource):
+            return None
+        model = getattr(source, "model", self.model)
+        return open_original(model, call or self.example, self.options["constants"] or {})
 
 
 def tune(
@@ -109,7 +137,7 @@ def tune(
     machine, budget, tasks = make_target(target, threads), _tuning(tuning), dict[str, Any]()
     compiler(machine)
     for model, args in models:
-        source = open_model(model, _example(args, None), {})
+        source = open_model(model, example_of(args, None), {})
         if source.missing:
             raise InputError(f"a model cannot be tuned without {source.missing}")
         for task in pipeline.lower(source.convert(None)):
@@ -118,7 +146,7 @@ def tune(
     choose_schedules(list(tasks.values()), machine, budget, cache_dir)
 
 
-def _example(args: Any, kwargs: Mapping[str, Any] | None) -> Call | None:
+def example_of(args: Any, kwargs: Mapping[str, Any] | None) -> Call | None:
     if not isinstance(kwargs, Mapping | None):
         raise InputError(f"kwargs must be a dict, got a {type(kwargs).__name__}")
     if args is None:

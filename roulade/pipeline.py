@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from . import backend
 from .codegen import Target
@@ -76,6 +77,7 @@ def build(
     target: Target,
     executor: tuple[str, str],
     builds: Builds,
+    provenance: Mapping[str, Any] | None = None,
 ) -> Model:
     """`executor` is what `backend.choose_executor` gave."""
     schedules = {
@@ -87,7 +89,8 @@ def build(
         _dump(f"{task.key}-{task.digest}", partial(_listing, template, knobs))
     report = report_of(program, choices, executor).to_json()
     with temporary_folder() as folder:
-        path = backend.build(folder, program, schedules, target, executor[0], report, builds)
+        about = {"report": report, "provenance": provenance}
+        path = backend.build(folder, program, schedules, target, executor[0], about, builds)
         library = Library(path)
     library.description["report"] = report
     return Model(library, program.signature.classes, target.threads)

@@ -92,8 +92,8 @@ class Variants:
         return self._latest
 
     def library_for(self, call: Call) -> Model:
-        """The model that would serve the call, in its first state."""
-        return self._libraries.model_for(self._libraries.source.variant(call), call).clone()
+        """The model that would serve the call, as a clone with the present state."""
+        return self.clone()._serve(call, lambda model: model)
 
     def __copy__(self) -> Self:
         return self  # As a `Model`'s shallow copy does, it shares the state.

@@ -8,9 +8,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 ORDER = ["errors", "runtime", "ir", "ops", "codegen", "frontend", "simplify", "controlflow"]
 ORDER += ["partition", "schedules", "scheduler", "backend", "pipeline", "stages", "variants"]
-ORDER += ["checking", "compiler", "__init__", "dynamo", "cli", "__main__"]
+ORDER += ["checking", "compiler", "verification", "__init__", "dynamo", "cli", "__main__"]
 # Besides each library's own frontend.
-USERS = {"torch": [("dynamo",), ("cli", "originals")], "onnx": []}
+USERS = {"torch": [("dynamo",)], "onnx": []}
 
 
 def imports(path):

@@ -38,10 +38,10 @@ def build(
     schedules: dict[Task, tuple[Template, Knobs]],
     target: Target,
     executor: str,
-    report: dict[str, Any],
+    about: dict[str, Any],
     builds: Builds,
 ) -> Path:
-    """A library that is found in `builds` has the measurements of an earlier report."""
+    """`about` ends the description. One found in `builds` has an earlier report's measurements."""
     with (folder / "constants.bin").open("wb") as file:
         host = lower(program, schedules, file)
     source, bytecode = c_source(host, target, for_vm=executor == "vm")
@@ -56,7 +56,7 @@ def build(
         "signature": program.signature.to_json(),
         "sites": [_site(node) for node in host.sites],
         "bytecode": bytecode,
-        "report": report,
+        **about,
     }
     for_tvm = executor == "vm" and not target.device
     source += standalone(description, host.sites) if description["standalone"] else ""

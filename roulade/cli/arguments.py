@@ -20,6 +20,7 @@ _EPILOG = """examples:
 exit codes: 0 done, 1 results differ, 2 wrong arguments or inputs, 3 broken file,
 4 unsupported model, 5 other failure"""
 _FLAGS = {"shapes=": "--shape", "sizes=": "--size", "constants=": "--constant"}
+_FLAGS |= {"roulade.verify(model, compiled, args)": "`roulade verify`"}
 _MODEL = "an .onnx or .pt2 file"
 _EITHER = f"a library, or {_MODEL} to compile first"
 
@@ -87,7 +88,9 @@ def parser() -> ArgumentParser:
 
 def in_flags(message: str) -> str:
     """A message about the keywords of `compile`, in the command's words."""
-    return re.sub(rf"\b({'|'.join(_FLAGS)})", lambda found: _FLAGS[found[0]], message)
+    return re.sub(
+        rf"\b({'|'.join(map(re.escape, _FLAGS))})", lambda found: _FLAGS[found[0]], message
+    )
 
 
 def _add_model_options(own: ArgumentParser) -> None:
@@ -107,6 +110,12 @@ def _add_model_options(own: ArgumentParser) -> None:
     add("--target", type=_target, help="cpu (default), cuda, opencl, or a TVM target as JSON")
     add("--executor", choices=("auto", "graph", "vm"))
     add("--weights", choices=("float16", "int8"), help="store large matrices smaller")
+    add(
+        "--no-check",
+        dest="check",
+        action="store_false",
+        help="do not compare the library with the model once it is built",
+    )
     add("--threads", type=_number(int, 1), metavar="N", help="default: all cores")
 
 

@@ -1,4 +1,4 @@
-"""Inputs and results in NumPy's files, and inputs that are made up."""
+"""Inputs and results in NumPy's files."""
 
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from ..frontend.source import Call, guess_size
+from ..frontend.source import Call
 from ..runtime.files import replacing
 from ..runtime.report import table
 
@@ -47,32 +47,6 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
-
-
-def made_up(description: Mapping[str, Any], given: Mapping[str, int]) -> dict[str, np.ndarray]:
-    """Seeded inputs for a library. Integers are valid indices, and in a vector valid lengths."""
-    sizes, random = description["sizes"], np.random.default_rng(0)
-
-    def extent(spec: Any) -> int:
-        if isinstance(spec, int):
-            return spec
-        size = sizes[spec["size"]]
-        guess = max(size["low"], size.get("typical") or guess_size(size["name"]))
-        value = given.get(size["name"], min(guess, size["high"] or guess))
-        return max(0, spec["scale"] * value + spec["offset"])
-
-    def array(shape: list[int], dtype: str) -> np.ndarray:
-        if np.dtype(dtype).kind == "f":
-            return random.standard_normal(shape).astype(dtype)
-        return random.integers(len(shape) < 2, 2, shape).astype(dtype)
-
-    try:
-        return {
-            x["name"]: array(list(map(extent, x["shape"])), x["dtype"])
-            for x in description["inputs"]
-        }
-    except (MemoryError, ValueError) as error:
-        raise InputError(f"the inputs do not fit in memory: {error}") from error
 
 
 def specs_of(arrays: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:

@@ -6,15 +6,16 @@ from typing import Any
 
 import roulade
 
+from ..checking.inputs import made_up
 from ..errors import InputError
 from ..frontend.source import Call
 from ..runtime.model import Model, load
 from .arguments import in_flags
-from .arrays import feeds_of, made_up, read_call
+from .arrays import feeds_of, read_call
 
 
 def is_model(path: Path) -> bool:
-    return path.suffix.lower() in (".onnx", ".pt2")
+    return path.suffix.lower() in (".onnx", ".pt2", ".ort")  # The last is refused by its name.
 
 
 def example_of(options: Namespace) -> Call | None:
@@ -40,6 +41,7 @@ def compile_file(options: Namespace, tuning: Any = None) -> Any:
         weights=options.weights,
         threads=options.threads,
         cache_dir=options.cache_dir,
+        check=options.check,
         **frontend_options(options),
     )
     if missing := getattr(compiled, "missing", None):

@@ -6,11 +6,13 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
+from typing import Any
 
-from ..errors import InputError, ModelError, RouladeError, UnsupportedError
+from ..errors import InputError, ModelError, RouladeError, RouladeWarning, UnsupportedError
 from ..runtime.report import printable
 from .arguments import in_flags, parser
 from .outcome import Exit, Outcome
@@ -46,13 +48,31 @@ def _outcome(words: list[str]) -> Outcome:
     try:
         options = parser().parse_args(words or ["--help"])
         module, name = options.handler.split(":")
-        with redirect_stdout(sys.stderr):  # Whatever a library prints is not ours to parse.
-            return getattr(import_module(f".{module}", __package__), name)(options)
+        # Whatever a library prints is not ours to parse.
+        with redirect_stdout(sys.stderr), _warnings_shown() as shown:
+            outcome = getattr(import_module(f".{module}", __package__), name)(options)
+        return outcome._replace(facts=outcome.facts | {"warnings": shown})
     except (RouladeError, OSError, MemoryError) as error:
         return _failure(error, _CODES.get(type(error), Exit.ENVIRONMENT))
     except Exception as error:
         traceback.print_exc()
         return _failure(error, Exit.BUG)
+
+
+@contextmanager
+def _warnings_shown() -> Iterator[list[str]]:
+    """Ours are printed as errors are, since there is no line of Python to point at."""
+    shown, show_other = list[str](), warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if not issubclass(category, RouladeWarning):
+            return show_other(message, category, *place)
+        shown.append(in_flags(str(message)))
+        print(f"roulade: warning: {_safe(shown[-1])}", file=sys.stderr)
+
+    with warnings.catch_warnings(action="always", category=RouladeWarning):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield shown
 
 
 def _failure(error: Exception, code: Exit) -> Outcome:

@@ -6,28 +6,49 @@ from typing import Any
 
 import numpy as np
 
+from ..checking.provenance import Provenance
 from ..errors import InputError
+from ..frontend import open_original
+from ..frontend.original import Run
 from ..runtime.report import table
+from ..runtime.vm import import_tvm
 from .arrays import listed, spec, specs_of, type_of
 from .models import feeds_for, is_model, open_file, open_library
-from .originals import run_original
 from .outcome import Exit, Outcome
 
 
 def verify(options: Namespace) -> Outcome:
-    original, library = options.file, options.library
+    path, library = options.file, options.library
     if library and is_model(library):
-        original, library = library, original
-    if not is_model(original) or (library and is_model(library)):
+        path, library = library, path
+    if not is_model(path) or (library and is_model(library)):
         raise InputError("verify takes one .onnx or .pt2 file, and then perhaps its library")
+    options.check = False  # That would do part of this work first.
     model = open_library(library, options, ("constant",)) if library else open_file(options)
-    feeds = feeds_for(model, options)
-    results = model.run(feeds)
-    engine, expected = run_original(original, feeds, dict(options.constant))
-    if list(results) != list(expected):
+    import_tvm()
+    from ..verification import failure_of, first_difference, summary
+
+    feeds, constants = feeds_for(model, options), Provenance.of_library(model).constants
+    original = open_original(path, None, constants | dict(options.constant))
+
+    def results_of(run: Run) -> dict[str, Any]:
+        """Its tensors, but for the arguments that it has left alone."""
+        if run.error:
+            raise failure_of(original, run.error)
+        fed, (found,) = set(map(id, feeds.values())), run.results
+        return {k: x for k, x in found.items() if isinstance(x, np.ndarray) and id(x) not in fed}
+
+    results = results_of(original.run_library(model, [feeds]))
+    run = original.run([feeds])
+    expected = results_of(run)
+    # A size in the result is a number to PyTorch, and a tensor to the library.
+    numbers = (k for k in results if isinstance(run.results[0].get(k), int | float))
+    expected |= {k: np.asarray(run.results[0][k], results[k].dtype) for k in numbers}
+    if results.keys() != expected.keys():
         raise InputError(f"the model gives {list(expected)}, but the library {list(results)}")
     outputs = [_compare(name, x, expected[name], options) for name, x in results.items()]
     ok, inputs = all(x["ok"] for x in outputs), specs_of(feeds)
+    first = None if ok else first_difference(original, model, [feeds])
     rows = (
         (x["name"], type_of(x), "-" if x["error"] is None else f"{x['error']:.2g}", x["verdict"])
         for x in outputs
@@ -35,9 +56,10 @@ def verify(options: Namespace) -> Outcome:
     lines = (
         listed("Input" if options.inputs else "Random input", inputs),
         table(("Output", "Type", "Largest error", "Verdict"), rows),
-        f"The results {'match' if ok else 'differ from'} those of {engine}.",
+        summary(ok, original.engine, first),
     )
-    facts = {"ok": ok, "reference": engine, "inputs": inputs, "outputs": outputs}
+    facts = {"ok": ok, "reference": original.engine, "inputs": inputs, "outputs": outputs}
+    facts["first_difference"] = first
     return Outcome(facts, "\n\n".join(lines), Exit.OK if ok else Exit.MISMATCH)
 
 

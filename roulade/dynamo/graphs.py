@@ -18,7 +18,7 @@ from .probing import name_of, unsupported_nodes
 from .propagation import FakeTensorPropagation
 from .recurrent import install
 
-OPTIONS = ("executor", "tune", "weights", "threads", "cache_dir")
+OPTIONS = ("executor", "tune", "weights", "threads", "cache_dir", "check")
 _MODES: dict[str, dict[str, Any]] = {
     "default": {},
     "reduce-overhead": {},

@@ -2,12 +2,15 @@
 
 import os
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, ModelError, RouladeError, warn
 from ..runtime.foreign import ORT_MODEL, recognize
+from .original import Original
 from .source import Call, Source
 from .te.source import TeModel, TeSource
 
@@ -20,31 +23,56 @@ def open_model(model: Any, example: Call | None, sizes: dict[str, int], **option
         if given := [name for name, value in options.items() if value is not None]:
             raise InputError(f"{given[0]}= does not apply to tensor expressions")
         return TeSource(model, example, sizes)
-    if isinstance(model, str | os.PathLike):
-        model = Path(model)
-        if "\0" in str(model):
-            raise InputError(f"expected the path of a model, got {str(model)!r}")
-        if model.suffix.lower() not in (".onnx", ".pt2"):
-            cause = _identify(model)
-            raise ModelError(f"{str(model)!r} is not named .onnx or .pt2, as a model is{cause}")
-        is_onnx = model.suffix.lower() == ".onnx"
-    else:
-        is_onnx = "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto)
+    model, is_onnx = _classified(model)
     kind, own = ("ONNX", ("shapes", "constants")) if is_onnx else ("PyTorch", ("dynamic_shapes",))
     for name, value in options.items():
         if value is not None and name not in own:
             raise InputError(f"{name}= does not apply to {kind} models, which take {own}")
-    try:
+    with _importing(kind):
         if is_onnx:
             from .onnx import OnnxSource as Frontend
         else:
             _check_torch_version()
             from .torch import TorchSource as Frontend  # type: ignore[assignment]
+    return Frontend(model, example, sizes, *(options.get(name) for name in own))
+
+
+def open_original(model: Any, call: Call | None, constants: Mapping[str, Any]) -> Original:
+    """The model as its own framework runs it. `constants` are ONNX inputs that calls leave out."""
+    if isinstance(model, TeModel):
+        raise InputError("tensor expressions have no original to be compared with")
+    model, is_onnx = _classified(model)
+    with _importing("ONNX" if is_onnx else "PyTorch"):
+        if is_onnx:
+            from .onnx.original import OnnxOriginal
+
+            return OnnxOriginal(model, call, constants)
+        from .torch.original import TorchOriginal
+
+        return TorchOriginal(model, call)
+
+
+def _classified(model: Any) -> tuple[Any, bool]:
+    """The model, or its `Path`, and whether it is ONNX."""
+    if not isinstance(model, str | os.PathLike):
+        return model, "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto)
+    path = Path(model)
+    if "\0" in str(path):
+        raise InputError(f"expected the path of a model, got {str(path)!r}")
+    if path.suffix.lower() not in (".onnx", ".pt2"):
+        cause = _identify(path)
+        raise ModelError(f"{str(path)!r} is not named .onnx or .pt2, as a model is{cause}")
+    return path, path.suffix.lower() == ".onnx"
+
+
+@contextmanager
+def _importing(kind: str) -> Iterator[None]:
+    try:
+        yield
     except ModuleNotFoundError as error:
         if error.name not in ("onnx", "torch"):
             raise
         raise RouladeError(f"{kind} models need `pip install 'roulade[{error.name}]'`") from error
-    return Frontend(model, example, sizes, *(options.get(name) for name in own))
 
 
 def _check_torch_version() -> None:

@@ -16,7 +16,7 @@ from .tensors import CODES
 def read_model(path: Path) -> ModelProto:
     try:
         model = _parse(path.read_bytes())
-        for tensor in _tensors(model):
+        for tensor in tensors_in(model):
             if tensor.data_location == TensorProto.EXTERNAL:
                 _load_external(tensor, path)
     except OSError as error:
@@ -76,7 +76,7 @@ def _bytes_of(tensor: TensorProto) -> int:
     return max(0, math.prod(tensor.dims)) * sizes.get(tensor.data_type, 0)
 
 
-def _tensors(model: ModelProto) -> Iterator[TensorProto]:
+def tensors_in(model: ModelProto) -> Iterator[TensorProto]:
     pending: list[object] = [model.graph, *(n for body in model.functions for n in body.node)]
     while pending:
         item = pending.pop()

@@ -18,14 +18,14 @@ from .failures import explained, is_users_own
 from .lines import Line, frames_to_record
 
 # Tracing sets flags and replaces methods for the whole process.
-_lock = threading.RLock()
+process_wide = threading.RLock()
 
 
 @contextmanager
 def tracing(purpose: str, suspect: Line | None = None) -> Iterator[None]:
     """An error names the user's line that raised it, or else the `suspect`."""
     with (
-        _lock,
+        process_wide,
         torch.inference_mode(False),
         torch.no_grad(),
         warnings.catch_warnings(),

@@ -1,0 +1,1 @@
+"""Compares a library with its original: on which inputs, and what counts as a difference."""

@@ -1,0 +1,99 @@
+"""Runs a model in eager PyTorch, and leaves no trace of it."""
+
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from ...runtime.signature import Tree
+from ..original import Jitter, Results
+from .heap import is_ordinary, preserving, written_by
+from .nesting import Leaves
+from .tracing import process_wide
+
+
+@contextmanager
+def eagerly(*roots: Any, seed: int = 0) -> Iterator[None]:
+    """Afterwards the roots and the random generators are as they were."""
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with (
+        process_wide,
+        # Otherwise `torch.cond` and any part under `torch.compile` would compile, perhaps with us.
+        torch.compiler.set_stance("force_eager"),
+        torch.random.fork_rng(devices),
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+        preserving(*roots),
+        _NoFastPaths(),
+    ):
+        try:
+            for generator in random, np.random:
+                generator.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+class _NoFastPaths(TorchFunctionMode):
+    """Under any mode `nn.TransformerEncoder` computes padded positions, as it does when traced."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+class Jittering(TorchDispatchMode):
+    """Gives every operator slightly different floats, which shows how much rounding can matter."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, jitter: Jitter) -> None:
+        super().__init__()
+        self.jitter = jitter
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        written = set(map(id, written_by(func, args, kwargs)))
+
+        def moved(x: Tensor) -> Tensor:
+            if id(x) in written or not is_ordinary(x) or not x.is_floating_point():
+                return x
+            values = torch.from_numpy(self.jitter(x.double().numpy(force=True)))
+            return torch.empty_like(x).copy_(values)
+
+        if not getattr(func, "is_view", False):
+            args = tree_map_only(Tensor, moved, args)
+        return func(*args, **(kwargs or {}))
+
+
+def array_of(x: Any) -> np.ndarray:
+    return x.numpy(force=True) if isinstance(x, Tensor) else np.asarray(x)
+
+
+def flattened(item: Any, path: str, read: Callable[[Any], Any]) -> Results:
+    """What a nest holds, named as a library names it. `read` is applied to the tensors."""
+    leaves = Leaves()
+    tree = leaves.describe(item, path)
+
+    def walk(tree: Tree, path: str) -> Iterator[tuple[str, Any]]:
+        if isinstance(tree, int):
+            yield path, read(leaves.tensors[tree])
+        elif tree["kind"] == "literal":
+            yield path, tree["value"]
+        elif "items" in tree:
+            keys = tree.get("keys", range(len(tree["items"])))
+            children = *zip(keys, tree["items"], strict=True), *tree.get("attributes", {}).items()
+            for key, child in children:
+                yield from walk(child, f"{path}.{key}")
+
+    has_names = path == "output" and isinstance(tree, dict) and "keys" in tree
+    return {name.removeprefix("output." * has_names): x for name, x in walk(tree, path)}
