@@ -121,8 +121,7 @@ class _Recipe:
     def _original(self, source: Source, call: Call | None) -> Original | None:
         if isinstance(source, TeSource):
             return None
-        model = getattr(source, "model", self.model)
-        return open_original(model, call or self.example, self.options["constants"] or {})
+        return open_original(source.model, call or self.example, self.options["constants"] or {})
 
 
 def tune(

@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 from .errors import InputError, RouladeError
 from .frontend.source import Call, Source
+from .runtime.contexts import Contexts
 from .runtime.model import Model
 from .runtime.report import Profile, Report
 
@@ -81,6 +82,18 @@ class Variants:
     @property
     def report(self) -> Report:
         return self.latest.report
+
+    @property
+    def input_names(self) -> list[str]:
+        return self.latest.input_names
+
+    @property
+    def output_names(self) -> list[str]:
+        return self.latest.output_names
+
+    @property
+    def contexts(self) -> Contexts:
+        return self.latest.contexts
 
     @property
     def latest(self) -> Model:

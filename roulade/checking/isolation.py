@@ -1,5 +1,6 @@
 """Runs work that may never end, or may crash, in a child process."""
 
+import faulthandler
 import os
 import resource
 import select
@@ -57,6 +58,7 @@ def _confine() -> None:
     sys.stdout = sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
     for stream in 1, 2:
         os.dup2(sys.stdout.fileno(), stream)
+    faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     with suppress(ValueError):  # The limit is lower already.

@@ -21,6 +21,7 @@ class Call(NamedTuple):
 class Source(Protocol):
     """A model with the options that say how to read it."""
 
+    model: Any  # As it was read, if it came from a file.
     # What is needed before anything can be compiled, as in "example inputs", or None.
     missing: str | None
     # Whether some calls need a program of their own. If not, `variant` is never asked.
