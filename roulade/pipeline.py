@@ -19,6 +19,7 @@ from .controlflow import (
     stack_writes,
 )
 from .ir import Graph, Loop, Program
+from .ir.conditions import conditions_of
 from .ir.printer import show
 from .ir.verify import verify
 from .partition import Kernel, Task, partition
@@ -61,6 +62,7 @@ PASSES: list[Callable[[Graph], None]] = [
 def lower(program: Program, weights: str | None = None) -> list[Task]:
     """Turns the program, in place, into calls of kernels. Returns their tasks."""
     _checkpoint("0-imported", program.graph)
+    program.conditions = conditions_of(program)
     for number, run in enumerate(PASSES, 1):
         run(program.graph)
         _checkpoint(f"{number}-{run.__name__}", program.graph)
@@ -99,7 +101,7 @@ def build(
 def report_of(
     program: Program, choices: Mapping[Task, Choice], executor: tuple[str, str]
 ) -> Report:
-    report = Report(*executor, [], [], [], program.graph.notes)
+    report = Report(*executor, [], [], [], program.graph.notes, program.conditions)
     for task, c in choices.items():
         facts = task.name, task.key, task.weight, task.flops
         report.tasks.append(TaskReport(*facts, c.latency, c.trials, c.source))

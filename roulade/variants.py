@@ -1,6 +1,5 @@
 """A model that needs more than one library."""
 
-import copy
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping
@@ -26,8 +25,8 @@ class Recipe(Protocol):
 class Libraries:
     """The libraries of a model, which its clones share. They are never called, only cloned."""
 
-    def __init__(self, recipe: Recipe, source: Source | None, built: dict[Hashable, Model]) -> None:
-        self.recipe, self.source = recipe, source or recipe.open()
+    def __init__(self, recipe: Recipe, source: Source, built: dict[Hashable, Model]) -> None:
+        self.recipe, self.source = recipe, source
         self._built, self._compiling = built, threading.Lock()
 
     def model_for(self, variant: Hashable, call: Call | None) -> Model:
@@ -37,9 +36,13 @@ class Libraries:
             return self._built[variant]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A variant that is known only to this source has to be built again."""
-        built = {key: x for key, x in list(self._built.items()) if copy.deepcopy(key) == key}
-        return type(self), (self.recipe, None, built)
+        return _reopened, (self.recipe,)
+
+
+def _reopened(recipe: Recipe) -> Libraries:
+    """A source learns which calls share a library as it converts them, so it has to start over."""
+    source = recipe.open()
+    return Libraries(recipe, source, {} if source.varies else {None: recipe.build(source, None)})
 
 
 class Variants:

@@ -6,7 +6,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-ORDER = ["errors", "runtime", "ir", "ops", "codegen", "frontend", "simplify", "controlflow"]
+ORDER = ["errors", "runtime", "ir", "ops", "codegen", "simplify", "frontend", "controlflow"]
 ORDER += ["partition", "schedules", "scheduler", "backend", "pipeline", "stages", "variants"]
 ORDER += ["checking", "compiler", "verification", "__init__", "dynamo", "cli", "__main__"]
 # Besides each library's own frontend.

@@ -103,10 +103,7 @@ class TorchOriginal:
     def _template(self) -> tuple[Any, Arguments]:
         """The model's parameters, and a call that shows how tensors are nested in them."""
         if isinstance(self.model, ExportedProgram):
-            specs = self.model.graph_signature.input_specs
-            given = [s.arg for s in specs if s.kind is exported.InputKind.USER_INPUT]
-            call = Call(*exported._marked(given, self.model.call_spec.in_spec)[0])
-            parameters = exported._parameters(self.model, call)
+            parameters, call = exported.template(self.model)
         elif self.call is None:
             raise InputError("a module or a function needs example arguments")
         else:
