@@ -65,16 +65,16 @@ class Lowered:
         return pipeline.build(self.program, choices, TARGET, executor, builds)
 
     def limit(self):
-        """Seconds for the products alone, at the measured peak of arithmetic or of reading.
+        """Seconds for the matmuls alone, at the measured peak of arithmetic or of reading.
 
         The other kernels count as free. Probes only ever err low, so each is the best of three.
         """
-        products = [template_for(t, TARGET) for t in self.tasks if t.kind is Kind.MATMUL]
+        matmuls = [template_for(t, TARGET) for t in self.tasks if t.kind is Kind.MATMUL]
         with endless_bench() as bench:
             probes = [Limits(bench) for _ in range(3)]
             return sum(
                 t.task.weight * min(p.floor(t, footprint(t.task, self.tasks)) for p in probes)
-                for t in products
+                for t in matmuls
             )
 
     def activation_bytes(self):

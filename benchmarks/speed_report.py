@@ -94,7 +94,7 @@ def means(rows):
 def tables(rows):
     print("\nA time is the median of the rounds in milliseconds, with half their range.")
     print("A ratio is the other engine's time over ours. The best is of the float32 peers,")
-    print("without torch.compile. The limit is that of the matrix products alone.")
+    print("without torch.compile. The limit is that of the matmuls alone.")
     groups = {"Recurrent": RECURRENT, "Feed-forward": FEED_FORWARD, "Mixed": ["crnn"]}
     for title, names in groups.items():
         own = [row for row in rows if row["kind"] == "speed" and row["name"] in names]

@@ -1,4 +1,4 @@
-"""Products with int8 weights that are summed in integers."""
+"""Matmuls with int8 weights that are summed in integers."""
 
 import numpy as np
 import pytest

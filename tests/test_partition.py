@@ -69,7 +69,7 @@ def test_a_slice_is_not_broadcast_against_a_large_tensor_for_all_trips():
         (lambda x: ops.gelu(ops.linear(x, weight(32, 32), weight(32))) + x, 1),
         (lambda x: ops.take(weight(9, 16), ops.cast(x, "int64")) * 2, 1),
         (lambda x: ops.sum_of(ops.exp(x), 0), 1),
-        # Joining the sum to the first product would make a cycle through the second.
+        # Joining the sum to the first matmul would make a cycle through the second.
         (lambda x: (y := ops.matmul(x, weight(32, 32))) + ops.matmul(y, weight(32, 32)), 2),
         # Neither is an exponential computed again for every element that it is broadcast to.
         (lambda x: ops.unsqueeze(ops.exp(x), 0) * weight(50, 1, 1, 1), 2),

@@ -26,7 +26,7 @@ def gated_in_numpy(x, weight):
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 @pytest.mark.parametrize("seed", range(6))
-def test_products(seed, target):
+def test_matmuls(seed, target):
     rng = np.random.default_rng(seed)
     m, k, n = (int(rng.choice(sizes)) for sizes in ([1, 5, 37], [3, 67, 136], [2, 17, 48, 83]))
     x, weight, right = normal(m, k), normal(k, 3 * n) / 4, normal(2, k, n)
@@ -45,7 +45,7 @@ def test_products(seed, target):
         )
 
 
-def test_a_wide_right_operand_is_packed_as_the_product_runs():
+def test_a_wide_right_operand_is_packed_as_the_matmul_runs():
     def default(template):
         assert template.copies(template.default())
         return template.default()

@@ -26,7 +26,7 @@ LAYOUTS = {
 }
 
 
-def thinned(*shape, density=0.05):
+def sparsified(*shape, density=0.05):
     return torch.randn(shape) * (torch.rand(shape) < density)
 
 
@@ -42,13 +42,13 @@ def agree(got, want):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_expands_to_its_elements(layout):
-    matrix = thinned(12, 10, density=0.2)
+    matrix = sparsified(12, 10, density=0.2)
     for x in matrix, matrix * 0, torch.stack([matrix, matrix.flip(0)]):
         assert np.array_equal(dense(LAYOUTS[layout](x)), x)
 
 
 def test_all_layouts_are_one_task_on_either_side_of_a_product():
-    weight, x = thinned(48, 64), torch.randn(40, 64)
+    weight, x = sparsified(48, 64), torch.randn(40, 64)
     weight[3] = 0
     layers = nn.ModuleList(linear(make(weight)) for make in LAYOUTS.values())
     for layer in layers:
@@ -64,7 +64,7 @@ def test_all_layouts_are_one_task_on_either_side_of_a_product():
 
 
 def test_an_exported_program_may_hold_a_sparse_weight():
-    weight, x = thinned(32, 32), torch.randn(3, 32)
+    weight, x = sparsified(32, 32), torch.randn(3, 32)
     layer = linear(weight.to_sparse_csr())
     agree(roulade.compile(torch.export.export(layer, (x,)))(x), x @ weight.T + layer.bias)
 

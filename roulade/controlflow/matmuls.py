@@ -1,4 +1,4 @@
-"""Rearranges the products in a loop's body, however its cell was written."""
+"""Rearranges the matmuls in a loop's body, however its cell was written."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -28,13 +28,13 @@ def split_matmuls(graph: Graph) -> None:
 
 
 def merge_matmuls(graph: Graph) -> None:
-    """Products of one operand with weights of one shape, one for each gate, become one."""
+    """Matmuls of one operand with weights of one shape, one for each gate, become one."""
     for loop in _loops(graph):
         _merge_siblings(loop.bodies[0])
 
 
 def sink_matmuls(graph: Graph) -> None:
-    """A product that only feeds the stacks gets a loop of its own, for hoisting to dissolve."""
+    """A matmul that only feeds scan outputs gets a loop of its own, for hoisting to dissolve."""
     rewrite(graph, _sink)
 
 

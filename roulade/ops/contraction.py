@@ -1,4 +1,4 @@
-"""Matrix products. Convolutions and attention use the same primitive, on views."""
+"""Matmuls. Convolutions and attention use the same primitive, on views."""
 
 from dataclasses import dataclass
 
@@ -60,7 +60,7 @@ class Contract(Primitive):
         a, b = operands
         if b.shape[0] != 1:
             return contract(broadcast_to(a, b.shape[:1] + a.shape[1:]), b, self.batch + 1)
-        # The trips become more rows of one product.
+        # The trips become more rows of one matmul.
         rows = contract(move_axis(a, 0, self.batch), select(b, 0, 0), self.batch)
         return move_axis(rows, self.batch, 0)
 
@@ -84,7 +84,7 @@ def contract(a: Value, b: Value, batch: int = 0) -> Value:
     left, right = widened(view(a, shape, lambda *index: index)), widened(b)
     if b.shape[-1] != 1:
         return cast(emit(Contract(batch), [left, right])[0], a.dtype)
-    # One column leaves a product's vectors empty. A reduction fills them.
+    # One column leaves a matmul's vectors empty. A reduction fills them.
     column = reshape(right, (*b.shape[:batch], *(1,) * len(rows), *depth))
     return cast(reshape(sum_of(left * column, range(-len(depth), 0)), result), a.dtype)
 

@@ -9,7 +9,7 @@ import numpy as np
 from ..ir import Value
 
 DENSEST = 0.875  # No format gains on a weight with fewer zeros, so it keeps sharing its task.
-THIN = 0.3  # Below this, a product of many rows is expected to skip the zeros.
+SPARSE = 0.3  # Below this, a matmul of many rows is expected to skip the zeros.
 SMALLEST = 256  # Elements.
 
 
@@ -31,6 +31,6 @@ def pattern_of(weight: Value) -> Pattern | None:
     return _patterns[weight]
 
 
-def is_thin(x: Value) -> bool:
+def is_sparse(x: Value) -> bool:
     pattern = None if x.data is None else pattern_of(x)
-    return pattern is not None and pattern.density < THIN
+    return pattern is not None and pattern.density < SPARSE

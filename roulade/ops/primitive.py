@@ -23,7 +23,7 @@ class Kind(Enum):
     FREE = "costs nothing, so every kernel that reads it gets a copy"
     ELEMENTWISE = "each element comes from a few elements of the operands"
     REDUCE = "each element comes from a row"
-    MATMUL = "a matrix product"
+    MATMUL = "a matmul"
     OPAQUE = "has a kernel to itself"
 
 
@@ -32,7 +32,7 @@ class Primitive(Op):
     kind: ClassVar[Kind] = Kind.ELEMENTWISE
 
     def element(self, node: Node, index: Index, scope: Scope) -> Term:
-        """One element of the result. Only FREE and MAP primitives have this."""
+        """One element of the result. Only FREE and ELEMENTWISE primitives have it."""
         raise NotImplementedError
 
     def fold(self, node: Node, *arrays: np.ndarray) -> np.ndarray | None:

@@ -1,6 +1,6 @@
 """Recurrent cells, and the loop that drives one over a sequence.
 
-A cell is written as its equations read. Moving its input's product out of the loop, and fusing the
+A cell is written as its equations read. Moving its input's matmul out of the loop, and fusing the
 rest into one kernel, is left to passes that know nothing about cells.
 """
 

@@ -1,12 +1,12 @@
 """A set of nodes that will be one kernel, and which further nodes it can take.
 
-A group's anchor, if it has one, is a product or a reduction. The kernel computes the anchor a piece
-at a time, so another node can join only if each of its elements needs one piece alone:
+A group's anchor, if it has one, is a matmul or a reduction. The kernel computes the anchor a tile
+at a time, so another node can join only if each of its elements needs one tile alone:
 
-- After a reduction, a piece is a row. Any number of reductions and maps over that row follow it.
-- After a product of N columns, a piece is the same few columns from each of `parts` equal ranges.
-  That is the rule that makes one kernel of a product that is split into gates and recombined.
-- A sparse product sums with its rows in vectors, so it can end by writing its result transposed.
+- After a reduction, a tile is a row. Any number of reductions and elementwise nodes follow it.
+- After a matmul of N columns, a tile is the same few columns from each of `parts` equal ranges.
+  That is the rule that makes one kernel of a matmul that is split into gates and recombined.
+- A sparse matmul sums with its rows in vectors, so it can end by writing its result transposed.
 """
 
 import math
@@ -17,7 +17,7 @@ from ..ir.indexing import any_index, broadcast_index, flatten
 from ..ir.sizes import divide
 from ..ops.contraction import PART_LIMIT
 from ..ops.elementwise import Pointwise
-from ..ops.patterns import is_thin
+from ..ops.patterns import is_sparse
 from ..ops.primitive import Kind, Primitive
 from ..ops.views import Copy, base_of, position
 
@@ -28,7 +28,7 @@ def kind_of(node: Node) -> Kind | None:
     return node.op.kind if isinstance(node.op, Primitive) else None
 
 
-def turns(node: Node | None, rows: Size, columns: Size) -> bool:
+def transposes(node: Node | None, rows: Size, columns: Size) -> bool:
     """Whether a node copies a matrix of this shape, transposed."""
     if node is None or not isinstance(node.op, Copy) or node.output.shape != (columns, rows):
         return False
@@ -41,7 +41,7 @@ class Group:
     nodes: list[Node]
     kind: Kind | None  # None for a node that is no kernel, such as a loop.
     rows: Size = 1
-    columns: Size = 1  # Of one part of a product.
+    columns: Size = 1  # Of one part of a matmul.
     parts: int = 1
     ended: bool = False
     # Every group has a higher level than those that it reads, and so there is no cycle.
@@ -85,8 +85,8 @@ class Group:
         return fits
 
     def _end_with(self, node: Node) -> bool:
-        if self.parts == 1 and is_thin(self.nodes[0].inputs[1]):
-            self.ended = turns(node, self.rows, self.columns)
+        if self.parts == 1 and is_sparse(self.nodes[0].inputs[1]):
+            self.ended = transposes(node, self.rows, self.columns)
         return self.ended
 
     def _split_for(self, node: Node) -> bool:

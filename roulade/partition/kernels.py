@@ -17,7 +17,7 @@ from ..ops.flow import depends_on_data
 from ..ops.patterns import Pattern, pattern_of
 from ..ops.primitive import Kind, Primitive
 from .forms import digest_of, exact_form, symbols_in, task_form
-from .groups import Group, kind_of, turns
+from .groups import Group, kind_of, transposes
 
 
 @dataclass(eq=False, repr=False)
@@ -133,7 +133,7 @@ class Task:
         result = self.anchor.output
         if self.pattern is None or self.parts > 1:
             return False
-        return turns(output.node, result.count // result.shape[-1], result.shape[-1])
+        return transposes(output.node, result.count // result.shape[-1], result.shape[-1])
 
     def positions(self, output: Value, row: Size, column: Size) -> list[Size]:
         """Where an output of a matmul has its elements for one column of each part."""

@@ -54,8 +54,8 @@ class Search:
             evolved = fresh(self._evolution.evolve(len(self._seen) + 2 * count))
             # A model that is sure of itself is never corrected, so one in six ignores it.
             stepping, unranked = fresh(steps), fresh(self._chance.sample(steps, len(steps)))
-            turns = zip_longest(stepping, evolved, fresh(trades), stepping, evolved, unranked)
-            sources.append(point for turn in turns for point in turn if point is not None)
+            interleaved = zip_longest(stepping, evolved, fresh(trades), stepping, evolved, unranked)
+            sources.append(point for group in interleaved for point in group if point is not None)
             sources.append(space.anywhere(self._chance) for _ in range(_DRAWS))
         if space.size <= _LISTED:
             sources.append(space.everything())

@@ -15,7 +15,7 @@ from ..ir.sizes import at_most
 from ..ops.concatenation import Concat
 from ..ops.contraction import Contract
 from ..ops.elementwise import Pointwise
-from ..ops.patterns import is_thin
+from ..ops.patterns import is_sparse
 from ..ops.views import base_of, position
 
 _FAR = 256  # Elements.
@@ -49,10 +49,10 @@ def _written_order(x: Value) -> tuple[int, ...] | None:
 
 
 def _straighten_product(node: Node) -> list[Value] | None:
-    """A product reads its right operand in vectors, so its columns must be neighbours.
+    """A matmul reads its right operand in vectors, so its columns must be neighbours.
 
     It reads the left one term by term, and again for each few columns. Where that would touch a new
-    page each time, a copy is cheaper. A sparse product makes its own.
+    page each time, a copy is cheaper. A sparse matmul makes its own.
     """
     if not isinstance(node.op, Contract):
         return None
@@ -60,7 +60,7 @@ def _straighten_product(node: Node) -> list[Value] | None:
     if b.data is None and _last_stride(b) != 1:
         b = ops.copy(b)
     sizes = _last_stride(a) or 0, a.shape[-1], b.shape[-1]
-    if all(at_most(_FAR, size) for size in sizes) and not is_thin(b):
+    if all(at_most(_FAR, size) for size in sizes) and not is_sparse(b):
         a = ops.copy(a)
     return None if [a, b] == node.inputs else emit(node.op, [a, b])
 

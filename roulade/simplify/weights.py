@@ -1,4 +1,4 @@
-"""Stores the large weights of products in fewer bits, on request."""
+"""Stores the large weights of matmuls in fewer bits, on request."""
 
 from functools import cache
 

@@ -21,7 +21,7 @@ X = torch.ones(3)
 
 
 class Sampler(nn.Module):
-    """Products, a loop, reductions, and what CPUs do differently: NaN, casts and rounding."""
+    """Matmuls, a loop, reductions, and what CPUs do differently: NaN, casts and rounding."""
 
     def __init__(self):
         super().__init__()

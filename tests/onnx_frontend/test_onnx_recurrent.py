@@ -90,9 +90,9 @@ def test_the_batch_first_layout():
     inputs = "B lengths h0 c0"
     model, feeds = layer("LSTM", BOTH_WAYS, inputs)
     y, h, c = reference(model, feeds)
-    turned, _ = layer("LSTM", BOTH_WAYS + ", layout = 1", inputs, "N, T", "N, D")
+    transposed, _ = layer("LSTM", BOTH_WAYS + ", layout = 1", inputs, "N, T", "N, D")
     feeds = {name: x if x.ndim == 1 else x.swapaxes(0, 1) for name, x in feeds.items()}
-    results = roulade.compile(turned).run(feeds).values()
+    results = roulade.compile(transposed).run(feeds).values()
     assert_same(results, [y.transpose(2, 0, 1, 3), h.swapaxes(0, 1), c.swapaxes(0, 1)])
 
 

@@ -1,4 +1,4 @@
-"""One `te.compute` as nodes: views, maps, a reduction or a product, and else one `Formula`."""
+"""One `te.compute` as nodes: views, elementwise, a reduction, a matmul, or one `Formula`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -275,7 +275,7 @@ def _formula(shape: Shape, tree: Expression, operands: Sequence[Value]) -> Value
     if not moves:
         return emit(Formula(shape, tree), operands)[0]
     renamed = {axis(old): axis(new).size for new, old in enumerate(order)}
-    lanes, turned = ("size", axis(order[-1]).size), list(operands)
+    lanes, transposed = ("size", axis(order[-1]).size), list(operands)
     places: dict[tuple[int, int], int] = {}
 
     def visit(tree: Expression) -> Expression:
@@ -287,11 +287,11 @@ def _formula(shape: Shape, tree: Expression, operands: Sequence[Value]) -> Value
         if lanes in entries:
             place, k = tree[2], entries.index(lanes)
             if (place, k) not in places:
-                places[place, k] = len(turned)
-                turned.append(ops.copy(ops.move_axis(operands[place], k, -1)))
+                places[place, k] = len(transposed)
+                transposed.append(ops.copy(ops.move_axis(operands[place], k, -1)))
             parts = [places[place, k], *parts[1 : k + 1], *parts[k + 2 :], parts[k + 1]]
         return *tree[:2], *parts
 
     formula = Formula(tuple(shape[k] for k in order), visit(tree))
-    result = emit(formula, turned)[0]
+    result = emit(formula, transposed)[0]
     return ops.transpose(result, [order.index(k) for k in range(len(shape))])

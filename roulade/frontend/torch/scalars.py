@@ -155,11 +155,11 @@ def check(condition: Operand, message: str) -> None:
 
 def _symbolic(function: str, *operands: Any) -> Scalar | None:
     if all(isinstance(x, Truth | bool) for x in operands):
-        slacks = list(map(_guard, operands))
+        guards = list(map(_guard, operands))
         if function in ("and_", "or_"):
-            return Truth((sz.minimum if function == "and_" else sz.maximum)(*slacks))
+            return Truth((sz.minimum if function == "and_" else sz.maximum)(*guards))
         if function == "not_":
-            return Truth(-slacks[0] - 1)
+            return Truth(-guards[0] - 1)
     if function == "ite" and isinstance(operands[0], Truth | bool):
         if all(dtype_of(x) == "int64" and isinstance(x, int | Expr) for x in operands[1:]):
             return operands[2] + as_size(operands[0]) * (operands[1] - operands[2])

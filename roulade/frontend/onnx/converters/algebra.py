@@ -1,4 +1,4 @@
-"""Matrix products and determinants."""
+"""Matmuls and determinants."""
 
 import re
 from collections.abc import Sequence

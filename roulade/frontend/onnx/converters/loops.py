@@ -124,15 +124,15 @@ def scan(
             raise ModelError(f"its body gives {len(results)} values, but carries {len(carried)}")
         return list(map(_fitted, results, carried)), results[len(carried) :]
 
-    def turned(x: Value, backwards: int) -> Value:
+    def flipped(x: Value, backwards: int) -> Value:
         return ops.flip(x, 0) if bool(backwards) != reverse else x
 
     ways = _ways(scanned, scan_input_axes, scan_input_directions)
-    sliced = [turned(ops.move_axis(x, axis, 0), backwards) for x, axis, backwards in ways]
+    sliced = [flipped(ops.move_axis(x, axis, 0), backwards) for x, axis, backwards in ways]
     trips: Size = sliced[0].shape[0]
     last, stacks = ops.scan(step, first, sliced, trips, reverse)
     ways = _ways(stacks, scan_output_axes, scan_output_directions)
-    return *last, *(ops.move_axis(turned(x, backwards), 0, axis) for x, axis, backwards in ways)
+    return *last, *(ops.move_axis(flipped(x, backwards), 0, axis) for x, axis, backwards in ways)
 
 
 def _ways(

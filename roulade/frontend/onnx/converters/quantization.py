@@ -1,4 +1,4 @@
-"""Quantised tensors. Products are computed in int32."""
+"""Quantised tensors. Matmuls are computed in int32."""
 
 import numpy as np
 

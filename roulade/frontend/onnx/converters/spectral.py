@@ -1,4 +1,4 @@
-"""Fourier transforms, as matrix products: their time grows with the square of a frame's length."""
+"""Fourier transforms, as matmuls: their time grows with the square of a frame's length."""
 
 import math
 

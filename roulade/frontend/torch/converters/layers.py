@@ -1,4 +1,4 @@
-"""Products, activations, normalisation and attention."""
+"""Matmuls, activations, normalisation and attention."""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,6 @@
 """Fourier transforms, and the complex arithmetic that usually stands around them.
 
-A complex tensor is two real ones, and exists only inside a model. A transform is a matrix product,
+A complex tensor is two real ones, and exists only inside a model. A transform is a matmul,
 which suits the short frames of a spectrogram.
 """
 
@@ -120,8 +120,8 @@ def mul(a: Complex | Operand, b: Complex | Operand, *, dtype: str) -> Complex:
 def div(a: Complex | Operand, b: Complex | Operand, *, dtype: str) -> Complex:
     y = _complex(b, dtype)
     size = magnitude(y)
-    turned = mul(a, Complex(y.real / size, -y.imag / size), dtype=dtype)
-    return Complex(turned.real / size, turned.imag / size)
+    rotated = mul(a, Complex(y.real / size, -y.imag / size), dtype=dtype)
+    return Complex(rotated.real / size, rotated.imag / size)
 
 
 def _complex(x: Complex | Operand | complex, dtype: str) -> Complex:
