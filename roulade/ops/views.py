@@ -265,7 +265,7 @@ def slice_axis(
             return default
         if isinstance(bound, int) and abs(bound) >= _FAR and not sz.at_most(_FAR, extent):
             return high if bound > 0 else low
-        return sz.minimum(sz.maximum(_from_front(bound, extent), low), high)
+        return sz.minimum(sz.maximum(from_front(bound, extent), low), high)
 
     if step > 0:
         first = clamped(start, low)
@@ -281,7 +281,7 @@ def select(x: Value, axis: int, index: Size) -> Value:
     """`x[index]` along an axis, which goes away."""
     axis = axis_of(axis, x.rank)
     message = f"index {index} is out of range for axis {axis} of {list(x.shape)}"
-    index = _from_front(index, x.shape[axis])
+    index = from_front(index, x.shape[axis])
     require(0, index, message)
     require(index + 1, x.shape[axis], message)
     return _along(x, axis, (), lambda: index)
@@ -315,6 +315,6 @@ def _along(x: Value, axis: int, extents: Shape, source: Callable[..., Size]) -> 
     return view(x, shape, lambda *i: (*i[:axis], source(*i[axis:end]), *i[end:]))
 
 
-def _from_front(index: Size, extent: Size) -> Size:
+def from_front(index: Size, extent: Size) -> Size:
     """An index that counts from the end if it is negative, even where its sign is not known."""
     return index + extent * sz.minimum(sz.maximum(-index, 0), 1)
