@@ -61,7 +61,7 @@ def build(
     for_tvm = executor == "vm" and not target.device
     source += standalone(description, host.sites) if description["standalone"] else ""
     source += relax_source(description) if for_tvm else ""
-    key = fingerprint(source, folder / "constants.bin", description, schedules.values(), target)
+    key = fingerprint(source, folder / "constants.bin", description, host.kernels, target)
     if builds.fetch(key, folder / "cached.so"):
         return folder / "cached.so"
     room = " " * _MEASURED_BYTES * len(schedules)
@@ -69,7 +69,7 @@ def build(
     if for_tvm:
         (folder / "modules.bin").write_bytes(relax_modules(description))
     kernels = [
-        template.build(knobs, kernel_name(task)) for task, (template, knobs) in schedules.items()
+        template.build(knobs, kernel_name(template.task)) for template, knobs in host.kernels
     ]
     library = link(folder, kernels, source, target, [Path(__file__).parent / "c"])
     builds.keep(key, library)

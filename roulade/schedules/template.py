@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..codegen import Builder, Target
+from ..ir import Size
 from ..ir.sizes import product
 from ..ops.contraction import Contract
 from ..partition import Task
@@ -77,6 +78,10 @@ class Template:
     def pack(self, knobs: Knobs, weight: np.ndarray) -> Iterator[np.ndarray]:
         """The task's packed input as the kernel reads it, in consecutive chunks."""
         yield weight
+
+    def packed_position(self, knobs: Knobs, k: Size, column: Size) -> Size | None:
+        """Where `pack` puts an element of a weight that is one matrix, if a formula says so."""
+        return None
 
     def build(self, knobs: Knobs, name: str) -> Any:
         """The kernel, as a TIR function."""

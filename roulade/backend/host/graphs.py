@@ -8,8 +8,7 @@ from ...ir import DataDim, Graph, If, Loop, Node, Require, Size, Symbol, Value
 from ...ir.control import Append
 from ...ir.sizes import at_most, substitute, symbols
 from ...ops.updates import Update
-from ...partition import Alias, Kernel, Task
-from ...schedules import Knobs, Template
+from ...partition import Alias, Kernel
 from .liveness import last_uses, operand_of, unaliased, updated
 from .loops import LoopLowering
 from .statements import (
@@ -25,14 +24,13 @@ from .statements import (
     Reserve,
     Statement,
 )
+from .tied import Operand, TiedWeights
 from .writer import Destination, Writer
-
-Schedules = Mapping[Task, tuple[Template, Knobs]]
 
 
 class GraphLowering:
-    def __init__(self, out: Writer, schedules: Schedules) -> None:
-        self.out, self.liveness, self.schedules = out, out.liveness, schedules
+    def __init__(self, out: Writer, weights: TiedWeights) -> None:
+        self.out, self.liveness, self.weights = out, out.liveness, weights
         self._placed: dict[Value, Address | Buffer] = {}  # Roots that are computed where they go.
 
     def graph(self, graph: Graph, destinations: Sequence[Destination]) -> None:
@@ -122,7 +120,7 @@ class GraphLowering:
             assert isinstance(op, Alias)
 
     def _call(self, node: Node, op: Kernel) -> None:
-        out, (template, knobs) = self.out, self.schedules[op.task]
+        out, (template, knobs, operands) = self.out, self.weights.call(node, op.task)
         sizes = dict(zip(op.task.symbols, op.arguments, strict=True))
         stored = [x.count for x in node.inputs + node.outputs]
         for count in dict.fromkeys(substitute(n.output.count, sizes) for n in op.task.graph.nodes):
@@ -130,14 +128,17 @@ class GraphLowering:
                 out.limit(count, f"the elements of a view{_within(node)}")
         if isinstance(op.task.anchor.op, Update):
             out.remember(node.output, self._blocks(node, op.task.anchor, sizes))
-        tensors = [
-            out.constants.place((x, template.layout(knobs)), template.pack(knobs, x.data))
-            if k == op.task.packed and x.data is not None
-            else out.at(x)
-            for k, x in enumerate(node.inputs + node.outputs)
-        ]
+        tensors = [*map(self._address, operands), *map(out.at, node.outputs)]
         elements = sum(x.count for x in node.outputs)
-        out.add(Call(op.task, tensors, (*op.arguments, out.trip), elements, out.site(node)))
+        out.kernels.setdefault(template.task.digest, (template, knobs))
+        out.add(Call(template.task, tensors, (*op.arguments, out.trip), elements, out.site(node)))
+
+    def _address(self, operand: Operand) -> Address:
+        x, schedule = operand
+        if schedule is None or x.data is None:
+            return self.out.at(x)
+        template, knobs = schedule
+        return self.out.constants.place((x, template.layout(knobs)), template.pack(knobs, x.data))
 
     def _blocks(self, node: Node, inner: Node, sizes: Mapping[Symbol, Size]) -> Blocks:
         """What the `Update` of a kernel writes to, in the sizes of its call site."""

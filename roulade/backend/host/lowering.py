@@ -10,7 +10,7 @@ from typing import BinaryIO
 from ...ir import Expr, Program, Type, Value
 from ...ir.sizes import symbols
 from .allocation import Constants, Pool, aligned, is_zero
-from .graphs import GraphLowering, Schedules
+from .graphs import GraphLowering
 from .liveness import Liveness
 from .loops import extents_of
 from .statements import (
@@ -26,6 +26,7 @@ from .statements import (
     Statement,
     Swap,
 )
+from .tied import Schedules, TiedWeights
 from .undo import commit_early
 from .writer import Destination, Writer
 
@@ -60,7 +61,7 @@ class _ProgramLowering:
             self._replace(self.lasting[k], x) if k in self.lasting else self._result(k, x, owned[k])
             for k, x in enumerate(graph.outputs)
         ]
-        GraphLowering(out, schedules).graph(graph, destinations)
+        GraphLowering(out, TiedWeights(graph, schedules)).graph(graph, destinations)
         results = [
             self._keep_extents(x) if own else x.type
             for x, own in zip(self.results, owned, strict=True)
@@ -79,6 +80,7 @@ class _ProgramLowering:
             list(out.plan),
             body + self.commit,
             out.sites,
+            list(out.kernels.values()),
             out.buffers.all,
             out.pointers,
             {

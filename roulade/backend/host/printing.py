@@ -48,11 +48,10 @@ def c_source(host: st.HostProgram, target: Target, for_vm: bool) -> Source:
     features = "".join(
         f'if (!({test})) return "{name}";\n' for name, test in target.feature_tests.items()
     )
-    tasks = dict.fromkeys(x.task for x in st.walk(host.body) if isinstance(x, st.Call))
     parts = [
         *(f"#define {name} {n}" for name, n in _counts(host, printer, target).items()),
         '#include "context.h"',
-        *map(_prototype, tasks),
+        *(_prototype(template.task) for template, _ in host.kernels),
         *functions.texts,
         f"static int (*const blocks[])(context *) = {{{table}}};",
         f"static const char in_arena[] = {_array(str(int(x.in_arena)) for x in host.buffers)};",

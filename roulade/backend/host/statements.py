@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from ...ir import Node, Shape, Size, Symbol, Type
 from ...partition import Task
+from ...schedules import Knobs, Template
 
 # The most bytes in a tensor, elements in a view, and the largest size that a caller may give.
 LIMIT = 1 << 40
@@ -213,6 +214,7 @@ class HostProgram:
     plan: list[Reserve | Limit]  # Of the arena. It runs only when the given sizes change.
     body: list[Statement]
     sites: list[Node]  # What can fail or be timed, by the number that it reports.
+    kernels: list[tuple[Template, Knobs]]  # Those that it calls.
     buffers: list[Buffer]
     pointers: int
     region_bytes: dict[Region, int]

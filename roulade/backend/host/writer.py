@@ -11,6 +11,7 @@ from ...ir import Node, Program, Size, Symbol, Value
 from ...ir.ranges import bounds
 from ...ir.sizes import at_most, evaluate, interval, maximum, symbols
 from ...partition.lowering import GUESSED_FROM_DATA
+from ...schedules import Knobs, Template
 from .allocation import Buffers, Constants, Pool
 from .liveness import Liveness
 from .statements import (
@@ -40,6 +41,7 @@ class Writer:
         self.statements: list[Statement] = []
         self.plan: Plan = {}
         self.sites: list[Node] = []
+        self.kernels: dict[str, tuple[Template, Knobs]] = {}  # By digest.
         self.pointers = 0
         self.addresses: dict[Value, Address] = {}
         self.lasting: dict[Value, int] = {}  # Inputs that a failed call must leave as they were.

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...codegen.grid import GridBuilder
+from ...ir import Size
 from ..template import Knobs, MatmulTemplate
 from .matmul_tiles import GridTiles, shared_elements
 from .template import BUSY_GROUPS, WARP, GridTemplate, powers
@@ -97,6 +98,11 @@ class GridMatmul(GridTemplate, MatmulTemplate):
             for first in range(0, n, width):
                 columns = np.minimum(np.arange(first, first + width), n - 1)
                 yield matrix[:, :, columns].swapaxes(0, 1)
+
+    def packed_position(self, knobs: Knobs, k: Size, column: Size) -> Size | None:
+        width = knobs["across"] * knobs["columns"]
+        position = (column // width * self.k + k) * width + column % width
+        return position if self.task.parts == 1 else None
 
     def write_grid(self, code: GridBuilder, knobs: Knobs) -> None:
         GridTiles(self, code, knobs).write()

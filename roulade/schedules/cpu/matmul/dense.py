@@ -21,6 +21,7 @@ from functools import partial
 import numpy as np
 
 from ....codegen import Builder
+from ....ir import Size
 from ...template import Knobs
 from .dense_tiles import Tiles
 from .geometry import Geometry
@@ -159,6 +160,15 @@ class Matmul(Geometry):
         for matrix in weight.reshape(self.task.typical(self.batch), -1, weight.shape[-1]):
             for stream in panels.reshape(len(panels) * knobs["streams"], -1):
                 yield matrix[:, stream]
+
+    def packed_position(self, knobs: Knobs, k: Size, column: Size) -> Size | None:
+        if self.task.parts > 1 or self.layout(knobs) != Matmul.layout(self, knobs):
+            return None
+        # The columns past the last whole vector are in one that has moved back to end at the end.
+        whole = self.columns // self.lanes * self.lanes
+        place = column + column // whole * (whole + self.lanes - self.columns)
+        width = knobs["vectors"] * self.lanes // knobs["streams"]
+        return (place // width * self.k + k) * width + place % width
 
     def panel_columns(self, knobs: Knobs) -> np.ndarray:
         """For each panel, the weight's columns in it."""

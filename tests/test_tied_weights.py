@@ -1,0 +1,54 @@
+"""A weight that a model uses twice is stored once."""
+
+import numpy as np
+import pytest
+import torch
+from graphs import any_knobs, close, compiled, normal
+from torch import nn
+
+import roulade
+from roulade import ops
+
+
+def stored_bytes(model, folder):
+    model.export(folder / "model.so")
+    return (folder / "model.so").stat().st_size
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_lookup_reads_the_packed_weight_of_any_schedule(seed, tmp_path):
+    table = normal(4096 + 7 * seed, 40)
+    # An exporter may write the transpose out as a tensor of its own.
+    weight = table.T.copy() if seed % 2 else table.T
+
+    def function(tokens):
+        rows = ops.take(ops.constant(table), tokens)
+        return rows, ops.matmul(ops.slice_axis(ops.tanh(rows), 0, -3), ops.constant(weight))
+
+    tokens = np.arange(len(table))
+    model = compiled(function, tokens, knobs=any_knobs(np.random.default_rng(seed)))
+    close(model(tokens), (table, np.tanh(table[-3:]) @ table.T))
+    assert stored_bytes(model, tmp_path) < 1.5 * table.nbytes
+
+
+def test_weights_that_only_look_alike_are_both_kept():
+    table, weight = normal(2000, 40), normal(2000, 40).T.copy()
+    weight[3, 5] = 7
+
+    def function(tokens):
+        rows = ops.take(ops.constant(table), tokens)
+        return rows, ops.matmul(rows, ops.constant(weight))
+
+    tokens = np.array([5, 6])
+    close(compiled(function, tokens)(tokens), (table[5:7], table[5:7] @ weight))
+
+
+def test_a_language_models_embedding_is_stored_once(tmp_path):
+    embedding, shared, head = nn.Embedding(5001, 64), nn.Linear(64, 64), nn.Linear(64, 5001)
+    head.weight = embedding.weight
+    model = nn.Sequential(embedding, nn.LayerNorm(64), shared, nn.Tanh(), shared, head).eval()
+    tokens = torch.tensor([[0, 17, 5000, 4993]])
+    built = roulade.compile(model, (tokens,))
+    close(built(tokens), model(tokens).detach().numpy())
+    assert stored_bytes(built, tmp_path) < 1.2 * head.weight.nbytes
+    assert {kernel.task for kernel in built.profile(tokens)} == {x.key for x in built.report.tasks}
