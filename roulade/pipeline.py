@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from . import backend
 from .codegen import Target
 from .controlflow import (
-    append_in_place,
     hoist,
     merge_matmuls,
     resolve_subscripts,
@@ -18,6 +18,7 @@ from .controlflow import (
     split_matmuls,
     stack_writes,
 )
+from .inplace import write_in_place
 from .ir import Graph, Loop, Program
 from .ir.conditions import conditions_of
 from .ir.printer import show
@@ -38,6 +39,8 @@ from .simplify import (
     shrink_weights,
 )
 
+_T = TypeVar("_T")
+
 PASSES: list[Callable[[Graph], None]] = [
     remove_dead,
     roll,
@@ -52,7 +55,9 @@ PASSES: list[Callable[[Graph], None]] = [
     remove_dead,
     eliminate_common_subexpressions,
     merge_matmuls,
-    append_in_place,
+]
+# These come after `write_in_place`, which settles the layout of what grows.
+LAST_PASSES: list[Callable[[Graph], None]] = [
     choose_layouts,
     eliminate_common_subexpressions,
     remove_dead,
@@ -63,13 +68,21 @@ def lower(program: Program, weights: str | None = None) -> list[Task]:
     """Turns the program, in place, into calls of kernels. Returns their tasks."""
     _checkpoint("0-imported", program.graph)
     program.conditions = conditions_of(program)
-    for number, run in enumerate(PASSES, 1):
-        run(program.graph)
-        _checkpoint(f"{number}-{run.__name__}", program.graph)
+    numbers = count(1)
+
+    def run(stage: Callable[[_T], None], on: _T) -> None:
+        stage(on)
+        _checkpoint(f"{next(numbers)}-{stage.__name__}", program.graph)
+
+    for stage in PASSES:
+        run(stage, program.graph)
+    run(write_in_place, program)
+    for stage in LAST_PASSES:
+        run(stage, program.graph)
     if weights:
         shrink_weights(program.graph, weights)
     tasks = partition(program)
-    _checkpoint(f"{len(PASSES) + 1}-partition", program.graph)
+    _checkpoint(f"{next(numbers)}-partition", program.graph)
     return tasks
 
 

@@ -45,6 +45,20 @@ def built(program, executor="auto", target="cpu", knobs=None, weights=None):
     return pipeline.build(program, choices, machine, runs_on, Builds(None))
 
 
+def stateful(function, inputs, state, first, **options):
+    """`function` takes the inputs and the state, and gives the results and the next state."""
+    program = program_of(function, *inputs, *state)
+    named, results = len(inputs), len(program.output_names) - len(state)
+    del program.input_names[named:], program.output_names[results:]
+    signature = program.signature
+    signature.parameters = dict(list(signature.parameters.items())[:named])
+    signature.result = {"kind": "tuple", "items": list(range(results))}
+    given = symbols(*(n for x in program.graph.inputs[:named] for n in x.shape))
+    program.sizes = {s: n for s, n in program.sizes.items() if s in given}
+    program.state = first
+    return built(program, **options)
+
+
 def any_knobs(rng):
     def pick(template):
         while True:

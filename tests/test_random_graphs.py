@@ -41,6 +41,27 @@ def scan_in_ops(x, reverse):
     return ops.scan(step, [first], [x], x.shape[0], reverse)[1][0]
 
 
+def written(x, axis, index, row):
+    x = x.clone()
+    x.select(axis, index).copy_(row)
+    return x
+
+
+def running_in_torch(x, k):
+    for t in range(x.shape[k]):
+        x = written(x, k, t, (x.select(k, t) + x.select(k, t // 2)).tanh())
+    return x
+
+
+def running_in_ops(x, k):
+    def step(t, carried):
+        (y,) = carried
+        row = ops.tanh(ops.select(y, k, t) + ops.select(y, k, t // 2))
+        return [ops.put_row(y, k, t, row)], []
+
+    return ops.for_loop(step, [x], x.shape[k])[0][0]
+
+
 def static(x, _):
     return isinstance(x.shape[-1], int)
 
@@ -123,6 +144,16 @@ STEPS = {
         lambda x, y: static(x, y) and x.shape[-1] > 1,
     ),
     "scan": (lambda x, y, k: scan_in_ops(x, k == 1), lambda x, y, k: scan_in_torch(x, k == 1)),
+    "counted": (lambda x, y, k: running_in_ops(x, k), lambda x, y, k: running_in_torch(x, k)),
+    "write": (
+        lambda x, y, k: ops.put_row(x, k, -1, ops.select(x, k, 0) + ops.mean(y)),
+        lambda x, y, k: written(x, k, -1, x.select(k, 0) + y.mean()),
+    ),
+    "add_at": (
+        lambda x, y, k: ops.put(ops.move_axis(x, k, 0), [ops.constant([0, 0])], ops.mean(y), "add"),
+        lambda x, y, k: written(x, k, 0, x.select(k, 0) + 2 * y.mean()).movedim(k, 0),
+    ),
+    "alias": (lambda x, y, k: ops.slice_axis(x, 0, -2), lambda x, y, k: x[-2:]),
 }
 
 shapes = st.lists(st.sampled_from([1, 2, 5, 18, T, B]), min_size=2, max_size=3).map(tuple)

@@ -9,6 +9,7 @@ from ..ir.graph import originating
 from ..ir.indexing import any_index, flatten, map_index
 from ..ir.rewrite import rewrite
 from ..ops.concatenation import Concat
+from ..ops.lookups import Scatter
 from ..ops.primitive import identity_of
 from ..ops.views import View, constant_shift
 from ..simplify import remove_dead
@@ -60,7 +61,23 @@ def _roll(graph: Graph, notes: list[str]) -> None:
 def _worthwhile(run: Run) -> bool:
     if all(isinstance(node.op, Concat) for node in run.steps[0]):
         return False
+    if any(map(_write_apart, zip(*run.steps, strict=True))):
+        return False
     return len(run.steps) >= _LIGHT_TRIPS or any(map(is_heavy, run.steps[0]))
+
+
+def _write_apart(nodes: Sequence[Node]) -> bool:
+    """Whether each step writes into an input of its own, such as a layer's cache.
+
+    A loop would have to stack them all, where now each write may be in place.
+    """
+    if not isinstance(nodes[0].op, Scatter | Concat):
+        return False
+    bases = [{operand(x).base for x in node.inputs} for node in nodes]
+    return all(
+        any(x.node is None and x.data is None and x.count == node.output.count for x in own - other)
+        for node, own, other in zip(nodes[1:], bases[1:], bases, strict=False)
+    )
 
 
 def _gather(graph: Graph, run: Run, own: list[Node], place: dict[Node, int]) -> str | None:

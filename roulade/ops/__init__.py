@@ -63,6 +63,7 @@ from .places import (
     pad_then_cut,
     place_of_max,
     places_along,
+    put_row,
     ravel,
     triangle,
 )

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from ..ir import Size, Value
 from ..ir import sizes as sz
 from .checks import axis_of
-from .concatenation import pad
+from .concatenation import concat, pad
 from .elementwise import arange, equal, is_nan, positions, where
 from .lookups import put
 from .reductions import identity, max_of, min_of
-from .views import full, move_axis, narrow, reshape, swap_axes
+from .views import from_front, full, move_axis, narrow, reshape, swap_axes, unsqueeze
 from .windows import Window, patches
 
 
@@ -27,6 +27,14 @@ def corner(x: Value, shape: Sequence[Size], but: int | None = None) -> Value:
     for axis, extent in enumerate(shape):
         x = x if axis == but else narrow(x, axis, 0, extent)
     return x
+
+
+def put_row(x: Value, axis: int, index: Size, row: Value) -> Value:
+    """A copy of `x` after `x[index] = row` along an axis."""
+    axis = axis_of(axis, x.rank)
+    before = from_front(index, x.shape[axis])
+    after = narrow(x, axis, before + 1, x.shape[axis] - before - 1)
+    return concat([narrow(x, axis, 0, before), unsqueeze(row, axis), after], axis)
 
 
 def triangle(x: Value, diagonal: Value | Size, upper: bool) -> Value:

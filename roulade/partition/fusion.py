@@ -1,6 +1,7 @@
 """Decides which nodes share a kernel, in time linear in their number."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import networkx as nx
 
@@ -18,10 +19,15 @@ from .groups import NODE_LIMIT, Group, kind_of
 # than a call of a C function, or if doing it for each element takes few operations in all.
 _CHEAP_FLOPS, _REPEATED_FLOPS = 100, 1 << 19
 
+Writes = Mapping[Node, Sequence[Value]]
 
-def fuse(nodes: list[Node], needed: set[Value]) -> list[Group]:
-    """Groups nodes, none of them FREE, in an order to run them. Others read `needed`."""
-    graph = _fuse_into_producers(nodes)
+
+def fuse(nodes: list[Node], needed: set[Value], writes: Writes) -> list[Group]:
+    """Groups nodes, none of them FREE, in an order to run them. Others read `needed`.
+
+    What reads a tensor before a node `writes` into it stays before that node.
+    """
+    graph = _fuse_into_producers(nodes, writes)
     _fuse_into_consumers(graph, needed)
     place = {node: k for k, node in enumerate(nodes)}
     for group in graph:
@@ -29,10 +35,13 @@ def fuse(nodes: list[Node], needed: set[Value]) -> list[Group]:
     return list(nx.lexicographical_topological_sort(graph, lambda group: place[group.nodes[-1]]))
 
 
-def _fuse_into_producers(nodes: list[Node]) -> nx.DiGraph:
+def _fuse_into_producers(nodes: list[Node], writes: Writes) -> nx.DiGraph:
     graph, owner = nx.DiGraph(), dict[Value, Group]()
+    readers = defaultdict[Value, list[Group]](list)
     for node in nodes:
-        read = dict.fromkeys(owner[x] for x in map(base_of, node.reads()) if x in owner)
+        bases = list(map(base_of, node.reads()))
+        read = dict.fromkeys(owner[x] for x in bases if x in owner)
+        read |= dict.fromkeys(group for x in writes.get(node, ()) for group in readers[x])
         producers = sorted(read, key=lambda group: (-group.level, group.kind is Kind.ELEMENTWISE))
         for group in producers:
             level = max((other.level + 1 for other in producers if other is not group), default=0)
@@ -48,6 +57,8 @@ def _fuse_into_producers(nodes: list[Node]) -> nx.DiGraph:
                 other.ceiling = min(other.ceiling, group.level)
                 graph.add_edge(other, group)
         owner.update(dict.fromkeys(node.outputs, group))
+        for x in bases:
+            readers[x].append(group)
     return graph
 
 

@@ -10,6 +10,7 @@ from ..ir.graph import append, originating
 from ..ir.indexing import any_index, flatten, is_axis
 from ..ir.sizes import evaluate, symbols
 from ..ops.primitive import Kind
+from ..ops.updates import overwritten
 from ..ops.views import base_of, position
 from .fusion import fuse
 from .groups import Group, kind_of
@@ -40,6 +41,7 @@ def _find_examples(program: Program) -> None:
 
 
 def _partition(graph: Graph, tasks: dict[str, Task]) -> None:
+    writes = {node: overwritten(node) for node in graph.nodes}
     _give_memory(graph)
     for node in graph.nodes:
         for body in node.bodies:
@@ -56,7 +58,7 @@ def _partition(graph: Graph, tasks: dict[str, Task]) -> None:
 
     graph.nodes = []
     for stretch in _between_fences(nodes):
-        for group in fuse(stretch, set(read_outside(stretch))):
+        for group in fuse(stretch, set(read_outside(stretch)), writes):
             if group.kind is None:
                 graph.nodes += group.nodes
             elif outputs := read_outside(group.nodes):

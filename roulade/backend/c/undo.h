@@ -47,6 +47,7 @@ static __attribute__((unused)) int remember(context *ctx, int tensor, char **bas
   for (int64_t k = 0; p && *logged >= 0 && *logged <= bytes; k++) {
     if (k >= p->number) return 1;
     int64_t start = p->start + (p->offsets ? READ(int64_t, p->offsets + 8 * k) : 0);
+    if (ctx->fault.code) return 0; /* A kernel had failed on the device, so nothing was read. */
     if (!log_block(ctx, base, offset + start * p->itemsize, p, 0)) return 0;
     *logged += ctx->undo.used - before, before = ctx->undo.used;
   }

@@ -3,10 +3,11 @@
 from ...codegen import Target
 from ...ops.custom import Scheduled
 from ...ops.primitive import Kind
+from ...ops.updates import Update
 from ...partition import Task
 from ..template import Template
 from .matmul import matmul_template
-from .opaque import Opaque
+from .opaque import InPlace, Opaque
 from .rows import Rows
 from .transpose import Transpose
 from .user import User
@@ -15,6 +16,8 @@ from .user import User
 def cpu_template(task: Task, target: Target) -> Template:
     if task.kind is Kind.MATMUL:
         return matmul_template(task, target)
+    if isinstance(task.anchor.op, Update):
+        return InPlace(task, target)
     if task.kind is Kind.OPAQUE:
         return (User if isinstance(task.anchor.op, Scheduled) else Opaque)(task, target)
     transpose = Transpose(task, target)

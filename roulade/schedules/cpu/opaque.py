@@ -1,14 +1,57 @@
 """The templates for operators that have a kernel to themselves."""
 
+from contextlib import ExitStack
+
 import numpy as np
 from tvm import tirx
 
 from ...codegen import Builder
+from ...ir import Size, Value
+from ...ir.indexing import with_axis
 from ...ops.elementwise import Elementwise
 from ...ops.lookups import Scatter, inside
 from ...ops.sequences import ArgSort
+from ...ops.terms import Term
+from ...ops.updates import Update
 from ..template import Knobs, Template
 from .loops import Lanes, shared, sweep
+
+
+def _combine(code: Builder, how: str, x: Value, position: Size, new: Term, at: Lanes) -> None:
+    """Stores to `x`. Lanes that the vector before has covered are not combined again."""
+    if how != "replace":
+        old = code.load(code.memory[x], position)
+        new = Elementwise(how).compute(old, new)
+        new = new if at.fresh is None else at.fresh.pick(new, old)
+    code.store(code.memory[x], position, new)
+
+
+class InPlace(Template):
+    """An `Update`, on one thread: it is a small part, and its blocks go in order."""
+
+    def choices(self) -> dict[str, list[int]]:
+        return {"threads": [1]}
+
+    def write(self, code: Builder, knobs: Knobs) -> None:
+        node = self.task.anchor
+        op, blocks = node.op, node.inputs[1]
+        assert isinstance(op, Update)
+        shape = blocks.shape
+        along = max((k for k in range(1, blocks.rank) if shape[k] != 1), default=None)
+
+        def update(at: Lanes) -> None:
+            index = outer if along is None else with_axis(outer, along, at.column)
+            position = corner + op.distance(index[1:])
+            _combine(code, op.combine, node.output, position, code.read(blocks, index), at)
+
+        with ExitStack() as loops:
+            outer = tuple(
+                loops.enter_context(code.loop(1 if k == along else n)) for k, n in enumerate(shape)
+            )
+            corner = op.corner(node, outer[0], code)
+            sweep(
+                code, 1 if along is None else shape[along], self.target.lanes(blocks.dtype), update
+            )
 
 
 class Opaque(Template):
@@ -30,11 +73,7 @@ class Opaque(Template):
 
         def update(at: Lanes) -> None:
             position, new = row * width + at.column, code.read(updates, (k, at.column))
-            if op.combine != "replace":
-                old = code.load(result, position)
-                new = Elementwise(op.combine).compute(old, new)
-                new = new if at.fresh is None else at.fresh.pick(new, old)
-            code.store(result, position, new)
+            _combine(code, op.combine, node.output, position, new, at)
 
         with shared(code, threads, threads) as share:
             sweep(code, table.count, lanes, copy, (share, threads))

@@ -6,16 +6,18 @@ from ...ops.contraction import Contract
 from ...ops.lookups import Scatter
 from ...ops.primitive import Kind
 from ...ops.sequences import ArgSort
+from ...ops.updates import Update
 from ...partition import Task
 from ..template import Template
 from .matmul import GridMatmul
-from .opaque import GridScatter, GridSort
+from .opaque import GridScatter, GridSort, GridUpdate
 from .rows import GridRows
 
 _BY_ANCHOR: dict[type, type[Template]] = {
     Contract: GridMatmul,
     Scatter: GridScatter,
     ArgSort: GridSort,
+    Update: GridUpdate,
 }
 
 

@@ -1,12 +1,14 @@
-"""Scatters and sorts."""
+"""Scatters, updates and sorts."""
 
 import numpy as np
 
 from ...codegen.grid import GridBuilder
-from ...ir.sizes import ceildiv
+from ...ir.indexing import unflatten
+from ...ir.sizes import ceildiv, product
 from ...ops.elementwise import Elementwise
 from ...ops.lookups import Scatter, inside
 from ...ops.sequences import ArgSort
+from ...ops.updates import Update
 from ..template import Knobs
 from .template import GridTemplate, powers
 
@@ -48,6 +50,24 @@ class GridScatter(GridTemplate):
             with code.loop(rows.count) as k:
                 row = inside(code.read(rows, (k,)), height)
                 code.branch(code.integer(row % owners).equals(code.integer(owner)), update)
+
+
+class GridUpdate(GridTemplate):
+    """An item has one place in a block, and goes through the blocks in order."""
+
+    def write_grid(self, code: GridBuilder, knobs: Knobs) -> None:
+        node, items = self.task.anchor, knobs["items"]
+        op, blocks, result = node.op, node.inputs[1], code.memory[node.output]
+        assert isinstance(op, Update)
+        number, *shape = blocks.shape
+        group, item = code.launch(ceildiv(product(shape), items), items)
+        with code.below(group * items + item, product(shape)) as place, code.loop(number) as k:
+            index = unflatten(place, shape)
+            position = op.corner(node, k, code) + op.distance(index)
+            new = code.read(blocks, (k, *index))
+            if op.combine != "replace":
+                new = Elementwise(op.combine).compute(code.load(result, position), new)
+            code.store(result, position, new)
 
 
 class GridSort(GridTemplate):

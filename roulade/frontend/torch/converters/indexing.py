@@ -15,6 +15,7 @@ from . import views
 from .layers import at_least_1d
 
 _COMBINATIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
+_FAR_APART = 16  # A slice with this step is written row by row, and not by a pass over all rows.
 
 
 @converts("embedding")
@@ -128,6 +129,10 @@ def slice_scatter(
     if step == 1:
         after = ops.narrow(x, dim, first + count, extent - first - count)
         return ops.concat([before, source, after], dim)
+    if isinstance(step, int) and step >= _FAR_APART:
+        rows = ops.arange(count) * step + ops.as_value(first, "int64")
+        y = ops.put(ops.move_axis(x, dim, 0), [rows], ops.move_axis(source, dim, 0))
+        return ops.move_axis(y, 0, dim)
     offset = ops.positions(x.shape, dim) - first
     written = (offset >= 0) & (offset < count * step) & ops.equal(ops.fmod(offset, step), 0)
     spread = ops.take(source, ops.ravel(ops.clamp(offset / step, 0, as_tensor(count - 1))), dim)
@@ -136,11 +141,10 @@ def slice_scatter(
 
 @converts("select_scatter", takes_numbers=True)
 def select_scatter(x: Value, source: Value, dim: int, place: Size | Number) -> Value:
-    row = ops.unsqueeze(ops.cast(source, x.dtype), ops.axis_of(dim, x.rank))
-    if not isinstance(place, int):
-        chosen = ops.bounded(as_tensor(place), x.shape[dim])
-        return ops.where(ops.equal(ops.positions(x.shape, dim), chosen), row, x)
-    return slice_scatter(x, row, dim, place, place + 1 or None, 1)
+    row = ops.cast(source, x.dtype)
+    if isinstance(place, Number):
+        return ops.move_axis(ops.put(ops.move_axis(x, dim, 0), [place.value], row), 0, dim)
+    return ops.put_row(x, dim, place, with_shape(row, ops.select(x, dim, place).shape))
 
 
 @converts("diagonal_scatter")
