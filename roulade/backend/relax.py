@@ -7,7 +7,6 @@ The library holds a Relax executable, whose functions call those of c/relax.h:
     reset()                  puts the state back to its first values
 """
 
-from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
@@ -15,7 +14,6 @@ import tvm
 
 from ..runtime.header import shape_text
 from ..runtime.report import printable
-from ..runtime.signature import Tree
 from ..runtime.vm import emit_execute
 from .standalone import including, listed, literal
 
@@ -23,14 +21,11 @@ from .standalone import including, listed, literal
 def relax_source(description: dict[str, Any]) -> str:
     """C code, which follows that of standalone.py."""
     types = [
-        f"{{{_dtype(spec)}, 0, {literal(shape_text(spec))}, "
+        f"{{{_dtype(spec)}, {literal(shape_text(spec))}, "
         f"(const extent_rule[]){{{listed(map(_extent_rule, spec['shape']))}{{0}}}}}}"
         for spec in description["inputs"]
     ]
-    returned = _returned(description)
-    types += (
-        f"{{{_dtype(spec)}, {int(k in returned)}}}" for k, spec in enumerate(description["outputs"])
-    )
+    types += (f"{{{_dtype(spec)}}}" for spec in description["outputs"])
     return including("relax.h", {"TENSOR_TYPES": listed(types)})
 
 
@@ -50,27 +45,13 @@ def _executable(description: dict[str, Any]) -> Any:
         *inputs, result = map(builder.r, range(len(names) + 1))
         functions = builder.f("execute"), builder.f("roulade_block")
         builder.emit_call("roulade_call_model", [builder.vm_state(), *functions, *inputs], result)
-        if len(_returned(description)) == 1:
+        if sum(spec["writes"] is None for spec in description["outputs"]) == 1:
             builder.emit_call("vm.builtin.tuple_getitem", [result, builder.imm(0)], result)
         builder.emit_ret(result)
     with builder.function("reset"):
         builder.emit_call("roulade_reset_model", [builder.f("execute")], builder.r(0))
         builder.emit_ret(builder.r(0))
     return builder.get()
-
-
-def _returned(description: dict[str, Any]) -> set[int]:
-    """An output that overwrites an input is a result only if the model returns it too."""
-    plain = {k for k, spec in enumerate(description["outputs"]) if spec["writes"] is None}
-    return plain | set(_leaves(description["signature"]["result"]))
-
-
-def _leaves(tree: Tree) -> Iterator[int]:
-    if isinstance(tree, int):
-        yield tree
-    else:
-        for item in tree.get("items", ()):
-            yield from _leaves(item)
 
 
 def _dtype(spec: dict[str, Any]) -> str:

@@ -99,8 +99,6 @@ def test_a_written_argument():
     )
     equal(machine("put")["main"](*arguments).numpy(), [1, 2, 3])
     equal(arguments[0].numpy()[2], [1, 2, 3])
-    _, cache = machine("put_and_return")["main"](*arguments)
-    assert cache.same_as(arguments[0])
 
 
 def test_the_stateful_interface_and_the_timer():

@@ -21,7 +21,7 @@ def positives():
     return program_of(function, (ANY,))
 
 
-def put_rows(returns_cache=False):
+def put_rows():
     """(cache [4, 3], at [T], rows [T, 3]): `cache[at] = rows`, and gives `cache.sum(0)`."""
 
     def function(cache, at, rows):
@@ -29,8 +29,7 @@ def put_rows(returns_cache=False):
         return ops.sum_of(cache, 0), cache
 
     program = program_of(function, (4, 3), Value((T,), "int64"), (T, 3))
-    signature = program.signature if returns_cache else replace(program.signature, result=0)
-    return replace(program, written={1: 0}, signature=signature)
+    return replace(program, written={1: 0}, signature=replace(program.signature, result=0))
 
 
 def history():

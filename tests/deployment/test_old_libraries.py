@@ -1,11 +1,11 @@
-"""Stored libraries export, clone and run from C. test_stored.py calls them."""
+"""Stored libraries export, clone, and run from C and TVM."""
 
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
-from c_programs import call, needs
+from c_programs import build, call, needs, run
 
 import roulade
 
@@ -28,3 +28,43 @@ def test_format_1_is_exported_and_copied_with_its_state(executor, tmp_path):
 def test_format_1_runs_from_c(tmp_path):
     model = roulade.load(STORED / "format-1-graph.so")
     np.testing.assert_array_equal(call(tmp_path, model, [2], [IDS], [TOTALS]), [TOTALS])
+
+
+@pytest.mark.parametrize("executor", ["graph", "vm"])
+def test_format_2_from_python(executor):
+    """stored/make_libraries.py has the model."""
+    model, calls = roulade.load(STORED / f"format-2-{executor}.so"), np.array(0)
+    np.testing.assert_array_equal(model(IDS, calls)["totals"], TOTALS)
+    with pytest.raises(roulade.InputError, match="index 4 is out of range"):
+        model(np.array([4]), calls)
+    for twin in model.clone(), pickle.loads(pickle.dumps(model)), model:
+        result = twin(np.array([0, 1]), calls)
+        assert (result["totals"][0].tolist(), result["odd"].tolist()) == ([12, 15, 18], [1, 3, 1])
+    model.reset()
+    assert (model(np.array([2]), calls)["odd"].size, calls) == (0, 5)
+    assert model.report.executor == executor
+
+
+@pytest.mark.parametrize("executor", ["graph", "vm"])
+def test_format_2_from_c(executor, tmp_path):
+    roulade.load(STORED / f"format-2-{executor}.so").export(tmp_path / "net.so")
+    source = """#include "net.h"
+    int main(void) {
+      net_t *net = net_create();
+      int64_t ids[] = {1, 2}, calls = 0, count;
+      const int64_t *odd;
+      float totals[6];
+      for (int k = 0; k < 2; k++) CHECK(!net_run(net, 2, ids, &calls, totals, &odd, &count));
+      CHECK(calls == 2 && totals[3] == 18 && count == 2 && odd[1] == 1);
+    }"""
+    build(tmp_path, source, "./net.so")
+    run(tmp_path, "./main")
+
+
+def test_format_2_from_tvm():
+    tvm = roulade.import_tvm()
+    module = tvm.runtime.load_module(STORED / "format-2-vm.so")
+    ids, calls = map(tvm.runtime.tensor, (IDS, np.array(0)))
+    totals, odd = tvm.relax.VirtualMachine(module, tvm.cpu())["main"](ids, calls)
+    np.testing.assert_array_equal(totals.numpy(), TOTALS)
+    assert (odd.numpy().tolist(), calls.numpy()) == ([1, 3], 1)

@@ -28,7 +28,6 @@ def test_in_a_process_that_cannot_import_roulade(tmp_path):
         "positives": positives(),
         "history": history(),
         "put": put_rows(),
-        "put_and_return": put_rows(returns_cache=True),
     }
     for name, program in programs.items():
         built(program, "vm").export(tmp_path / f"{name}.so")

@@ -13,7 +13,7 @@ AT, ROWS = np.array([3, 1]), normal(2, 3)
 
 @pytest.fixture(scope="module", params=["graph", "vm"])
 def model(request):
-    return built(put_rows(returns_cache=True), request.param)
+    return built(put_rows(), request.param)
 
 
 def odd_address():
@@ -39,8 +39,8 @@ def test_the_write_reaches_any_kind_of_tensor(model, kind):
     cache, expected = CACHES[kind](), np.zeros((4, 3), "f")
     for at in AT, AT - 1:
         expected[at] = ROWS
-        total, same = model(cache, at, ROWS)
-        assert same is cache and cache.tolist() == expected.tolist()
+        total = model(cache, at, ROWS)
+        assert cache.tolist() == expected.tolist()
         np.testing.assert_allclose(total.tolist(), expected.sum(0), atol=1e-6)
     with pytest.raises(roulade.InputError, match="index 4"):
         model(cache, np.array([0, 4]), ROWS * 2)

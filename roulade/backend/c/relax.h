@@ -11,7 +11,6 @@ typedef struct {
 
 typedef struct {
   dl_dtype dtype;
-  int returned;           /* Whether it is an output that `main` returns. */
   const char *shape_text; /* Of an input, like the rest. */
   const extent_rule *shape;
 } tensor_type;
@@ -68,7 +67,8 @@ static handle *handle_of(object *closure) {
 static int raise_error(handle *h, const char *kind) { return tvm.raise(kind, h->error), -1; }
 
 static int raise_fault(handle *h, int code) {
-  return raise_error(h, code == FAULT_MEMORY ? "MemoryError" : code == FAULT_INDEX ? "IndexError" : "ValueError");
+  if (code == FAULT_MEMORY) return raise_error(h, "MemoryError");
+  return raise_error(h, code == FAULT_INDEX ? "IndexError" : "ValueError");
 }
 
 static void say_dtype(handle *h, dl_dtype dtype) {
@@ -167,7 +167,8 @@ static int compute_outputs(handle *h, const any *given, any *tensors) {
   for (int k = INPUTS; k < TENSORS; k++)
     if (tensor_rules[k].role == GIVEN) arguments[GIVEN_SIZES + k] = (intptr_t)tensor_in(tensors[k])->data;
   memcpy(invocation, given, 3 * sizeof *given), invocation_failed = 0;
-  if ((code = make_call(h, arguments, bytes, run_bytecode))) return invocation_failed ? -1 : raise_fault(h, code);
+  if ((code = make_call(h, arguments, bytes, run_bytecode)))
+    return invocation_failed ? -1 : raise_fault(h, code);
   if (OWNED_RESULTS && new_outputs(h, OWNED, tensors)) return -1;
   for (int k = INPUTS; k < TENSORS; k++)
     if (tensor_rules[k].role == OWNED) COPY(tensor_in(tensors[k])->data, h->lent[k].data, h->lent[k].bytes);
@@ -183,11 +184,9 @@ int __tvm_ffi_roulade_call_model(void *self, const any *given, int32_t count, an
   any tensors[TENSORS + 1] = {{0}}, results[TENSORS + 1];
   int failed = compute_outputs(h, given, tensors), returned = 0;
   for (int k = INPUTS; k < TENSORS; k++)
-    if (tensor_types[k].returned)
-      results[returned++] = tensor_rules[k].role == OVERWRITES ? given[3 + tensor_rules[k].input] : tensors[k];
+    if (tensors[k].type) results[returned++] = tensors[k];
   if (!failed) failed = tvm.call(tvm.make_tuple, results, returned, result);
-  for (int k = INPUTS; k < TENSORS; k++)
-    if (tensors[k].type) tvm.drop(object_in(tensors[k]));
+  while (returned) tvm.drop(object_in(results[--returned]));
   return failed;
 }
 

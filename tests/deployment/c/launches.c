@@ -45,10 +45,13 @@ static void share(kernel *k, int thread) {
 static int slice(int number, launch_env *env, void *closure) {
   kernel *k = closure;
   assert(fegetround() == FE_UPWARD); /* The same register says whether to flush denormals. */
-  if (!pthread_equal(pthread_self(), k->caller)) atomic_store_explicit(&k->helped, 1, memory_order_relaxed);
-  while (k->patient && env->slices > 1 && !atomic_load_explicit(&k->helped, memory_order_relaxed)) sched_yield();
+  if (!pthread_equal(pthread_self(), k->caller))
+    atomic_store_explicit(&k->helped, 1, memory_order_relaxed);
+  while (k->patient && env->slices > 1 && !atomic_load_explicit(&k->helped, memory_order_relaxed))
+    sched_yield();
   int each = (THREADS + env->slices - 1) / env->slices;
-  for (int thread = number * each; thread < (number + 1) * each && thread < THREADS; thread++) share(k, thread);
+  for (int thread = number * each; thread < (number + 1) * each && thread < THREADS; thread++)
+    share(k, thread);
   return 0;
 }
 
