@@ -1,10 +1,11 @@
 """Makes the same calls of an original and a library, and says how each result compares."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import tee
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,8 +13,12 @@ from ..frontend.original import ARGUMENT, Feeds, Original, Results
 from ..runtime.model import Model
 from .rounding import Precision, distance, type_of, unlike, worst_element
 
+Key: TypeAlias = tuple[int, str]  # A call's number, and a result's name.
+Pair: TypeAlias = tuple[Any, Any]  # What came, and what was expected.
+
 # How many times as far from the original a library may be as the jittered original is.
 _MARGIN = 4
+_SECONDS_FOR_JITTER = 10  # After which no further run begins.
 
 
 class _Nothing:
@@ -56,13 +61,10 @@ def compare(
     taken = [feeds for _, feeds in zip(expected.results, again, strict=False)]
     got = original.run_library(model, taken)
     pairs = dict(_paired(got.results, expected.results))
-    distances = {key: distance(*pair) for key, pair in pairs.items()}
-    doubted = {key for key, apart in distances.items() if apart > precision.close}
-    wrong, runs = set(doubted), _other_runs(original, taken, precision)
-    while wrong and (other := next(runs, None)) is not None:
-        for key, pair in _paired(other, expected.results):
-            if key in wrong and distances[key] <= precision.close + _MARGIN * distance(*pair):
-                wrong.remove(key)
+    wrong = doubted = _apart(pairs.items(), precision)
+    if doubted and (steady := _steady(original, taken, expected.results, precision)) is not None:
+        pairs = dict(_paired(got.results, steady))
+        wrong = _unexcused(original, taken, steady, _apart(pairs.items(), precision), precision)
     results = [
         _compared(*key, *pair, ok=key not in wrong, doubted=key in doubted)
         for key, pair in pairs.items()
@@ -72,18 +74,47 @@ def compare(
     return Comparison(results, taken, len(got.results), got.error, expected.error)
 
 
-def _other_runs(
-    original: Original, calls: list[Feeds], precision: Precision
-) -> Iterator[list[Results]]:
-    """What else the original could give. A random one differs even with no jitter."""
-    for seed, jitter in enumerate([None, *precision.jitters()], 1):
+def _apart(pairs: Iterable[tuple[Key, Pair]], precision: Precision) -> dict[Key, float]:
+    return {key: apart for key, pair in pairs if (apart := distance(*pair)) > precision.close}
+
+
+def _steady(
+    original: Original, calls: list[Feeds], results: list[Results], precision: Precision
+) -> list[Results] | None:
+    """What the original gives twice in a row. If nothing, it has state that cannot be put back.
+
+    A first run may be the odd one out: MKL's first `exp` in a process can be a less accurate one.
+    """
+    if not original.may_hide_state:
+        return results
+    for _ in range(2):
+        earlier, results = results, original.run(calls).results
+        if not _apart(_paired(results, earlier), precision):
+            return results
+    return None
+
+
+def _unexcused(
+    original: Original,
+    calls: list[Feeds],
+    expected: list[Results],
+    apart: dict[Key, float],
+    precision: Precision,
+) -> dict[Key, float]:
+    """Without the differences that other rounding, or other random numbers, would make too."""
+    end = time.monotonic() + _SECONDS_FOR_JITTER
+    for seed, jitter in enumerate(precision.jitters(), 1):
+        if not apart or time.monotonic() > end:
+            break
         with suppress(Exception):  # A run that fails excuses nothing.
-            yield original.run(calls, jitter, seed).results
+            last = max(call for call, _ in apart)
+            other = dict(_paired(original.run(calls[:last], jitter, seed).results, expected))
+            spread = {key: distance(*other[key]) if key in other else 0 for key in apart}
+            apart = {k: x for k, x in apart.items() if x > precision.close + _MARGIN * spread[k]}
+    return apart
 
 
-def _paired(
-    got: list[Results], expected: list[Results]
-) -> Iterator[tuple[tuple[int, str], tuple[Any, Any]]]:
+def _paired(got: list[Results], expected: list[Results]) -> Iterator[tuple[Key, Pair]]:
     for call, (own, other) in enumerate(zip(got, expected, strict=False), 1):
         for name in other | own:
             yield (call, name), (own.get(name, _NOTHING), other.get(name, _NOTHING))

@@ -51,6 +51,7 @@ class Original(Protocol):
     engine: str
     constants: Feeds  # Inputs that were fixed when compiling.
     may_crash: bool  # Whether the engine runs a model's file in native code.
+    may_hide_state: bool  # Whether a run may change what nothing can put back, such as a file.
 
     @property
     def example(self) -> Feeds | None: ...

@@ -97,9 +97,8 @@ def test_outputs_without_names_and_an_empty_auto_pad_are_not_given():
 
 def test_the_mask_of_dropout_7_has_the_type_of_the_data():
     model = parse("g (float[2] x) => (float[] y, float[] mask) { y, mask = Dropout(x) }", 7)
-    np.testing.assert_array_equal(
-        roulade.compile(model)(normal(2))[1], np.ones(2, "f"), strict=True
-    )
+    compiled = roulade.compile(model, check=False)  # ONNX Runtime leaves this mask unwritten.
+    np.testing.assert_array_equal(compiled(normal(2))[1], np.ones(2, "f"), strict=True)
 
 
 def test_clip_6_stops_infinity_at_the_largest_float():

@@ -25,7 +25,7 @@ _SETTING = 8  # A tensor of so few elements may hold scales or bounds, from whic
 
 class OnnxOriginal:
     engine = "ONNX Runtime"
-    may_crash = True
+    may_crash, may_hide_state = True, False
 
     def __init__(
         self, model: ModelProto | Path, call: Call | None, constants: Mapping[str, Any]

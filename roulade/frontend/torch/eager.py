@@ -2,7 +2,8 @@
 
 import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +20,10 @@ from .heap import is_ordinary, preserving, written_by
 from .nesting import Leaves
 from .tracing import process_wide
 
+_UNFILLED = torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty
+_WEIGHTS_KEPT = 32
+_WEIGHT_SIZES = range(1 << 10, 1 << 22)
+
 
 @contextmanager
 def eagerly(*roots: Any, seed: int = 0) -> Iterator[None]:
@@ -33,7 +38,7 @@ def eagerly(*roots: Any, seed: int = 0) -> Iterator[None]:
         torch.no_grad(),
         warnings.catch_warnings(action="ignore"),
         preserving(*roots),
-        _NoFastPaths(),
+        _AsTraced(),
     ):
         try:
             for generator in random, np.random:
@@ -45,11 +50,17 @@ def eagerly(*roots: Any, seed: int = 0) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
-class _NoFastPaths(TorchFunctionMode):
-    """Under any mode `nn.TransformerEncoder` computes padded positions, as it does when traced."""
+class _AsTraced(TorchFunctionMode):
+    """Fills new tensors that have no values with NaN, where any result counts as right.
+
+    Under any mode, too, `nn.TransformerEncoder` computes padded positions as it does when traced.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func in _UNFILLED:
+            result.fill_(torch.nan if result.is_floating_point() else 0)
+        return result
 
 
 class Jittering(TorchDispatchMode):
@@ -60,19 +71,35 @@ class Jittering(TorchDispatchMode):
     def __init__(self, jitter: Jitter) -> None:
         super().__init__()
         self.jitter = jitter
+        # A loop reads the same weights at every step. Each is held, so its address stays its own.
+        self.kept: OrderedDict[Hashable, tuple[Tensor, Tensor]] = OrderedDict()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        written = set(map(id, written_by(func, args, kwargs)))
+        written = written_by(func, args, kwargs)
 
         def moved(x: Tensor) -> Tensor:
-            if id(x) in written or not is_ordinary(x) or not x.is_floating_point():
-                return x
-            values = torch.from_numpy(self.jitter(x.double().numpy(force=True)))
-            return torch.empty_like(x).copy_(values)
+            is_read = is_ordinary(x) and not any(x is other for other in written)
+            return self._moved(x) if is_read and x.is_floating_point() else x
 
         if not getattr(func, "is_view", False):
             args = tree_map_only(Tensor, moved, args)
+        for key, (x, _) in list(self.kept.items()) if written else ():
+            if any(torch._C._is_alias_of(x, other) for other in written):
+                del self.kept[key]
         return func(*args, **(kwargs or {}))
+
+    def _moved(self, x: Tensor) -> Tensor:
+        key = x.data_ptr(), x.dtype, x.shape, x.stride()
+        if key in self.kept:
+            self.kept.move_to_end(key)
+            return self.kept[key][1]
+        values = torch.from_numpy(self.jitter(x.double().numpy(force=True)))
+        moved = torch.empty_like(x).copy_(values)
+        if x.numel() in _WEIGHT_SIZES:
+            self.kept[key] = x, moved
+            if len(self.kept) > _WEIGHTS_KEPT:
+                self.kept.popitem(last=False)
+        return moved
 
 
 def array_of(x: Any) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A module, a function or an exported program, as eager PyTorch runs it."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property, partial
@@ -25,7 +26,7 @@ _CALLS_KEPT = 8  # Of a submodule, to try it on.
 
 class TorchOriginal:
     engine = "PyTorch"
-    may_crash = False
+    may_crash, may_hide_state = False, True
 
     def __init__(self, model: Any, call: Call | None) -> None:
         self.model = exported.load(model) if isinstance(model, Path) else model
@@ -76,7 +77,8 @@ class TorchOriginal:
 
     def first_miscompiled(self, calls: list[Feeds], differing: Differing) -> str | None:
         is_exported = isinstance(self.model, ExportedProgram)
-        root = torch.export.unflatten(self.model) if is_exported else self.model
+        with warnings.catch_warnings(action="ignore"):  # They are about PyTorch's own internals.
+            root = torch.export.unflatten(self.model) if is_exported else self.model
         modules = modules_of(root)
         with eagerly(root, self.call):
             finished = self._record(root, modules, calls)
