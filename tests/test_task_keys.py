@@ -8,6 +8,7 @@ from roulade import ops, pipeline
 from roulade.codegen import make_target
 from roulade.ir import Symbol, Value, emit
 from roulade.ops.bits import bit_cast
+from roulade.ops.expressions import Apply, Literal, Load
 from roulade.ops.formulas import Formula
 from roulade.ops.primitive import Primitive
 from roulade.partition import forms, kernels, partition
@@ -27,7 +28,7 @@ def dense(x):
 
 
 def formula(number):
-    tree = "mul", "float32", ("load", "float32", 0), ("literal", "float32", number)
+    tree = Apply("float32", "mul", (Load("float32", 0), Literal("float32", number)))
     return lambda x: emit(Formula((), tree), [x])[0]
 
 

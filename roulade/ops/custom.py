@@ -1,16 +1,4 @@
-"""What the graph knows of a custom operator: its name, and the loops that its user laid out.
-
-Statements are trees, like the formulas in them:
-
-    ("list", "", *statements)
-    ("for", "", kind, extent, body)          the kind is TVM's, as "PARALLEL"; the index is
-                                             `axis(k)` for a loop inside k others
-    ("when", "", condition, yes, no)
-    ("store", "", load, value)
-    ("allocate", dtype, place, shape, body)  the shape is a list of sizes
-
-Places count the operands, then the results, then the temporaries.
-"""
+"""What the graph knows of a custom operator: its name, and the loops that its user laid out."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +11,7 @@ from ..ir.sizes import product
 from . import scalar
 from .bits import bit_cast
 from .elementwise import cast
-from .formulas import Expression
+from .expressions import Tree
 from .primitive import Kind, Primitive
 from .terms import Term
 from .views import narrow, reshape
@@ -43,7 +31,7 @@ class Loops(Protocol):
 
     def allows(self, knobs: Mapping[str, int]) -> bool: ...
 
-    def statements(self, knobs: Mapping[str, int]) -> Expression: ...
+    def statements(self, knobs: Mapping[str, int]) -> Tree: ...
 
 
 @cache

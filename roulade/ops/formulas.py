@@ -1,81 +1,38 @@
-"""Elements that no view can express: guarded reads, indices that are data, loops of any length.
-
-A formula is a tree of tuples, each `(kind, dtype, *parts)`:
-
-    ("size", dtype, Size)               an integer in sizes and in the indices `axis(k)`
-    ("holds", "bool", Size)             whether it is at least 0
-    ("literal", dtype, text)            as text, so that NaN equals itself and 0.0 is not -0.0
-    ("load", dtype, place, *indices)    an element of an operand
-    ("if", dtype, condition, yes, no)   computes only the side that it picks
-    ("cast" or "bits", dtype, x)
-    (function, dtype, *operands)        one of `FUNCTIONS`, "floordiv" or "floormod"
-    ("total", dtype, k)                 within a reduction, its k-th result so far
-    ("reduce", dtype, k, extents, firsts, updates)   each of the three is `("list", "", *trees)`
-
-A reduction is the root of its tree, and its indices are numbered after the result's.
-"""
+"""Elements that no view can express: guarded reads, indices that are data, loops of any length."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, reduce
-from typing import Any, TypeAlias
+from functools import reduce
+from typing import Any, Self
 
 from ..ir import Expr, Index, Node, Shape, Size, Symbol, Type
 from ..ir import sizes as sz
 from ..runtime.faults import Fault
 from . import scalar
 from .elementwise import FUNCTIONS, Elementwise
+from .expressions import (
+    Apply,
+    Choice,
+    Expression,
+    Holds,
+    Integer,
+    Literal,
+    Load,
+    Reduction,
+    Sized,
+    Total,
+    Tree,
+    axis,
+    implied,
+    may_trap,
+    sizes_in,
+)
 from .primitive import Primitive
 from .terms import Scope, Term, is_float, literal
 
-Expression: TypeAlias = tuple[Any, ...]
-
-DIVISIONS = ("div", "fmod", "floordiv", "floormod")
 _UNROLLED = 16  # The most trips of a guarded loop to write out, so that its guards become cuts.
-
-
-@cache
-def axis(number: int) -> Symbol:
-    return Symbol(f"#v{number}", 0)
-
-
-def branches(tree: Expression) -> list[Expression]:
-    return [part for part in tree[2:] if isinstance(part, tuple)]
-
-
-def walk(tree: Expression) -> Iterator[Expression]:
-    pending = [tree]
-    while pending:
-        yield (tree := pending.pop())
-        pending += branches(tree)
-
-
-def sizes_in(tree: Expression) -> list[Size]:
-    return [part[2] for part in walk(tree) if part[0] in ("size", "holds")]
-
-
-def number_of(tree: Expression) -> float:
-    return float(tree[2]) if is_float(tree[1]) else int(tree[2])
-
-
-def implied(condition: Expression, truth: bool) -> list[Size]:
-    """Sizes that are at least 0 wherever the condition has that truth."""
-    kind, _, *parts = condition
-    if kind == "holds":
-        return [parts[0] if truth else -parts[0] - 1]
-    if kind == "not":
-        return implied(parts[0], not truth)
-    joined = kind == ("and" if truth else "or")
-    return [size for part in parts for size in implied(part, truth)] if joined else []
-
-
-def may_trap(tree: Expression) -> bool:
-    """Whether this one step may divide an integer by zero."""
-    if tree[0] not in DIVISIONS or is_float(tree[1]):
-        return False
-    return tree[3][0] != "size" or not sz.at_most(1, tree[3][2])
 
 
 @dataclass(frozen=True)
@@ -101,50 +58,51 @@ class Evaluation:
         return any(sz.at_most(fact, size) for fact in (0, *self.facts))
 
     def term(self, tree: Expression) -> Term:
-        kind, dtype, *parts = tree
-        match kind:
-            case "size":
-                size = self.at(parts[0])
+        match tree:
+            case Integer(dtype, size):
+                size = self.at(size)
                 if isinstance(size, int) and abs(size) < 2**31:
                     return literal(self.scope, size, dtype)
                 return self.scope.integer(size).to(dtype)
-            case "holds":
-                return self._holds(parts[0])
-            case "literal":
-                return literal(self.scope, number_of(tree), dtype)
-            case "total":
-                return self.totals[parts[0]]
-            case "load":
-                return self.access(tree, lambda index: self.read(parts[0], index))
-            case "if":
-                return self._choose(*parts)
-            case "reduce":
-                extents, firsts, updates = (part[2:] for part in parts[1:])
-                start = replace(self, totals=[self.term(first) for first in firsts])
-                return start._loop(extents, updates)[parts[0]]
-        terms = [self.term(part) for part in parts]
-        if kind in ("cast", "bits"):
-            return scalar.cast(terms[0], dtype) if kind == "cast" else terms[0].view(dtype)
-        return _floored(kind, *terms) if kind not in FUNCTIONS else _apply(kind, *terms)
+            case Holds(size=size):
+                return self._holds(size)
+            case Literal():
+                return literal(self.scope, tree.number, tree.dtype)
+            case Total():
+                return self.totals[tree.number]
+            case Load(place=place):
+                return self.access(tree, lambda index: self.read(place, index))
+            case Choice():
+                return self._choose(tree.condition, tree.yes, tree.no)
+            case Reduction():
+                start = replace(self, totals=[self.term(first) for first in tree.firsts])
+                return start._loop(tree.extents, tree.updates)[tree.number]
+        assert isinstance(tree, Apply)
+        name, terms = tree.function, [self.term(operand) for operand in tree.operands]
+        if name in ("cast", "bits"):
+            return (
+                scalar.cast(terms[0], tree.dtype) if name == "cast" else terms[0].view(tree.dtype)
+            )
+        return _floored(name, *terms) if name not in FUNCTIONS else _apply(name, *terms)
 
-    def access(self, load: Expression, use: Callable[[Index], Term], index: Index = ()) -> Term:
+    def access(self, load: Load, use: Callable[[Index], Term], index: Index = ()) -> Term:
         """Uses the element's index, unless that is out of range."""
-        _, dtype, place, *entries = load
-        if len(index) == len(entries):
+        if len(index) == len(load.index):
             return use(index)
-        entry, extent = entries[len(index)], self.shapes[place][len(index)]
-        if self._is_inside(entry, extent):
-            return self.access(load, use, (*index, self.at(entry[2])))
+        entry, extent = load.index[len(index)], self.shapes[load.place][len(index)]
+        if isinstance(entry, Integer) and self._is_inside(entry, extent):
+            return self.access(load, use, (*index, self.at(entry.size)))
         i, limit = self.scope.keep(self.term(entry).to("int64")), self.scope.integer(extent)
 
         def inside() -> Term:
-            known = self.at(entry[2]) if entry[0] == "size" else self.scope.as_index(i, extent)
-            return self.access(load, use, (*index, known))
+            if isinstance(entry, Integer):
+                return self.access(load, use, (*index, self.at(entry.size)))
+            return self.access(load, use, (*index, self.scope.as_index(i, extent)))
 
         def outside() -> Term:
             for stop in self.stops:
                 stop()
-            return scalar.cast(scalar.fail(i, Fault.INDEX, i, limit), dtype)
+            return scalar.cast(scalar.fail(i, Fault.INDEX, i, limit), load.dtype)
 
         if extent == 0:
             return self.scope.choose(i.equals(i), outside, outside)
@@ -152,15 +110,15 @@ class Evaluation:
 
     def count(self, extent: Expression) -> Size:
         """The trips of a loop, or a negative number for none."""
-        if extent[0] == "size":
-            return self.at(extent[2])
+        if isinstance(extent, Integer):
+            return self.at(extent.size)
         given = self.term(extent).to("int64")
         return self.scope.as_index(scalar.maximum(given, given.like(0)), 2**62)
 
     def _is_inside(self, entry: Expression, extent: Size) -> bool:
-        if entry[0] != "size":
+        if not isinstance(entry, Integer):
             return False
-        i = self.at(entry[2])
+        i = self.at(entry.size)
         return self.trusted or (self.proves(i) and self.proves(extent - 1 - i))
 
     def _holds(self, size: Size) -> Term:
@@ -176,7 +134,7 @@ class Evaluation:
 
     def _choose(self, condition: Expression, yes: Expression, no: Expression) -> Term:
         test = self.term(condition)
-        if test.lanes > 1 and all(map(self._is_harmless, (*walk(yes), *walk(no)))):
+        if test.lanes > 1 and all(map(self._is_harmless, (*yes.walk(), *no.walk()))):
             return test.pick(self.term(yes), self.term(no))
         return self.scope.choose(
             test,
@@ -184,9 +142,10 @@ class Evaluation:
             lambda: self.knowing(implied(condition, False)).term(no),
         )
 
-    def _is_harmless(self, tree: Expression) -> bool:
-        if tree[0] == "load":
-            return all(map(replace(self, trusted=False)._is_inside, tree[3:], self.shapes[tree[2]]))
+    def _is_harmless(self, tree: Tree) -> bool:
+        if isinstance(tree, Load):
+            is_inside = replace(self, trusted=False)._is_inside
+            return all(map(is_inside, tree.index, self.shapes[tree.place]))
         return not may_trap(tree)
 
     def _loop(self, extents: Sequence[Expression], updates: Sequence[Expression]) -> Sequence[Term]:
@@ -199,8 +158,8 @@ class Evaluation:
             return inner._loop(extents[1:], updates)
 
         count = self.count(extents[0])
-        guarded = any(part[0] == "holds" for update in updates for part in walk(update))
-        trips = sz.product(n[2] if n[0] == "size" else _UNROLLED + 1 for n in extents)
+        guarded = any(isinstance(part, Holds) for update in updates for part in update.walk())
+        trips = sz.product(n.size if isinstance(n, Integer) else _UNROLLED + 1 for n in extents)
         if guarded and isinstance(count, int) and isinstance(trips, int) and trips <= _UNROLLED:
             return reduce(lambda totals, i: step(i, totals), range(count), self.totals)
         return self.scope.repeat(count, self.totals, step)
@@ -212,10 +171,18 @@ class Formula(Primitive):
     tree: Expression
 
     def infer(self, node: Node) -> list[Type]:
-        return [Type(self.shape, self.tree[1])]
+        return [Type(self.shape, self.tree.dtype)]
 
     def sizes(self) -> list[Expr]:
         return [size for size in (*self.shape, *sizes_in(self.tree)) if isinstance(size, Expr)]
+
+    def substitute(self, values: Mapping[Symbol, Size]) -> Self:
+        def visit(tree: Any) -> Any:
+            if isinstance(tree, Sized):
+                return replace(tree, size=sz.substitute(tree.size, values))
+            return tree.map(visit)
+
+        return replace(super().substitute(values), tree=visit(self.tree))
 
     def element(self, node: Node, index: Index, scope: Scope) -> Term:
         return Evaluation(
@@ -234,20 +201,24 @@ class Formula(Primitive):
 
 def work(shape: Shape, tree: Expression, shapes: Sequence[Shape]) -> Size:
     """Estimates the operations. Loops whose lengths vary are taken to cover one axis together."""
-    steps = (part[0] for part in walk(tree) if is_float(part[1]) == is_float(tree[1]))
-    each = sum(FUNCTIONS[step].flops for step in steps if step in FUNCTIONS)
+    parts = list(tree.walk())
+    applied = (
+        x for x in parts if isinstance(x, Apply) and is_float(x.dtype) == is_float(tree.dtype)
+    )
+    each = sum(FUNCTIONS[x.function].flops for x in applied if x.function in FUNCTIONS)
     count = sz.product(shape)
-    for k, extent in enumerate(tree[3][2:] if tree[0] == "reduce" else (), len(shape)):
-        rows = [n for a, n in enumerate(shape) if axis(a) in sz.symbols(*sizes_in(extent))]
-        if extent[0] == "size" and not any(s.name[0] == "#" for s in sz.symbols(extent[2])):
-            count *= extent[2]
+    for k, extent in enumerate(tree.extents if isinstance(tree, Reduction) else (), len(shape)):
+        used = sz.symbols(*sizes_in(extent))
+        rows = [n for a, n in enumerate(shape) if axis(a) in used]
+        if isinstance(extent, Integer) and not any(s.name[0] == "#" for s in used):
+            count *= extent.size
             continue
         covered = (
             n
-            for load in walk(tree)
-            if load[0] == "load"
-            for entry, n in zip(load[3:], shapes[load[2]], strict=True)
-            if entry[0] != "load" and axis(k) in sz.symbols(*sizes_in(entry))
+            for load in parts
+            if isinstance(load, Load)
+            for entry, n in zip(load.index, shapes[load.place], strict=True)
+            if not isinstance(entry, Load) and axis(k) in sz.symbols(*sizes_in(entry))
         )
         count *= sz.maximum(next(covered, 1) // sz.maximum(sz.product(rows), 1), 1)
     return each * count

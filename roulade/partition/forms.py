@@ -18,7 +18,7 @@ from ..ops.concatenation import Concat
 from ..ops.contraction import Contract
 from ..ops.custom import Scheduled
 from ..ops.elementwise import Cast, Elementwise, Iota
-from ..ops.formulas import Expression, Formula
+from ..ops.formulas import Formula
 from ..ops.lookups import Bounded, Gather, Scatter
 from ..ops.reductions import Reduce
 from ..ops.sequences import ArgSort
@@ -113,6 +113,8 @@ def digest_of(form: Any, sizes: Sequence[Symbol]) -> str:
 
 
 def attributes_of(op: Op) -> list[Any]:
+    if isinstance(op, Formula):
+        return [op.shape, op.tree.plain]
     return [getattr(op, field.name) for field in fields(op) if field.compare]
 
 
@@ -121,10 +123,12 @@ def _without_values(op: Op) -> list[Any]:
         return [op.count]
     if isinstance(op, Update):
         return [op.combine, op.strides]
-    return [op.shape, _without_literals(op.tree)] if isinstance(op, Formula) else attributes_of(op)
+    if isinstance(op, Formula):
+        return [op.shape, _without_literals(op.tree.plain)]
+    return attributes_of(op)
 
 
-def _without_literals(tree: Expression) -> Expression:
+def _without_literals(tree: tuple[Any, ...]) -> tuple[Any, ...]:
     if tree[0] == "literal":
         return tree[:2]
     return tuple(_without_literals(part) if isinstance(part, tuple) else part for part in tree)

@@ -9,6 +9,7 @@ from ..ir import Node, Shape, Size, Value
 from ..ir.sizes import at_most, product
 from ..ops.concatenation import Concat
 from ..ops.elementwise import Pointwise
+from ..ops.expressions import Reduction
 from ..ops.formulas import Formula
 from ..ops.lookups import Gather
 from ..ops.primitive import Kind, Primitive
@@ -89,7 +90,7 @@ def _worth_inlining(group: Group, reader: Group) -> bool:
     barred = (Copy, Concat) if reader.kind is Kind.MATMUL else Copy
     if any(isinstance(node.op, barred) for node in group.nodes):
         return False
-    if any(isinstance(n.op, Formula) and n.op.tree[0] == "reduce" for n in group.nodes):
+    if any(isinstance(n.op, Formula) and isinstance(n.op.tree, Reduction) for n in group.nodes):
         return False  # Its loops need the lanes along its own last axis.
     # For each value, how many elements are read through each view of it.
     reads = defaultdict[Value, dict[Value, Size]](dict)

@@ -11,7 +11,23 @@ from ...ir import Index, Shape, Size, Symbol, Value, emit
 from ...ir import sizes as sz
 from ...ir.indexing import any_index, is_axis, strides
 from ...ops.bits import bit_cast
-from ...ops.formulas import Expression, Formula, axis, branches, may_trap, number_of, sizes_in, walk
+from ...ops.expressions import (
+    Apply,
+    Choice,
+    Expression,
+    Holds,
+    Integer,
+    Literal,
+    Load,
+    Reduction,
+    Sized,
+    Total,
+    Tree,
+    axis,
+    may_trap,
+    sizes_in,
+)
+from ...ops.formulas import Formula
 from ...ops.reductions import identity
 from ...ops.views import base_of, position
 
@@ -31,13 +47,13 @@ def compute(
     shape: Shape, tree: Expression, operands: Sequence[Value], names: Sequence[str], repeated: bool
 ) -> Value:
     """`names` are the operands', for errors. `repeated` is whether this is one of many steps."""
-    if any(count > NODE_LIMIT for count, _ in enumerate(walk(tree))):
+    if any(count > NODE_LIMIT for count, _ in enumerate(tree.walk())):
         raise UnsupportedError(f"its expression has more than {NODE_LIMIT:,} operations")
     if 0 in shape:
-        return ops.full(shape, 0, tree[1])
+        return ops.full(shape, 0, tree.dtype)
     box = Box(operands, names, (0,) * len(shape), shape)
     try:
-        result = _reduction(box, tree, repeated) if tree[0] == "reduce" else box.value(tree)
+        result = _reduction(box, tree, repeated) if isinstance(tree, Reduction) else box.value(tree)
         return ops.broadcast_to(result, shape)
     except (Irregular, RecursionError):
         return _formula(shape, tree, operands)
@@ -58,29 +74,28 @@ class Box:
         return self._indices(any_index(self.shape))
 
     def value(self, tree: Expression) -> Value:
-        kind, dtype, *parts = tree
-        if kind == "load":
+        if isinstance(tree, Load):
             return self.load(tree)
-        if kind == "if":
+        if isinstance(tree, Choice):
             return self._pieces(tree)
-        if kind == "literal":
-            return self._ranked(ops.constant(number_of(tree), dtype))
-        if kind in ("size", "holds"):
-            number = self._integers(parts[0])
-            return ops.cast(number, dtype) if kind == "size" else number >= 0
-        if kind == "total" or (self.guarded and may_trap(tree)):
+        if isinstance(tree, Literal):
+            return self._ranked(ops.constant(tree.number, tree.dtype))
+        if isinstance(tree, Sized):
+            number = self._integers(tree.size)
+            return ops.cast(number, tree.dtype) if isinstance(tree, Integer) else number >= 0
+        if not isinstance(tree, Apply) or (self.guarded and may_trap(tree)):
             raise Irregular
-        values = [self.value(part) for part in parts]
-        if kind in ("cast", "bits"):
-            return (ops.cast if kind == "cast" else bit_cast)(values[0], dtype)
-        function: Any = ops.power if kind == "pow" else _FUNCTIONS.get(kind)
-        return (function or partial(ops.apply, kind))(*values)
+        name, values = tree.function, [self.value(operand) for operand in tree.operands]
+        if name in ("cast", "bits"):
+            return (ops.cast if name == "cast" else bit_cast)(values[0], tree.dtype)
+        function: Any = ops.power if name == "pow" else _FUNCTIONS.get(name)
+        return (function or partial(ops.apply, name))(*values)
 
-    def load(self, tree: Expression) -> Value:
-        _, _, place, *entries = tree
-        if any(entry[0] != "size" for entry in entries):
+    def load(self, tree: Load) -> Value:
+        index = [entry.size for entry in tree.index if isinstance(entry, Integer)]
+        if len(index) < len(tree.index):
             raise Irregular
-        x, index = self.operands[place], [entry[2] for entry in entries]
+        place, x = tree.place, self.operands[tree.place]
         for k, (i, extent) in enumerate(zip(index, x.shape, strict=True)):
             self._keep_inside(sz.substitute(i, self.indices), extent, place, k)
         used = sz.symbols(*index)
@@ -128,17 +143,20 @@ class Box:
         along, pieces, pending = None, list[tuple[Box, Value]](), [(self, tree)]
         while pending:
             box, tree = pending.pop()
-            verdict = box._verdict(tree[2]) if tree[0] == "if" else None
+            if not isinstance(tree, Choice):
+                pieces.append((box, box.value(tree)))
+                continue
+            verdict = box._verdict(tree.condition)
             if isinstance(verdict, bool):
-                pending.append((box, tree[3 if verdict else 4]))
+                pending.append((box, tree.yes if verdict else tree.no))
             elif verdict and along in (None, verdict[0]):
                 along, cut = verdict
                 pending += [(half, tree) for half in box._halves(along, cut)]
-            elif verdict or tree[0] != "if":
+            elif verdict:
                 pieces.append((box, box.value(tree)))
             else:
-                sides = map(replace(box, guarded=True).value, tree[3:])
-                pieces.append((box, ops.where(box.value(tree[2]), *sides)))
+                sides = map(replace(box, guarded=True).value, (tree.yes, tree.no))
+                pieces.append((box, ops.where(box.value(tree.condition), *sides)))
         if along is None:
             return pieces[0][1]
         used = [
@@ -163,18 +181,17 @@ class Box:
 
     def _verdict(self, condition: Expression) -> bool | tuple[int, Size] | None:
         """The condition's truth in all the box, or else an axis and a place to cut it, or None."""
-        kind, _, *parts = condition
-        if kind in ("not", "and", "or"):
-            found = [self._verdict(part) for part in parts]
+        if isinstance(condition, Apply) and (kind := condition.function) in ("not", "and", "or"):
+            found = [self._verdict(operand) for operand in condition.operands]
             if kind == "not":
                 return not found[0] if isinstance(found[0], bool) else found[0]
             if any(verdict is (kind == "or") for verdict in found):
                 return kind == "or"
             undecided = [verdict for verdict in found if not isinstance(verdict, bool)]
             return kind == "and" if not undecided else None if None in undecided else undecided[0]
-        if kind != "holds":
+        if not isinstance(condition, Holds):
             return None
-        guard = sz.substitute(parts[0], self.indices)
+        guard = sz.substitute(condition.size, self.indices)
         if sz.at_most(0, guard) or sz.at_most(guard, -1):
             return sz.at_most(0, guard)
         offset, steps = strides(guard, self.shape) or (0, [])
@@ -186,33 +203,37 @@ class Box:
         return (moving[0], cut) if inside else None
 
 
-def _reduction(box: Box, tree: Expression, repeated: bool) -> Value:
-    dtype, rank = tree[1], len(box.shape)
-    extents, (first, *others), (update, *_) = (part[2:] for part in tree[3:])
-    total, condition = ("total", dtype, 0), None
-    if update[0] == "if" and update[4] == total:
-        condition, update = update[2:4]
-    function = (_ON_BOOLS if dtype == "bool" else _REDUCTIONS).get(update[0])
-    fixed = all(n[0] == "size" and not any(map(is_axis, sz.symbols(n[2]))) for n in extents)
-    if others or not function or not fixed or total not in update[2:]:
+def _reduction(box: Box, tree: Reduction, repeated: bool) -> Value:
+    dtype, rank = tree.dtype, len(box.shape)
+    (first, *others), update = tree.firsts, tree.updates[0]
+    total, condition = Total(dtype, 0), None
+    if isinstance(update, Choice) and update.no == total:
+        condition, update = update.condition, update.yes
+    extents = [n.size for n in tree.extents if isinstance(n, Integer)]
+    fixed = len(extents) == len(tree.extents) and not any(map(is_axis, sz.symbols(*extents)))
+    if others or not fixed or not isinstance(update, Apply) or total not in update.operands:
         raise Irregular
-    source, neutral = update[3 if update[2] == total else 2], identity(function, dtype)
+    if not (function := (_ON_BOOLS if dtype == "bool" else _REDUCTIONS).get(update.function)):
+        raise Irregular
+    source, neutral = update.operands[update.operands[0] == total], identity(function, dtype)
     if condition:
-        source = "if", dtype, condition, source, ("literal", dtype, repr(neutral * 1))
-    depth = tuple(sz.maximum(n[2], 0) for n in extents)
+        source = Choice(dtype, condition, source, Literal(dtype, repr(neutral * 1)))
+    depth = tuple(sz.maximum(n, 0) for n in extents)
     if 0 in depth:
         return box.value(first)
     inner = replace(box, starts=(0,) * (rank + len(depth)), shape=(*box.shape, *depth))
     result = None
-    if function == "sum" and source[0] == "mul" and depth:
-        result = _product(inner.value(source[2]), inner.value(source[3]), depth, repeated)
+    if function == "sum" and isinstance(source, Apply) and source.function == "mul" and depth:
+        result = _product(
+            inner.value(source.operands[0]), inner.value(source.operands[1]), depth, repeated
+        )
     if result is None:
         x = inner.value(source)
         x = ops.broadcast_to(x, (*x.shape[:rank], *depth))
         result = ops.reduce(function, x, range(rank, x.rank))
     start = box.value(first)
     is_neutral = start.data is not None and start.count == 1 and start.data.item() == neutral
-    return result if is_neutral else ops.apply(update[0], result, start)
+    return result if is_neutral else ops.apply(update.function, result, start)
 
 
 def _product(a: Value, b: Value, depth: Shape, repeated: bool) -> Value | None:
@@ -257,40 +278,46 @@ def _arranged(x: Value, order: list[int]) -> Value:
     )
 
 
-def check_depth(tree: Expression) -> None:
+def check_depth(tree: Tree) -> None:
     pending = [(tree, 0)]
     while pending:
         tree, depth = pending.pop()
         if depth > DEPTH_LIMIT:
             raise UnsupportedError(f"its expression nests more than {DEPTH_LIMIT} deep")
-        pending += [(part, depth + (4 if tree[0] == "if" else 1)) for part in branches(tree)]
+        pending += [
+            (part, depth + (4 if isinstance(tree, Choice) else 1)) for part in tree.branches()
+        ]
 
 
 def _formula(shape: Shape, tree: Expression, operands: Sequence[Value]) -> Value:
     """Vectors need loops of one length, so the axes that set a loop's length go outermost."""
     check_depth(tree)
-    setting = sz.symbols(*sizes_in(tree[3])) if tree[0] == "reduce" else frozenset()
+    setting = sz.symbols(*sizes_in(*tree.extents if isinstance(tree, Reduction) else ()))
     order = sorted(range(len(shape)), key=lambda k: shape[k] != 1 and axis(k) not in setting)
     moves = [k for k in order if shape[k] != 1] != [k for k, n in enumerate(shape) if n != 1]
     if not moves:
         return emit(Formula(shape, tree), operands)[0]
     renamed = {axis(old): axis(new).size for new, old in enumerate(order)}
-    lanes, transposed = ("size", axis(order[-1]).size), list(operands)
+    lanes, transposed = axis(order[-1]).size, list(operands)
     places: dict[tuple[int, int], int] = {}
 
     def visit(tree: Expression) -> Expression:
         """Operands that vectors would read across their rows are transposed."""
-        if tree[0] in ("size", "holds"):
-            return *tree[:2], sz.substitute(tree[2], renamed)
-        parts = [visit(part) if isinstance(part, tuple) else part for part in tree[2:]]
-        entries = [(entry[0], entry[2]) for entry in tree[3:-1]] if tree[0] == "load" else []
-        if lanes in entries:
-            place, k = tree[2], entries.index(lanes)
-            if (place, k) not in places:
-                places[place, k] = len(transposed)
-                transposed.append(ops.copy(ops.move_axis(operands[place], k, -1)))
-            parts = [places[place, k], *parts[1 : k + 1], *parts[k + 2 :], parts[k + 1]]
-        return *tree[:2], *parts
+        if isinstance(tree, Sized):
+            return replace(tree, size=sz.substitute(tree.size, renamed))
+        new = tree.map(visit)
+        if not (isinstance(tree, Load) and isinstance(new, Load)):
+            return new
+        entries = [entry.size if isinstance(entry, Integer) else None for entry in tree.index[:-1]]
+        if lanes not in entries:
+            return new
+        place, k = tree.place, entries.index(lanes)
+        if (place, k) not in places:
+            places[place, k] = len(transposed)
+            transposed.append(ops.copy(ops.move_axis(operands[place], k, -1)))
+        return Load(
+            tree.dtype, places[place, k], (*new.index[:k], *new.index[k + 1 :], new.index[k])
+        )
 
     formula = Formula(tuple(shape[k] for k in order), visit(tree))
     result = emit(formula, transposed)[0]

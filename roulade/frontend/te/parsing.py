@@ -1,4 +1,4 @@
-"""Reads TVM's expressions as trees: see ops/formulas.py. Index arithmetic folds into sizes."""
+"""Reads TVM's expressions as trees: see ops/expressions.py. Index arithmetic folds into sizes."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,18 @@ from ...errors import ModelError, UnsupportedError
 from ...ir import DTYPES, Size
 from ...ir import sizes as sz
 from ...ops.elementwise import FUNCTIONS
-from ...ops.formulas import Expression, axis
+from ...ops.expressions import (
+    Apply,
+    Choice,
+    Expression,
+    Holds,
+    Integer,
+    Literal,
+    Load,
+    Reduction,
+    Total,
+    axis,
+)
 from ...ops.terms import is_float
 
 _NODES = {
@@ -91,14 +102,14 @@ class Parser:
         dtype = dtype_of(variable)
         first = combine("cast", dtype, self.tree(start))
         self.bound[key_of(variable)] = combine(
-            "add", dtype, first, ("size", dtype, axis(number).size)
+            "add", dtype, first, Integer(dtype, axis(number).size)
         )
 
     def size(self, expr: Any) -> Size:
         tree = self.tree(expr)
-        if tree[0] != "size":
+        if not isinstance(tree, Integer):
             raise UnsupportedError(f"the extent {expr} is not a sum, product or quotient of sizes")
-        return tree[2]
+        return tree.size
 
     def body(self, op: Any, which: int) -> Expression:
         """One result of a `te.compute`."""
@@ -109,18 +120,18 @@ class Parser:
         if not isinstance(expr, tirx.Reduce):
             return self.tree(expr)
         reducer, condition = expr.combiner, self.tree(expr.condition)
-        totals = [("total", dtype_of(x), k) for k, x in enumerate(reducer.lhs)]
+        totals = [Total(dtype_of(x), k) for k, x in enumerate(reducer.lhs)]
         self.bound.update(zip(map(key_of, reducer.lhs), totals, strict=True))
         self.bound.update(zip(map(key_of, reducer.rhs), map(self.tree, expr.source), strict=True))
         lists: list[Iterable[Expression]] = [
             (self.tree(loop.dom.extent) for loop in loops),
             map(self.tree, expr.init or reducer.identity_element),
             (
-                combine("if", total[1], condition, self.tree(result), total)
+                combine("if", total.dtype, condition, self.tree(result), total)
                 for result, total in zip(reducer.result, totals, strict=True)
             ),
         ]
-        return "reduce", dtype_of(expr), int(expr.value_index), *(("list", "", *x) for x in lists)
+        return Reduction(dtype_of(expr), int(expr.value_index), *map(tuple, lists))
 
     def tree(self, root: Any) -> Expression:
         trees: dict[Any, Expression] = {}
@@ -140,42 +151,50 @@ class Parser:
         if kind in ("IntImm", "FloatImm"):
             return literal(expr.value, dtype)
         if kind in ("tensor_load", "TensorLoad"):
-            if any(is_float(index[1]) for index in parts):
+            if any(is_float(index.dtype) for index in parts):
                 raise ModelError("an index is a float")
             source = expr.source if kind == "TensorLoad" else expr.args[0]
-            return "load", dtype, self.place(source), *parts
+            return Load(dtype, self.place(source), tuple(parts))
         if kind == "Var":
             if key_of(expr) in self.sizes:
-                return "size", dtype, self.sizes[key_of(expr)]
-            return self.bound.get(key_of(expr)) or ("load", dtype, self.place(expr))
+                return Integer(dtype, self.sizes[key_of(expr)])
+            return self.bound.get(key_of(expr)) or Load(dtype, self.place(expr))
         return combine(_NODES.get(kind) or _CALLS.get(kind, kind), dtype, *parts)
 
 
 def literal(number: float, dtype: str) -> Expression:
     if dtype in _INDICES:
-        return "size", dtype, int(number)
-    return "literal", dtype, repr(float(number) if is_float(dtype) else int(number))
+        return Integer(dtype, int(number))
+    return Literal(dtype, repr(float(number) if is_float(dtype) else int(number)))
 
 
 def combine(kind: str, dtype: str, *parts: Expression) -> Expression:
     """A tree, folded if its parts are sizes."""
     if kind in _COMPOSITES:
         return _COMPOSITES[kind](dtype, *parts)
-    if kind == "if" and parts[0][0] == "literal":
-        return parts[1] if int(parts[0][2]) else parts[2]
-    if kind == "cast" and parts[0][1] == dtype:
+    if kind == "if":
+        condition, yes, no = parts
+        if isinstance(condition, Literal):
+            return yes if condition.number else no
+        return Choice(dtype, condition, yes, no)
+    if kind == "cast" and parts[0].dtype == dtype:
         return parts[0]
-    if all(part[0] == "size" for part in parts):
-        a, b = parts[0][2], parts[-1][2]
+    sizes = [part.size for part in parts if isinstance(part, Integer)]
+    if len(sizes) == len(parts):
+        a, b = sizes[0], sizes[-1]
         if kind == "cast" and dtype in _INDICES:
-            return "size", dtype, a
+            return Integer(dtype, a)
         if kind in ("less", "less_equal"):
-            return "holds", "bool", b - a - (kind == "less")
+            return Holds("bool", b - a - (kind == "less"))
         if kind == "equal":
-            return "and", "bool", ("holds", "bool", a - b), ("holds", "bool", b - a)
+            return _apply("and", "bool", Holds("bool", a - b), Holds("bool", b - a))
         if kind in _ON_SIZES and _rounds_alike(kind, a, b):
-            return "size", dtype, _ON_SIZES[kind](a, b)
-    return kind, dtype, *parts
+            return Integer(dtype, _ON_SIZES[kind](a, b))
+    return _apply(kind, dtype, *parts)
+
+
+def _apply(function: str, dtype: str, *operands: Expression) -> Expression:
+    return Apply(dtype, function, operands)
 
 
 def _rounds_alike(kind: str, a: Size, b: Size) -> bool:
@@ -186,22 +205,24 @@ def _rounds_alike(kind: str, a: Size, b: Size) -> bool:
 
 
 def _power_of(base: float) -> Callable[[str, Expression], Expression]:
-    return lambda t, x: ("pow", t, literal(base, t), x)
+    return lambda t, x: _apply("pow", t, literal(base, t), x)
 
 
 _COMPOSITES: dict[str, Callable[..., Expression]] = {
     "EQ": lambda t, a, b: combine("equal", t, a, b),
-    "NE": lambda t, a, b: ("not", t, combine("equal", t, a, b)),
+    "NE": lambda t, a, b: _apply("not", t, combine("equal", t, a, b)),
     "LT": lambda t, a, b: combine("less", t, a, b),
     "LE": lambda t, a, b: combine("less_equal", t, a, b),
     "GT": lambda t, a, b: combine("less", t, b, a),
     "GE": lambda t, a, b: combine("less_equal", t, b, a),
     "likely": lambda t, x: x,
-    "isnan": lambda t, x: ("not", t, ("equal", t, x, x)),
-    "isinf": lambda t, x: ("equal", t, ("abs", x[1], x), literal(math.inf, x[1])),
-    "isfinite": lambda t, x: ("less", t, ("abs", x[1], x), literal(math.inf, x[1])),
-    "rsqrt": lambda t, x: ("div", t, literal(1, t), ("sqrt", t, x)),
-    "fma": lambda t, a, b, c: ("add", t, ("mul", t, a, b), c),
+    "isnan": lambda t, x: _apply("not", t, _apply("equal", t, x, x)),
+    "isinf": lambda t, x: _apply("equal", t, _apply("abs", x.dtype, x), literal(math.inf, x.dtype)),
+    "isfinite": lambda t, x: _apply(
+        "less", t, _apply("abs", x.dtype, x), literal(math.inf, x.dtype)
+    ),
+    "rsqrt": lambda t, x: _apply("div", t, literal(1, t), _apply("sqrt", t, x)),
+    "fma": lambda t, a, b, c: _apply("add", t, _apply("mul", t, a, b), c),
     "exp2": _power_of(2),
     "exp10": _power_of(10),
 }

@@ -11,7 +11,7 @@ from tvm import s_tir, tirx
 
 from ...errors import ModelError, RouladeError, UnsupportedError
 from ...ops.custom import argument
-from ...ops.formulas import Expression
+from ...ops.expressions import Allocate, Block, For, Integer, Load, Store, Tree, When
 from .computes import check_depth
 from .parsing import Parser, dtype_of, key_of
 
@@ -131,7 +131,7 @@ class UserLoops:
                 self._known[key] = False
         return self._known[key]
 
-    def statements(self, knobs: Mapping[str, int]) -> Expression:
+    def statements(self, knobs: Mapping[str, int]) -> Tree:
         return self._lower(self._run(lambda name, _, default: knobs.get(name, default)))
 
     def _run(self, decide: Decide) -> Any:
@@ -147,7 +147,7 @@ class UserLoops:
             raise UnsupportedError("its schedule changes the layout of an operand or a result")
         return schedule
 
-    def _lower(self, schedule: Any) -> Expression:
+    def _lower(self, schedule: Any) -> Tree:
         passes = [getattr(s_tir.transform, name)() for name in _LOWERING]
         try:
             function = tvm.transform.Sequential(passes)(schedule.mod)["main"]
@@ -161,34 +161,33 @@ class UserLoops:
         return tree
 
 
-def _statement(parser: Parser, statements: Sequence[Any], depth: int) -> Expression:
-    found: list[Expression] = []
+def _statement(parser: Parser, statements: Sequence[Any], depth: int) -> Tree:
+    found: list[Tree] = []
     for k, statement in enumerate(statements):
         if isinstance(statement, tirx.AllocBuffer):
             buffer = statement.buffer
-            shape = "list", "", *(("size", "int64", parser.size(n)) for n in buffer.shape)
+            shape = tuple(Integer("int64", parser.size(n)) for n in buffer.shape)
             place, dtype = parser.place(buffer), dtype_of(buffer)
             body = _statement(parser, statements[k + 1 :], depth)
-            return "list", "", *found, ("allocate", dtype, place, shape, body)
+            return Block((*found, Allocate(dtype, place, shape, body)))
         if isinstance(statement, tirx.Bind):  # A temporary of rank 0.
-            target = parser.tree(statement.var)
-            store = "store", "", target, parser.tree(statement.value)
-            body = "list", "", store, _statement(parser, statements[k + 1 :], depth)
-            return "list", "", *found, ("allocate", target[1], target[2], ("list", ""), body)
+            store = _store(parser, statement.var, statement.value)
+            body = Block((store, _statement(parser, statements[k + 1 :], depth)))
+            return Block((*found, Allocate(store.target.dtype, store.target.place, (), body)))
         if isinstance(statement, tirx.SeqStmt):
             found.append(_statement(parser, list(statement.seq), depth))
         elif isinstance(statement, tirx.For):
             kind = tirx.ForKind(statement.kind).name
             parser.bind_index(statement.loop_var, depth, statement.min)
             extent = parser.tree(statement.extent)
-            found.append(("for", "", kind, extent, _statement(parser, [statement.body], depth + 1)))
+            found.append(For(kind, extent, _statement(parser, [statement.body], depth + 1)))
         elif isinstance(statement, tirx.IfThenElse):
             sides = statement.then_case, statement.else_case
             yes, no = (_statement(parser, [] if x is None else [x], depth) for x in sides)
-            found.append(("when", "", parser.tree(statement.condition), yes, no))
+            found.append(When(parser.tree(statement.condition), yes, no))
         elif isinstance(statement, tirx.BufferStore):
-            target = parser.tree(tirx.BufferLoad(statement.buffer, list(statement.indices)))
-            found.append(("store", "", target, parser.tree(statement.value)))
+            target = tirx.BufferLoad(statement.buffer, list(statement.indices))
+            found.append(_store(parser, target, statement.value))
         elif isinstance(statement, tirx.AttrStmt):  # A hint, such as a pragma.
             if "thread" in statement.attr_key:
                 raise UnsupportedError("its schedule binds a loop to the threads of a GPU")
@@ -198,7 +197,13 @@ def _statement(parser: Parser, statements: Sequence[Any], depth: int) -> Express
         else:
             kind = type(statement).__name__
             raise UnsupportedError(f"its schedule gives a {kind} statement, which is not supported")
-    return found[0] if len(found) == 1 else ("list", "", *found)
+    return found[0] if len(found) == 1 else Block(tuple(found))
+
+
+def _store(parser: Parser, target: Any, value: Any) -> Store:
+    load = parser.tree(target)
+    assert isinstance(load, Load)
+    return Store(load, parser.tree(value))
 
 
 def _failure(error: Exception) -> RouladeError:

@@ -13,7 +13,7 @@ from ...errors import ModelError, UnsupportedError, within
 from ...ir import Shape, Size, Value, originating
 from ...ir import sizes as sz
 from ...ir.indexing import is_axis
-from ...ops.formulas import Expression, axis
+from ...ops.expressions import Apply, Expression, Integer, Load, Reduction, Sized, axis
 from .computes import Box, Irregular, compute
 from .parsing import Parser, children, combine, key_of, literal, postorder
 
@@ -220,32 +220,36 @@ class _Scan:
             raise UnsupportedError(f"{describe(x)} in its body is no te.compute over the steps")
         parser, shape, time = Parser(self.outer.sizes), self.outer.shape(x), axis(0)
         tree = parser.body(x.op, int(x.value_index))
-        loops = tree[3][2:] if tree[0] == "reduce" else ()
-        whole = (self.trips, *shape[1:], *(n[2] if n[0] == "size" else None for n in loops))
+        loops = tree.extents if isinstance(tree, Reduction) else ()
+        whole = (
+            self.trips,
+            *shape[1:],
+            *(n.size if isinstance(n, Integer) else None for n in loops),
+        )
         places: dict[Any, tuple[int, str]] = {}
 
         def load(key: Any, name: str, dtype: str, *index: Expression) -> Expression:
-            return "load", dtype, places.setdefault(key, (len(places), repr(name)))[0], *index
+            return Load(dtype, places.setdefault(key, (len(places), repr(name)))[0], index)
 
         def leaf(part: int | sz.Symbol) -> Expression:
             if part != time:
-                return "size", "int64", part if isinstance(part, int) else part.size
+                return Integer("int64", part if isinstance(part, int) else part.size)
             if "time" not in self.sliced:
                 self.sliced["time"] = ops.arange(self.trips, self.begin)
             return load("time", "time", "int64")
 
         def visit(tree: Expression) -> Expression:
-            kind, dtype, *parts = tree
-            if kind in ("size", "holds") and time in sz.symbols(parts[0]):
+            dtype = tree.dtype
+            if isinstance(tree, Sized) and time in sz.symbols(tree.size):
                 names = _TREES | {"min": "minimum", "max": "maximum"}
                 algebra = {sign: partial(combine, name, "int64") for sign, name in names.items()}
-                number = sz.fold(parts[0], leaf, algebra)
-                if kind == "size":
+                number = sz.fold(tree.size, leaf, algebra)
+                if isinstance(tree, Integer):
                     return combine("cast", dtype, number)
-                return "less_equal", dtype, literal(0, "int64"), number
-            if kind != "load":
-                return kind, dtype, *(visit(p) if isinstance(p, tuple) else p for p in parts)
-            source, *index = parser.operands[parts[0]], *parts[1:]
+                return Apply(dtype, "less_equal", (literal(0, "int64"), number))
+            if not isinstance(tree, Load):
+                return tree.map(visit)
+            source, index = parser.operands[tree.place], tree.index
             if self._is_inside(source):
                 key = key_of(source), self._lag(x, source, index[0])
                 return load(key, source.name, dtype, literal(0, "int64"), *map(visit, index[1:]))
@@ -257,7 +261,7 @@ class _Scan:
         return x, (1, *shape[1:]), tree, list(places), [name for _, name in places.values()]
 
     def _lag(self, reader: Any, source: Any, entry: Expression) -> int:
-        lag = axis(0).size - entry[2] if entry[0] == "size" else None
+        lag = axis(0).size - entry.size if isinstance(entry, Integer) else None
         if key_of(source) not in self.states:
             if lag != 0:
                 raise UnsupportedError(f"{reader.name!r} reads {source.name!r} at another step")
@@ -273,12 +277,13 @@ class _Scan:
         return lag
 
     def _slice(
-        self, x: Value, index: list[Expression], whole: Any
+        self, x: Value, index: tuple[Expression, ...], whole: Any
     ) -> tuple[Any, list[Expression]] | None:
         """What a step reads of an outer tensor as a slice of a view: its key, and the index."""
-        if any(entry[0] != "size" for entry in index):
+        sizes = [entry.size for entry in index if isinstance(entry, Integer)]
+        if len(sizes) < len(index):
             return None
-        used = sz.symbols(*(entry[2] for entry in index))
+        used = sz.symbols(*sizes)
         axes = [k for k in range(1, len(whole)) if axis(k) in used]
         extents = [whole[k] for k in axes]
         if axis(0) not in used or None in extents or any(map(is_axis, sz.symbols(*extents))):
@@ -286,8 +291,8 @@ class _Scan:
         shape = tuple(n if k == 0 or k in axes else 1 for k, n in enumerate(whole))
         box = Box([x], [""], (self.begin, *(0,) * (len(shape) - 1)), shape, guarded=True)
         with suppress(Irregular):
-            view = ops.reshape(box.load(("load", x.dtype, 0, *index)), (self.trips, *extents))
+            view = ops.reshape(box.load(Load(x.dtype, 0, index)), (self.trips, *extents))
             key = "slice", len(self.sliced)
             self.sliced[key] = view
-            return key, [("size", "int64", axis(k).size) for k in axes]
+            return key, [Integer("int64", axis(k).size) for k in axes]
         return None

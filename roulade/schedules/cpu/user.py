@@ -15,7 +15,21 @@ from ...ir import sizes as sz
 from ...ir.indexing import flatten
 from ...ops import scalar
 from ...ops.custom import Scheduled, argument
-from ...ops.formulas import Evaluation, Expression, axis, implied, walk
+from ...ops.expressions import (
+    Allocate,
+    Block,
+    Choice,
+    Expression,
+    For,
+    Integer,
+    Load,
+    Store,
+    Tree,
+    When,
+    axis,
+    implied,
+)
+from ...ops.formulas import Evaluation
 from ...ops.terms import Term
 from ...runtime.faults import Fault
 from ..template import Knobs, Template
@@ -64,27 +78,27 @@ class _Writer:
         element = self.code.load(memory, offset + flatten(index, self.shapes[place]))
         return self.op.convert(element, dtype)
 
-    def run(self, tree: Expression, at: Evaluation, copies: int) -> None:
-        kind, dtype, *parts = tree
-        if kind == "list":
-            for part in parts:
-                self.run(part, at, copies)
-        elif kind == "store":
-            self._store(parts[0], self.code.keep(at.term(parts[1])), at)
-        elif kind == "when":
-            self.code.branch(
-                at.term(parts[0]),
-                lambda: self.run(parts[1], at.knowing(implied(parts[0], True)), copies),
-                lambda: self.run(parts[2], at.knowing(implied(parts[0], False)), copies),
-            )
-        elif kind == "allocate":
-            shape = tuple(at.at(extent[2]) for extent in parts[1][2:])
-            self._allocate(parts[0], shape, dtype, lambda: self.run(parts[2], at, copies))
-        else:
-            self._loop(parts[0], parts[1], parts[2], at, copies)
+    def run(self, tree: Tree, at: Evaluation, copies: int) -> None:
+        match tree:
+            case Block(parts):
+                for part in parts:
+                    self.run(part, at, copies)
+            case Store(target, value):
+                self._store(target, self.code.keep(at.term(value)), at)
+            case When(condition, yes, no):
+                self.code.branch(
+                    at.term(condition),
+                    lambda: self.run(yes, at.knowing(implied(condition, True)), copies),
+                    lambda: self.run(no, at.knowing(implied(condition, False)), copies),
+                )
+            case Allocate(dtype, place, extents, body):
+                shape = tuple(at.at(extent.size) for extent in extents)
+                self._allocate(place, shape, dtype, lambda: self.run(body, at, copies))
+            case For(kind, extent, body):
+                self._loop(kind, extent, body, at, copies)
 
-    def _store(self, target: Expression, term: Term, at: Evaluation) -> None:
-        (memory, offset, _), shape = self.held[target[2]], self.shapes[target[2]]
+    def _store(self, target: Load, term: Term, at: Evaluation) -> None:
+        (memory, offset, _), shape = self.held[target.place], self.shapes[target.place]
 
         def store(index: Index) -> Term:
             stored = self.op.convert(term, memory.dtype)
@@ -93,16 +107,14 @@ class _Writer:
 
         at.access(target, store)
 
-    def _loop(
-        self, kind: str, extent: Expression, body: Expression, at: Evaluation, copies: int
-    ) -> None:
+    def _loop(self, kind: str, extent: Expression, body: Tree, at: Evaluation, copies: int) -> None:
         code, count = self.code, at.count(extent)
         symbol = axis(len(at.indices) - len(self.op.arguments))
 
         def inside(i: Size) -> Evaluation:
             return replace(at, indices={**at.indices, symbol: i})
 
-        if extent[0] != "size":
+        if not isinstance(extent, Integer):
 
             def step(i: Size, _: object, stop: Callable[[], None]) -> list[Term]:
                 self.run(body, replace(inside(i), stops=(*at.stops, stop)), copies)
@@ -127,12 +139,12 @@ class _Writer:
                 self.in_parallel = outer
 
     def _vectors(
-        self, count: Size, body: Expression, inside: Callable[[Size], Evaluation], copies: int
+        self, count: Size, body: Tree, inside: Callable[[Size], Evaluation], copies: int
     ) -> None:
         """A vector runs where the guards in the body hold for all its lanes, and else scalars."""
         code = self.code
         width = count if isinstance(count, int) and count <= _WIDEST else self.lanes
-        tests = (part[2] for part in walk(body) if part[0] in ("when", "if"))
+        tests = (part.condition for part in body.walk() if isinstance(part, When | Choice))
         guards = {size for test in tests for size in implied(test, True) or implied(test, False)}
 
         def scalars(start: Size, length: Size) -> None:
