@@ -9,7 +9,7 @@ from ..ir import Graph, Loop, Node, Require, Size, Value, emit
 from ..ir import sizes as sz
 from ..ir.control import is_index
 from ..ir.indexing import any_index, axis_symbols, broadcast_index, map_index, strides, with_axis
-from ..ir.ranges import bounds
+from ..ir.ranges import bounds, is_within
 from ..ir.rewrite import rewrite
 from ..ops.arithmetic import Arithmetic
 from ..ops.concatenation import Concat
@@ -49,18 +49,16 @@ class Subscripts:
                 return self.at(inputs[0], index, depth)
             case Bounded(extent=extent):
                 i = self.at(inputs[0], index, depth)
-                return (
-                    i if i is not None and sz.at_most(0, i) and sz.at_most(i + 1, extent) else None
-                )
+                return i if i is not None and is_within(i, extent) else None
             case Elementwise(function) if function in _OPERATORS:
-                found = [self.at(y, broadcast_index(index, y.shape), depth) for y in inputs]
-                return None if None in found else _OPERATORS[function](*found)
+                terms = [self.at(y, broadcast_index(index, y.shape), depth) for y in inputs]
+                return None if None in terms else _OPERATORS[function](*terms)
             case Concat(axis):
-                i = index[axis]
+                place = index[axis]
                 for y in inputs:
-                    if sz.at_most(0, i) and sz.at_most(i + 1, y.shape[axis]):
-                        return self.at(y, with_axis(index, axis, i), depth)
-                    i -= y.shape[axis]
+                    if is_within(place, y.shape[axis]):
+                        return self.at(y, with_axis(index, axis, place), depth)
+                    place -= y.shape[axis]
         return None
 
 

@@ -16,6 +16,7 @@ from ..ir.indexing import (
     unflatten,
     with_axis,
 )
+from ..ir.ranges import is_within
 from ..ir.rewrite import rewrite
 from ..ops.appends import end_to_end, unreshaped
 from ..ops.concatenation import Concat
@@ -84,7 +85,8 @@ def _write_of(x: Value, after: Value, subscripts: Subscripts) -> _Write | None:
     if made and made.op == Scatter("replace"):
         return _scattered(x, after, made, subscripts)
     if after.node and after.op == Elementwise("where") and after.node.inputs[2] is x:
-        return _masked(after, *after.node.inputs[:2], subscripts)
+        mask, new, _ = after.node.inputs
+        return _masked(after, mask, new, subscripts)
     write = _Write(after, lambda index: index)
     while (narrower := _spliced(x, write)) is not None:
         write = narrower
@@ -120,7 +122,7 @@ def _masked(after: Value, mask: Value, new: Value, subscripts: Subscripts) -> _W
         return None
     offset, steps = line
     axis, place = next((k, -offset * step) for k, step in enumerate(steps) if step != 0)
-    if not (sz.at_most(0, place) and sz.at_most(place + 1, shape[axis])):
+    if not is_within(place, shape[axis]):
         return None
     part = ops.narrow(ops.broadcast_to(new, shape), axis, place, 1)
     return _Write(part, lambda index: with_axis(index, axis, place))
@@ -166,7 +168,7 @@ def _tiling(write: _Write, x: Value, loop: Loop, inner: set[Symbol]) -> _Tiling 
     step, others = sz.stride(low[axis], index), [k for k in range(x.rank) if k != axis]
     if step not in (box[axis], -box[axis]) or inner & sz.symbols(*box, *corner):
         return None
-    fits = (sz.at_most(0, corner[k]) and sz.at_most(high[k] + 1, x.shape[k]) for k in others)
+    fits = (is_within(i[k], x.shape[k]) for k in others for i in (low, high))
     if sz.product(box) != part.count or not (sz.at_most(1, loop.trips) or all(fits)):
         return None
     place = any_index(box)

@@ -35,6 +35,11 @@ def bounds(size: Size, index: Symbol) -> _Range:
     return low, high
 
 
+def is_within(index: Size, extent: Size) -> bool:
+    """Whether `0 <= index < extent` is proven."""
+    return at_most(0, index) and at_most(index + 1, extent)
+
+
 def if_positive(trips: Size) -> Size:
     """A simpler size that equals `trips` wherever that is positive, as it is inside the loop."""
     match list(terms(trips).items()):

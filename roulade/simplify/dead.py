@@ -57,14 +57,15 @@ def _needed_carried(node: Node, loop: Loop, live: set[Value | Symbol]) -> set[in
     results = zip(body.outputs, node.outputs, strict=True)
     pending: list[Value | Symbol] = [x for x, result in results if result in live]
     for inner in body.nodes:
-        needs = [*inner.reads(), *size_symbols(inner)]
+        needs: list[Value | Symbol] = [*inner.reads(), *size_symbols(inner)]
         sources |= dict.fromkeys([*inner.outputs, *inner.op.defines()], needs)
         pending += needs if has_effect(inner) else []
     for x, after, result in zip(
         body.inputs[: loop.carried], body.outputs, node.outputs, strict=False
     ):
         own = symbols(*(n for n in x.shape if n in loop.varying))
-        sources |= {x: [after], **dict.fromkeys(own, (x,))}
+        sources[x] = [after]
+        sources.update(dict.fromkeys(own, (x,)))
         pending += [x] * (result in live or not live.isdisjoint(own))
     pending += body.inputs[: loop.conditional]
     needed = set[Value | Symbol]()
