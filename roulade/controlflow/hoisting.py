@@ -123,7 +123,7 @@ class _Hoister:
             self.backing[x], x.node = x.count, None
             self._scan(x, whole)
         elif isinstance(op, View) and inner.inputs[0] not in self.lifted:
-            self._slice(inner, op)
+            self._read_at_index(inner, op)
         else:  # A view of a scan input costs less than a scan input of a view.
             self.backing[x] = sum(self.backing[y] for y in inner.inputs)
             self.body.nodes.append(inner)
@@ -161,7 +161,7 @@ class _Hoister:
             lambda t, i: (sz.substitute(op.start, {index: t}) - low + i,),
         )
 
-    def _slice(self, inner: Node, op: View) -> None:
+    def _read_at_index(self, inner: Node, op: View) -> None:
         """A view at the index of an outer tensor. It is a scan input unless that costs a copy.
 
         The copy is worth making if the elements that a trip reads lie far apart.

@@ -72,18 +72,18 @@ def _sink(node: Node) -> list[Value] | None:
     early = [x for x in rows if x not in late]
     body.outputs[loop.carried :] = early + handed
     results = emit(loop, node.inputs, [body])
-    stacks = dict(zip(early + handed, results[loop.carried :], strict=True))
+    scan_outputs = dict(zip(early + handed, results[loop.carried :], strict=True))
 
-    def step(_: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
-        values = dict(zip(handed, slices, strict=True))
+    def step(_: list[Value], scanned: list[Value]) -> tuple[list[Value], list[Value]]:
+        values = dict(zip(handed, scanned, strict=True))
         for x, inner in late.items():
             with originating(inner.origin):
                 (values[x],) = emit(inner.op, [values.get(y, y) for y in inner.inputs])
         return [], [values[x] for x in rows if x in late]
 
-    _, sunk = ops.scan(step, [], [stacks[x] for x in handed], loop.trips)
-    stacks.update(zip((x for x in rows if x in late), sunk, strict=True))
-    return results[: loop.carried] + [stacks[x] for x in rows]
+    _, sunk = ops.scan(step, [], [scan_outputs[x] for x in handed], loop.trips)
+    scan_outputs.update(zip((x for x in rows if x in late), sunk, strict=True))
+    return results[: loop.carried] + [scan_outputs[x] for x in rows]
 
 
 def _loops(graph: Graph) -> list[Node]:

@@ -25,7 +25,7 @@ MIN_TRIPS = 4
 _MULTIPLES = 4  # A step may be up to so many times as long as the period of its labels.
 
 
-class Operand(NamedTuple):
+class Viewed(NamedTuple):
     """A view of `base`, which is no view itself, not even a folded one."""
 
     base: Value
@@ -33,11 +33,20 @@ class Operand(NamedTuple):
     source: Index
 
 
-class Link(NamedTuple):
-    """An operand that comes from the node at `place` in this step, or in the one before if < 0."""
+@dataclass(frozen=True)
+class Link:
+    """An operand that shows the result of the node at `place` in some step."""
 
     place: int
     source: Index
+
+
+class SameStep(Link):
+    pass
+
+
+class StepBefore(Link):
+    pass
 
 
 @dataclass
@@ -54,11 +63,11 @@ def definition(x: Value) -> Node | None:
     return x.node or x.recipe
 
 
-def operand(x: Value) -> Operand:
+def viewed(x: Value) -> Viewed:
     shape, source = x.shape, any_index(x.shape)
     while (node := definition(x)) and isinstance(node.op, View):
         x, source = node.inputs[0], node.op.at(source)
-    return Operand(x, shape, source)
+    return Viewed(x, shape, source)
 
 
 def find_runs(graph: Graph, notes: list[str]) -> list[Run]:
@@ -106,7 +115,7 @@ def _computing_nodes(graph: Graph) -> list[Node]:
 
 
 def _label(node: Node) -> Hashable:
-    """A product's weight is part of its label: a loop has one weight, which is packed."""
+    """A matmul's weight is part of its label: a loop has one weight, which is packed."""
     weight = node.inputs[1].data if isinstance(node.op, Contract) else None
     types = tuple(x.type for x in node.inputs)
     return node.op, types, None if weight is None else identity_of(weight)
@@ -177,17 +186,23 @@ class _Wiring:
         )
 
     def _links(self, first: int, period: int) -> list[list[Link | None]]:
+        def link(at: int | None, source: Index) -> Link | None:
+            if at is None or at < first - period:
+                return None
+            return (
+                SameStep(at - first, source)
+                if at >= first
+                else StepBefore(at - first + period, source)
+            )
+
         return [
-            [
-                None if at is None or at < first - period else Link(at - first, source)
-                for at, source in self._read(node)
-            ]
+            [link(*read) for read in self._read(node)]
             for node in self.nodes[first : first + period]
         ]
 
     def _read(self, node: Node) -> list[tuple[int | None, Index]]:
         if node not in self._reads:
-            operands = ((definition(x.base), x.source) for x in map(operand, node.inputs))
+            operands = ((definition(x.base), x.source) for x in map(viewed, node.inputs))
             self._reads[node] = [
                 (self.place.get(by) if by else None, source) for by, source in operands
             ]
@@ -195,11 +210,11 @@ class _Wiring:
 
 
 def _local(links: list[list[Link | None]]) -> list[Link | None]:
-    return [link if link and link.place >= 0 else None for some in links for link in some]
+    return [link if isinstance(link, SameStep) else None for some in links for link in some]
 
 
 def _carried(run: Run) -> int:
-    return len({link.place for some in run.links for link in some if link and link.place < 0})
+    return len({link.place for some in run.links for link in some if isinstance(link, StepBefore)})
 
 
 def is_heavy(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from .. import ops
 from ..ir import Graph, Index, Node, Size, Value, emit
@@ -13,9 +14,9 @@ from ..ops.lookups import Scatter
 from ..ops.primitive import identity_of
 from ..ops.views import View, constant_shift
 from ..simplify import remove_dead
-from .repeats import Link, Operand, Run, find_runs, is_heavy, note, operand
+from .repeats import Link, Run, SameStep, StepBefore, Viewed, find_runs, is_heavy, note, viewed
 
-# Fewer steps than this with no product or reduction do better as one fused kernel.
+# Fewer steps than this with no matmul or reduction do better as one fused kernel.
 _LIGHT_TRIPS = 16
 
 
@@ -34,10 +35,10 @@ def _roll(graph: Graph, notes: list[str]) -> None:
         return
     readers = defaultdict[Value, set[Node | None]](set)
     for x in graph.outputs:
-        readers[operand(x).base].add(None)
+        readers[viewed(x).base].add(None)
     for node in graph.nodes:
         for x in () if isinstance(node.op, View) else node.reads():
-            readers[operand(x).base].add(node)
+            readers[viewed(x).base].add(node)
     place, ending = {node: k for k, node in enumerate(graph.nodes)}, dict[Node, Run]()
     for run in runs:
         own = [node for node in run.nodes if node in place]
@@ -73,7 +74,7 @@ def _write_apart(nodes: Sequence[Node]) -> bool:
     """
     if not isinstance(nodes[0].op, Scatter | Concat):
         return False
-    bases = [{operand(x).base for x in node.inputs} for node in nodes]
+    bases = [{viewed(x).base for x in node.inputs} for node in nodes]
     return all(
         any(x.node is None and x.data is None and x.count == node.output.count for x in own - other)
         for node, own, other in zip(nodes[1:], bases[1:], bases, strict=False)
@@ -94,11 +95,23 @@ def _gather(graph: Graph, run: Run, own: list[Node], place: dict[Node, int]) -> 
             later.update(node.outputs)
         else:
             before.append(node)
-    if any(operand(x).base in later for node in own for x in node.inputs):
+    if any(viewed(x).base in later for node in own for x in node.inputs):
         return "what lies between them differs from step to step"
     graph.nodes[low:high] = before + behind
     place.update((node, k) for k, node in enumerate(before + behind, low))
     return None
+
+
+class _Carried(NamedTuple):
+    place: int
+
+
+class _Scanned(NamedTuple):
+    place: int
+
+
+# How the body gets an operand: from one of its nodes, from outside, or as one of its own inputs.
+_Source: TypeAlias = SameStep | Value | _Carried | _Scanned
 
 
 class _Roller:
@@ -108,9 +121,8 @@ class _Roller:
         self.run, self.replaced, self.trips = run, replaced, len(run.steps)
         self.first: list[Value] = []  # Of the carried values.
         self.following: list[Link] = []  # Where each one's next value comes from.
-        self.sliced: list[Value] = []
+        self.scan_inputs: list[Value] = []
         self._carried: dict[Hashable, int] = {}
-        # How the body gets each operand: a link, a value from outside, or one of its own inputs.
         self.sources = [
             [self._source(k, j, link) for j, link in enumerate(links)]
             for k, links in enumerate(run.links)
@@ -136,46 +148,46 @@ class _Roller:
     def results(self) -> dict[Value, Value]:
         """Emits the loop. Returns what replaces each value that is read outside the run."""
         steps = self.run.steps
-        last, stacks = ops.scan(self._body, self.first, self.sliced, self.trips)
+        last, scan_outputs = ops.scan(self._body, self.first, self.scan_inputs, self.trips)
         results = {steps[-1][k].output: last[place] for k, place in self.picked.items()}
-        for k, stack in zip(self.stacked, stacks, strict=True):
-            results |= {steps[t][k].output: ops.select(stack, 0, t) for t in self.wanted[k]}
+        for k, whole in zip(self.stacked, scan_outputs, strict=True):
+            results |= {steps[t][k].output: ops.select(whole, 0, t) for t in self.wanted[k]}
         return results
 
-    def _body(self, carried: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
+    def _body(self, carried: list[Value], scanned: list[Value]) -> tuple[list[Value], list[Value]]:
         values: list[Value] = []
         for node, sources in zip(self.run.steps[-1], self.sources, strict=True):
             inputs = []
             for x, source in zip(node.inputs, sources, strict=True):
-                if isinstance(source, Link):
-                    inputs.append(_shown(Operand(values[source.place], x.shape, source.source)))
+                if isinstance(source, SameStep):
+                    inputs.append(_shown(Viewed(values[source.place], x.shape, source.source)))
                 elif isinstance(source, Value):
                     inputs.append(source)
                 else:
-                    inputs.append(
-                        ops.reshape(carried[source] if source >= 0 else slices[~source], x.shape)
-                    )
+                    own = carried if isinstance(source, _Carried) else scanned
+                    inputs.append(ops.reshape(own[source.place], x.shape))
             with originating(node.origin):
                 values.append(emit(node.op, inputs)[0])
         following = zip(self.following, self.first, strict=True)
-        after = [_shown(Operand(values[link.place], x.shape, link.source)) for link, x in following]
+        after = [_shown(Viewed(values[link.place], x.shape, link.source)) for link, x in following]
         return after, [values[k] for k in self.stacked]
 
-    def _source(self, k: int, j: int, link: Link | None) -> Link | Value | int:
-        """An int is a place among the carried values, or with `~` among the slices."""
-        if link and link.place >= 0:
+    def _source(self, k: int, j: int, link: Link | None) -> _Source:
+        if isinstance(link, SameStep):
             return link
         given = [self._current(step[k].inputs[j]) for step in self.run.steps[: 1 if link else None]]
         if link:
-            return self._carry(link, given[0])
+            return _Carried(self._carry(link, given[0]))
         same_base = len({_identity(x.base) for x in given}) == 1
         if same_base and len({x.source for x in given}) == 1:
             return _shown(given[0])
-        stack = _strided(given) if same_base else None
-        self.sliced.append(ops.stack([_shown(x) for x in given], 0) if stack is None else stack)
-        return ~(len(self.sliced) - 1)
+        whole = _strided(given) if same_base else None
+        self.scan_inputs.append(
+            ops.stack([_shown(x) for x in given], 0) if whole is None else whole
+        )
+        return _Scanned(len(self.scan_inputs) - 1)
 
-    def _carry(self, link: Link, first: Operand) -> int:
+    def _carry(self, link: Link, first: Viewed) -> int:
         """A result that is read whole is carried once, whatever the shapes that it is read in."""
         result, value = self.run.steps[0][link.place].output, _shown(first)
         in_order = flatten(link.source, result.shape) == flatten(
@@ -184,9 +196,9 @@ class _Roller:
         if in_order and value.count == result.count:
             value, link = (
                 ops.reshape(value, result.shape),
-                Link(link.place, any_index(result.shape)),
+                StepBefore(link.place, any_index(result.shape)),
             )
-        start = operand(value)
+        start = viewed(value)
         content = (_identity(start.base), start.source) if value.data is None else _identity(value)
         key = link, value.shape, content
         if key not in self._carried:
@@ -198,30 +210,30 @@ class _Roller:
     def _carry_result(self, k: int) -> int:
         """Where the last step's result is found among the carried values."""
         result = self.run.steps[0][k].output
-        link = Link(k - len(self.run.links), any_index(result.shape))
+        link = StepBefore(k, any_index(result.shape))
         for place, (other, x) in enumerate(zip(self.following, self.first, strict=True)):
             if other == link and x.shape == result.shape:
                 return place
-        return self._carry(link, operand(ops.full(result.shape, 0, result.dtype)))
+        return self._carry(link, viewed(ops.full(result.shape, 0, result.dtype)))
 
-    def _current(self, x: Value) -> Operand:
+    def _current(self, x: Value) -> Viewed:
         """An operand from outside, which an earlier loop's result may have replaced."""
-        old = operand(x)
+        old = viewed(x)
         if old.base not in self.replaced:
             return old
-        new = operand(self.replaced[old.base])
-        return Operand(new.base, old.shape, map_index(new.source, new.shape, old.source))
+        new = viewed(self.replaced[old.base])
+        return Viewed(new.base, old.shape, map_index(new.source, new.shape, old.source))
 
 
 def _identity(x: Value) -> Hashable:
     return x if x.data is None else identity_of(x.data)
 
 
-def _shown(x: Operand) -> Value:
+def _shown(x: Viewed) -> Value:
     return emit(View(x.shape, x.source), [x.base])[0]
 
 
-def _strided(given: Sequence[Operand]) -> Value | None:
+def _strided(given: Sequence[Viewed]) -> Value | None:
     """Views that move evenly through one tensor, as one view with the steps first."""
     base, shape, source = given[0]
     shift = constant_shift(source, given[1].source)

@@ -11,17 +11,17 @@ from .sizes import Expr, Shape, Size, Symbol, symbols
 
 @dataclass(frozen=True)
 class Loop(Op):
-    """Runs its body again and again. The inputs are `carried` first values, then sliced tensors.
+    """Runs its body again and again. The inputs are `carried` first values, then scan inputs.
 
         for t in reversed(range(trips)) if reverse else range(trips):
             if conditional and not carried[0]:
                 break
-            *carried, *rows = body(*carried, *(x[t] for x in sliced))
-            for stacked, row in zip(stacks, rows):
-                stacked[t] = row
-        return *carried, *stacks
+            *carried, *rows = body(*carried, *(x[t] for x in scan_inputs))
+            for y, row in zip(scan_outputs, rows):
+                y[t] = row
+        return *carried, *scan_outputs
 
-    A conditional loop runs forwards and may have no limit. If it has stacks, their length is `ran`.
+    A conditional loop runs forwards and may have no limit. Its scan outputs have `ran` rows.
     An extent of a carried value may change from trip to trip. It is then one of the symbols in
     `varying`, which keep their last values after the loop.
 
@@ -133,7 +133,7 @@ def is_index(symbol: Symbol) -> bool:
 
 
 def loop_parts(node: Node) -> tuple[list[Value], list[Value]]:
-    """A loop body's inputs: the carried values, and the slices."""
+    """A loop body's inputs: the carried values, and the rows of the scan inputs."""
     assert isinstance(node.op, Loop)
     inputs = node.bodies[0].inputs
     return inputs[: node.op.carried], inputs[node.op.carried :]

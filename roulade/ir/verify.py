@@ -30,8 +30,8 @@ def verify(graph: Graph, visible: set[Value] | None = None) -> None:
 
 def _verify_loop(node: Node, loop: Loop) -> None:
     (body,) = node.bodies
-    slices = [Type(x.shape[1:], x.dtype) for x in node.inputs[loop.carried :]]
-    assert _types(body.inputs[loop.carried :]) == slices, "a loop's slices do not fit its body"
+    rows = [Type(x.shape[1:], x.dtype) for x in node.inputs[loop.carried :]]
+    assert _types(body.inputs[loop.carried :]) == rows, "a loop's scan inputs do not fit its body"
     for x, *others in zip(body.inputs[: loop.carried], node.inputs, body.outputs, strict=False):
         for other in others:
             pairs = zip(x.shape, other.shape, strict=True)

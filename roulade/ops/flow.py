@@ -24,7 +24,7 @@ from .views import reshape, select, unsqueeze
 
 # The next carried values, and this trip's rows.
 _Trip: TypeAlias = tuple[Sequence[Value], Sequence[Value]]
-ScanBody: TypeAlias = Callable[[list[Value], list[Value]], _Trip]  # Of the carried and the slices.
+ScanBody: TypeAlias = Callable[[list[Value], list[Value]], _Trip]  # Of the carried and the scanned.
 IndexedBody: TypeAlias = Callable[[Size, list[Value]], _Trip]  # Of the index and the carried.
 
 # Each loop that is searched for counters builds those inside it about three times.
@@ -36,26 +36,28 @@ _serial = count()
 def scan(
     step: ScanBody,
     carried: Sequence[Value],
-    sliced: Sequence[Value],
+    scan_inputs: Sequence[Value],
     trips: Size,
     reverse: bool = False,
 ) -> tuple[list[Value], list[Value]]:
-    """A `Loop` over the first axis of `sliced`. Gives the last carried values, and the stacks."""
-    for x in sliced:
+    """A `Loop` over the rows of some tensors. Gives the last carried, and the scan outputs."""
+    for x in scan_inputs:
         require_equal(x.shape[0], trips, f"a loop of {trips} trips cannot scan {x.type}")
     if trips == 1:
-        after, rows = step(list(carried), [select(x, 0, 0) for x in sliced])
+        after, rows = step(list(carried), [select(x, 0, 0) for x in scan_inputs])
         return list(after), [unsqueeze(row, 0) for row in rows]
-    body, varying = _body(step, carried, [Type(x.shape[1:], x.dtype) for x in sliced])
+    body, varying = _body(step, carried, [Type(x.shape[1:], x.dtype) for x in scan_inputs])
     _check_contained(body, body.outputs[len(carried) :], varying)
-    results = emit(Loop(trips, len(carried), reverse, varying=varying), [*carried, *sliced], [body])
+    results = emit(
+        Loop(trips, len(carried), reverse, varying=varying), [*carried, *scan_inputs], [body]
+    )
     return results[: len(carried)], results[len(carried) :]
 
 
 def for_loop(
     step: IndexedBody, carried: Sequence[Value], trips: Size | None, conditional: bool = False
 ) -> tuple[list[Value], list[Value]]:
-    """A `Loop` whose body knows its trip as a size. Gives the last carried values, and the stacks.
+    """A `Loop` whose body has its index as a size. Gives the last carried, and the scan outputs.
 
         for t in range(trips):
             if conditional and not carried[0]:
@@ -125,13 +127,13 @@ class _Loop:
         ran = _fresh() if self.conditional and rows else None
         loop = Loop(self.trips, len(kept), False, self.conditional, ran, varying, index)
         results = emit(loop, [self.carried[k] for k in kept], [body])
-        last, stacks = dict(zip(kept, results, strict=False)), results[len(kept) :]
+        last, scan_outputs = dict(zip(kept, results, strict=False)), results[len(kept) :]
         for k, appended in reversed(appends.items()):
-            last[k] = appended.whole(self.carried[k], stacks.pop())
+            last[k] = appended.whole(self.carried[k], scan_outputs.pop())
         for k, counter in self.counters.items():
             if not (self.conditional and any(counter.steps)):
                 last[k] = counter.at(self.trips or 0)
-        return [last[k] for k in range(count)], stacks
+        return [last[k] for k in range(count)], scan_outputs
 
     @cached_property
     def _built(self) -> tuple[Graph, Symbol, Shape]:
@@ -188,7 +190,7 @@ def while_loop(
     """Runs while a condition holds, which is `start` at first, and at most `limit` times.
 
     `step(trip, carried)` gives the next condition, the next carried values, and this trip's rows.
-    The result is the last carried values, and the stacks.
+    The result is the last carried values, and the scan outputs.
     """
     bound = reshape(limit, ()) if isinstance(limit, Value) else None
 
@@ -201,8 +203,8 @@ def while_loop(
         return [goes_on(condition, trip + 1), *after], rows
 
     trips = None if isinstance(limit, Value) else limit
-    last, stacks = for_loop(tested, [goes_on(start, 0), *carried], trips, conditional=True)
-    return last[1:], stacks
+    last, scan_outputs = for_loop(tested, [goes_on(start, 0), *carried], trips, conditional=True)
+    return last[1:], scan_outputs
 
 
 def cond(
@@ -280,11 +282,11 @@ def _scalar(condition: Value) -> Value:
     return reshape(cast(condition, "bool"), ())
 
 
-def _body(step: ScanBody, carried: Sequence[Value], slices: Sequence[Type]) -> tuple[Graph, Shape]:
+def _body(step: ScanBody, carried: Sequence[Value], scanned: Sequence[Type]) -> tuple[Graph, Shape]:
     """A loop's body, and the extents that change from trip to trip, each of which takes a retry."""
     types, varying = [x.type for x in carried], list[Size]()
     while True:
-        body = Graph([Value(*type_) for type_ in (*types, *slices)])
+        body = Graph([Value(*type_) for type_ in (*types, *scanned)])
         with building(body):
             after, rows = step(body.inputs[: len(types)], body.inputs[len(types) :])
         _check_alike(after, carried, "one trip of a loop and the next carry")

@@ -117,9 +117,9 @@ def scan(
     # A loop that runs backwards needs no reversed copies.
     reverse = bool(scan_input_directions) and all(scan_input_directions)
 
-    def step(carried: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
+    def step(carried: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
         with in_loop():
-            results = [tensor(item) for item in body(*carried, *slices)]
+            results = [tensor(item) for item in body(*carried, *rows)]
         if len(results) < len(carried):
             raise ModelError(f"its body gives {len(results)} values, but carries {len(carried)}")
         return list(map(_fitted, results, carried)), results[len(carried) :]
@@ -128,10 +128,10 @@ def scan(
         return ops.flip(x, 0) if bool(backwards) != reverse else x
 
     ways = _ways(scanned, scan_input_axes, scan_input_directions)
-    sliced = [flipped(ops.move_axis(x, axis, 0), backwards) for x, axis, backwards in ways]
-    trips: Size = sliced[0].shape[0]
-    last, stacks = ops.scan(step, first, sliced, trips, reverse)
-    ways = _ways(stacks, scan_output_axes, scan_output_directions)
+    scan_inputs = [flipped(ops.move_axis(x, axis, 0), backwards) for x, axis, backwards in ways]
+    trips: Size = scan_inputs[0].shape[0]
+    last, scan_outputs = ops.scan(step, first, scan_inputs, trips, reverse)
+    ways = _ways(scan_outputs, scan_output_axes, scan_output_directions)
     return *last, *(ops.move_axis(flipped(x, backwards), 0, axis) for x, axis, backwards in ways)
 
 

@@ -49,13 +49,13 @@ def while_loop(test: Body, body: Body, first: Sequence[Any], shared: Sequence[An
 def scan(body: Body, first: Sequence[Value], xs: Sequence[Value], shared: Any) -> list[Any]:
     rows: list[Value | None] = []
 
-    def step(carried: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
-        results = body(*carried, *slices, *shared)
+    def step(carried: list[Value], scanned: list[Value]) -> tuple[list[Value], list[Value]]:
+        results = body(*carried, *scanned, *shared)
         rows.extend(results[len(carried) :])
         return _carried(results[: len(carried)], carried), [x for x in rows if x is not None]
 
-    last, stacks = ops.scan(step, first, xs, xs[0].shape[0])
-    return [*last, *(None if row is None else stacks.pop(0) for row in rows)]
+    last, scan_outputs = ops.scan(step, first, xs, xs[0].shape[0])
+    return [*last, *(None if row is None else scan_outputs.pop(0) for row in rows)]
 
 
 @converts(higher_order.map_impl)
