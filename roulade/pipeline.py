@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from . import backend
 from .codegen import Target
 from .controlflow import (
+    absorb_peeled,
     hoist,
     merge_matmuls,
     resolve_subscripts,
@@ -43,6 +44,7 @@ _T = TypeVar("_T")
 
 PASSES: list[Callable[[Graph], None]] = [
     remove_dead,
+    absorb_peeled,
     roll,
     resolve_subscripts,
     stack_writes,

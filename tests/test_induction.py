@@ -229,3 +229,26 @@ def test_a_cells_gates_are_hoisted_at_any_length(length, batch):
 
     (loop,) = loops_of(lowered(function, (length, batch, 1), (batch, 64)))
     assert len(kernels_in(loop.bodies[0])) == 1
+
+
+@pytest.mark.parametrize("peeled", [1, 2])
+def test_first_trips_that_equal_the_body_go_back_into_the_loop(peeled):
+    a, b = (ops.constant(normal(4, 4, seed=k)) for k in range(2))
+
+    def function(x, first_weight=b):
+        def step(t, carried, weight=b):
+            h = ops.tanh(ops.matmul(ops.select(x, 0, t), a) + ops.matmul(carried[0], weight))
+            return [h, carried[1] + h], [ops.matmul(h, a)]
+
+        carried, rows = [ops.full((2, 4), 1, "float32"), ops.constant(0, "float32")], []
+        for t in range(peeled):
+            carried, (row,) = step(t, carried, first_weight)
+            rows.append(ops.unsqueeze(row, 0))
+        last, (rest,) = ops.for_loop(lambda t, c: step(t + peeled, c), carried, T)
+        return *last, ops.concat([*rows, rest], 0)
+
+    program = lowered(function, (T + peeled, 2, 4))
+    assert [loop.op.trips for loop in loops_of(program)] == [T + peeled]
+    assert sum(name.startswith("matmul") for name in kernels_in(program.graph)) == 2
+    other = lowered(partial(function, first_weight=a), (T + peeled, 2, 4))
+    assert [loop.op.trips for loop in loops_of(other)] == [T]
