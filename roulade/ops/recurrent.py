@@ -109,9 +109,9 @@ def recur(
 
     Past its length, a row of the batch keeps its state and gives zeros.
     """
-    trips, sliced = x.shape[0], [x]
+    trips, scan_inputs = x.shape[0], [x]
     if lengths is not None:
-        sliced.append(
+        scan_inputs.append(
             reshape(arange(trips), (trips, 1, 1))
             < reshape(cast(lengths, "int64"), (lengths.count, 1))
         )
@@ -125,5 +125,5 @@ def recur(
             where(active, new[0], 0)
         ]
 
-    last, (outputs,) = scan(step, state, sliced, trips, reverse)
+    last, (outputs,) = scan(step, state, scan_inputs, trips, reverse)
     return outputs, last

@@ -64,7 +64,7 @@ def _fuse_into_producers(nodes: list[Node], writes: Writes) -> nx.DiGraph:
 
 
 def _fuse_into_consumers(graph: nx.DiGraph, needed: set[Value]) -> None:
-    """A group of maps with one reader is computed where it is read. That makes no cycle."""
+    """An elementwise group with one reader is computed where it is read. That makes no cycle."""
     for group in reversed(list(nx.topological_sort(graph))):
         if group.kind is not Kind.ELEMENTWISE or graph.out_degree(group) != 1:
             continue

@@ -42,10 +42,12 @@ class LoopLowering:
             node.inputs[loop.carried :], body.inputs[loop.carried :], strict=True
         ):
             out.addresses[part] = self._row(whole, part)
-        stacks = list(zip(node.outputs[loop.carried :], body.outputs[loop.carried :], strict=True))
-        rows = [self._stack(*stack) for stack in stacks]
+        scan_outputs = list(
+            zip(node.outputs[loop.carried :], body.outputs[loop.carried :], strict=True)
+        )
+        rows = [self._stack(*pair) for pair in scan_outputs]
         # A growing stack may move, so nothing may point into it from one trip to the next.
-        stacked = {} if loop.conditional else {x: self._row(whole, x) for whole, x in stacks}
+        stacked = {} if loop.conditional else {x: self._row(whole, x) for whole, x in scan_outputs}
         destinations = [self._carry(k, stacked) for k in range(loop.carried)]
 
         with out.loop_body(self.trip, None if loop.conditional else loop.index) as statements:

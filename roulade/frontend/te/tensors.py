@@ -179,7 +179,7 @@ class _Scan:
         self.trips = self.shapes[0][0] - self.begin
         ops.require(0, self.trips, f"{op.name!r} has more first values than steps")
         self.states = {key_of(x): k for k, x in enumerate(op.state_placeholder)}
-        self.sliced: dict[Any, Value] = {}  # By the key that the body finds a slice under.
+        self.scan_inputs: dict[Any, Value] = {}  # By the key that the body finds a slice under.
         self.lags = dict.fromkeys(self.states, 1)  # How far back each state is read.
 
     def results(self) -> list[Value]:
@@ -195,7 +195,7 @@ class _Scan:
 
         def step(before: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
             values: dict[Any, Value] = dict(zip(rows, before, strict=True))
-            values.update(zip(self.sliced, slices, strict=True))
+            values.update(zip(self.scan_inputs, slices, strict=True))
             for x, shape, tree, keys, names in steps:
                 operands = [values[k] if k in values else self.outer.values[k] for k in keys]
                 with self.outer.blaming(x.op):
@@ -204,8 +204,8 @@ class _Scan:
             after = [new[self.states[k]] if lag == 1 else values[k, lag - 1] for k, lag in rows]
             return after, [ops.select(x, 0, 0) for x in new]
 
-        _, stacks = ops.scan(step, carried, list(self.sliced.values()), self.trips)
-        return [ops.concat(pair, 0) for pair in zip(firsts, stacks, strict=True)]
+        _, scan_outputs = ops.scan(step, carried, list(self.scan_inputs.values()), self.trips)
+        return [ops.concat(pair, 0) for pair in zip(firsts, scan_outputs, strict=True)]
 
     def _is_inside(self, x: Any) -> bool:
         return isinstance(x, te.Tensor) and bool(self.outer.graph.open[key_of(x.op)])
@@ -234,8 +234,8 @@ class _Scan:
         def leaf(part: int | sz.Symbol) -> Expression:
             if part != time:
                 return Integer("int64", part if isinstance(part, int) else part.size)
-            if "time" not in self.sliced:
-                self.sliced["time"] = ops.arange(self.trips, self.begin)
+            if "time" not in self.scan_inputs:
+                self.scan_inputs["time"] = ops.arange(self.trips, self.begin)
             return load("time", "time", "int64")
 
         def visit(tree: Expression) -> Expression:
@@ -292,7 +292,7 @@ class _Scan:
         box = Box([x], [""], (self.begin, *(0,) * (len(shape) - 1)), shape, guarded=True)
         with suppress(Irregular):
             view = ops.reshape(box.load(Load(x.dtype, 0, index)), (self.trips, *extents))
-            key = "slice", len(self.sliced)
-            self.sliced[key] = view
+            key = "slice", len(self.scan_inputs)
+            self.scan_inputs[key] = view
             return key, [Integer("int64", axis(k).size) for k in axes]
         return None

@@ -43,8 +43,8 @@ def batched_scan(
         return after, [ops.where(active, row, 0) for row in results[states:]]
 
     def scan_row(_: Values, row: Values) -> tuple[Values, Values]:
-        last, stacks = ops.scan(step, row[:states], row[states:], trips)
-        return [], [*last, *stacks]
+        last, scan_outputs = ops.scan(step, row[:states], row[states:], trips)
+        return [], [*last, *scan_outputs]
 
     active = ops.arange(trips) < ops.unsqueeze(ends, 1)
     return tuple(ops.scan(scan_row, [], [*inputs[:states], *scanned, active], batch)[1])
