@@ -89,7 +89,7 @@ def _move_results(node: Node, axes: dict[Value, int]) -> list[Value] | None:
         return None
     if isinstance(node.op, Concat):
         first, *rest = (ops.move_axis(x, node.op.axis, 0) for x in node.inputs)
-        results = emit(Append(0), [first, ops.concat(rest, 0)])
+        results = emit(Append(), [first, ops.concat(rest, 0)])
     else:
         for body in node.bodies:
             _move_outputs(body, moving)

@@ -54,14 +54,11 @@ class Loop(Op):
 
 @dataclass(frozen=True)
 class Append(Op):
-    """The next value of a carried tensor, which is that tensor and then another, in its memory."""
-
-    axis: int
+    """A tensor and then the rows of another, in the first one's memory if that is free."""
 
     def infer(self, node: Node) -> list[Type]:
         x, extra = node.inputs
-        shape = (n + extra.shape[k] * (k == self.axis) for k, n in enumerate(x.shape))
-        return [Type(tuple(shape), x.dtype)]
+        return [Type((x.shape[0] + extra.shape[0], *x.shape[1:]), x.dtype)]
 
 
 class Join(NamedTuple):

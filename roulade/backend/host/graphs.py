@@ -33,14 +33,13 @@ class GraphLowering:
         self.out, self.liveness, self.weights = out, out.liveness, weights
         self._placed: dict[Value, Address | Buffer] = {}  # Roots that are computed where they go.
 
-    def graph(self, graph: Graph, destinations: Sequence[Destination]) -> None:
-        """Leaves each output at its destination."""
-        self._overwriting(graph, destinations, {})
-
-    def _overwriting(
-        self, graph: Graph, destinations: Sequence[Destination], overwritten: dict[Value, Value]
+    def graph(
+        self,
+        graph: Graph,
+        destinations: Sequence[Destination],
+        overwritten: Sequence[tuple[Value, Value]] = (),
     ) -> None:
-        """At the very end, each key of `overwritten` gives way to its value."""
+        """Leaves each output at its destination. Last, each `overwritten` tensor gives way."""
         out, root = self.out, self.liveness.root
         own = {x for node in graph.nodes for x in node.outputs}
         copies = [
@@ -58,7 +57,7 @@ class GraphLowering:
                     out.buffers.release(held.pop(x))
         for destination, x in copies:
             out.deliver(destination, x)
-        for old, new in overwritten.items():
+        for old, new in overwritten:
             out.remember(old)
             out.deliver(out.destination(old, root(old) in self.liveness.growing), new)
         for buffer in held.values():
@@ -154,13 +153,13 @@ class GraphLowering:
         destinations = [
             None if y in ties else out.destination(y, _is_late(y)) for y in node.outputs
         ]
-        overwritten = {
-            ties[y]: x
+        overwritten = [
+            (ties[y], x)
             for y, x in zip(node.outputs, body.outputs, strict=True)
             if y in ties and not self.liveness.leads(ties[y], x)
-        }
+        ]
         with out.branch_body() as statements:
-            self._overwriting(body, destinations, overwritten)
+            self.graph(body, destinations, overwritten)
             extents = {join.after: join[side] for join in op.joins}
             out.add(Assign(op.varying, tuple(extents[n] for n in op.varying)))
         return statements
