@@ -33,9 +33,8 @@ def _ranges(program: Program) -> Iterator[str]:
 def _points(guard: Size, start: Mapping[Symbol, int]) -> Iterator[dict[Symbol, int]]:
     """Each size moves alone, and with the others of its value, to which a rule may tie it."""
     for symbol in symbols(guard):
-        low, high = symbol.interval
         peers = [other for other in start if start[other] == start[symbol]]
-        for n in probes(start[symbol], int(low), symbol.high and int(high), [str(guard)]):
+        for n in probes(start[symbol], symbol, [str(guard)]):
             yield {**start, symbol: n}
             yield {**start, **{s: n for s in peers if s.interval[0] <= n <= s.interval[1]}}
 

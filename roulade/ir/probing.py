@@ -4,17 +4,19 @@ import re
 from collections.abc import Iterable
 from itertools import combinations_with_replacement
 
+from .sizes import Symbol
+
 _NEAR = 130  # Enough for any remainder by a usual chunk.
 _FAR = 24  # The exponent of the largest size that is tried.
 
 
-def probes(value: int, low: int, high: int | None, rules: Iterable[str]) -> list[int]:
+def probes(value: int, symbol: Symbol, rules: Iterable[str]) -> list[int]:
     """From the nearest to `value`. `rules` are texts, of which only the numbers matter."""
+    low, last = (int(min(end, 1 << _FAR)) for end in symbol.interval)
     numbers = sorted({int(n) for rule in rules for n in re.findall(r"(?<![\w.])\d+", rule)})
-    edges = {*numbers, *(1 << k for k in range(_FAR + 1)), high or 0}
+    edges = {*numbers, *(1 << k for k in range(_FAR + 1)), last}
     edges |= {a * (b + 1) for a, b in combinations_with_replacement(numbers[-6:], 2)}
     edges |= {b * (a + 1) for a, b in combinations_with_replacement(numbers[-6:], 2)}
     found = {*range(low, low + 8), *range(value - _NEAR, value + _NEAR)}
     found |= {edge + step for edge in edges for step in (-1, 0, 1)}
-    last = min(1 << _FAR, 1 << _FAR if high is None else high)
     return sorted((n for n in found if low <= n <= last), key=lambda n: (abs(n - value), -n))

@@ -170,6 +170,22 @@ def test_a_branch_that_changes_nothing_adds_no_kernel():
     assert len(check(model, randn(1, 4, 8), **options).report.kernels) == len(plain.report.kernels)
 
 
+def test_the_guards_that_dynamo_makes_for_a_body_are_its_own():
+    check(
+        lambda x: torch.cond(x.sum() > 0, lambda x: x + torch.ones(3), torch.sin, (x,)), randn(4, 3)
+    )
+
+
+def test_a_size_may_be_0_where_the_model_allows_it():
+    compiled = check(
+        seeded(nn.Linear, 3, 2), randn(4, 3), also=[(randn(0, 3),)], dynamic_shapes=({0: T},)
+    )
+    assert compiled.report.conditions == []
+    compiled = check(lambda x: x.amax(0), randn(4, 3), dynamic_shapes=({0: T},))
+    with pytest.raises(roulade.InputError, match="T is at least 1"):
+        compiled(randn(0, 3))
+
+
 @pytest.mark.parametrize("example", [0, 3])
 def test_a_cache_may_be_empty(example):
     def model(x, cache):

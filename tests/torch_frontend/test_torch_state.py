@@ -216,6 +216,16 @@ def test_what_only_first_calls_change_or_nothing_reads_is_no_state():
     assert compiled.report.state == [] and not compiled.contexts.description["state"]
 
 
+def test_a_result_of_a_symbolic_size_that_is_kept_is_no_state():
+    def step(self, x):
+        self.last, self.length = x * 2, x.shape[0]
+        return self.last
+
+    calls = [(randn(length),) for length in (4, 1, 7)]
+    compiled = streams(lambda: Net(step), calls, dynamic_shapes=(({0: Dim("T")},),))
+    assert not compiled.contexts.description["state"] and len(compiled.report.kernels) == 1
+
+
 def test_state_of_a_symbolic_batch(tmp_path):
     def step(self, x):
         y, self.h = self.gru(x, self.h)

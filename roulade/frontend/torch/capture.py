@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 from torch.export.graph_signature import OutputKind
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...errors import UnsupportedError, some, warn
@@ -114,11 +113,10 @@ class _Call:
             types[place][0][axis] = dim.extent(self.sizes[dim.name])
             if self.sizes[dim.name] > 1:
                 high = None if dim.high is None else dim.extent(dim.high)
-                hints[place][axis] = Dim.AUTO(min=max(dim.extent(dim.low), 0), max=high)
+                hints[place][axis] = Dim.AUTO(min=max(dim.extent(max(dim.low, 1)), 0), max=high)
         examples = tuple(torch.empty(shape, dtype=dtype) for shape, dtype in types)
         spec = (tuple(hints),) if any(hints) else None
-        may_be_empty = any(dim.low == 0 for dim in self.dimensions.values())
-        with whole_layers(), self.decisions.recording(may_be_empty), Substitutes():
+        with whole_layers(), Substitutes():
             return torch.export.export(self.flat, examples, dynamic_shapes=spec, strict=False)
 
     def run(self, *inputs: Tensor) -> tuple[Any, ...]:
@@ -156,10 +154,8 @@ class _Call:
         arguments, results = self.tracer.arguments, self.results
         call = arguments.rebuild(inputs)
         self.updates = Updates(arguments.signature(0, {}), call)
-        self.decisions.graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
-        with self.writes.watching():
+        with self.decisions.recording(), self.writes.watching():
             result = self.tracer.model(*call.args, **call.kwargs)
-        self.decisions.graph = None
         changes = self.updates.any() or any(storage_of(x) in self.writes.fakes for x in inputs)
         results.classes = dict(arguments.classes)
         results.known = self.updates.references() if changes else {}

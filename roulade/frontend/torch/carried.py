@@ -71,7 +71,7 @@ class Carried:
             sources = (_source(trace, v) for v in target.state.variables if v in self.live)
             computed = set()
             for source in (x for x in sources if isinstance(x, Variable)):
-                found.add(source.origin) if source.origin else computed.add(source.output)
+                found.add(source.origin) if source.origin else computed.add(source.output or 0)
             found |= self._reads(trace, frozenset(computed)) if trace.variables else set()
         for phase in self.phases:
             texts = " ".join(g.text for case in phase.cases for r in case.regions for g in r)
@@ -80,7 +80,7 @@ class Carried:
         return found
 
     def _reads(self, trace: Trace, outputs: frozenset[int]) -> set[Variable]:
-        graph = Graph(Space(trace).inputs())
+        graph = Graph(Space(trace).inputs(trace))
         with building(graph):
             graph.outputs = list(trace.convert(trace.narrowed(graph.inputs), outputs).values())
         live, values = needed(graph), graph.inputs[len(trace.input_names) :]
@@ -113,7 +113,7 @@ class Carried:
                     self.constants[v] = given[v][0]
             for trace, target in phase.edges():
                 if order[target] > order[phase] and candidates[target]:
-                    inputs, count = Space(trace).inputs(), len(trace.input_names)
+                    inputs, count = Space(trace).inputs(trace), len(trace.input_names)
                     values = (
                         dict(zip(trace.variables, inputs[count:], strict=True)) | self.constants
                     )

@@ -24,8 +24,8 @@ class Rule(NamedTuple):
 
     def condition(self, axes: Mapping[str, Size]) -> Scalar:
         def whole(guards: Sequence[Guard]) -> Scalar:
-            parts = (evaluate(guard.text, axes) for guard in guards)
-            return reduce(lambda a, b: calculate("and_", a, b), parts, True)  # type: ignore[arg-type]
+            parts: list[Scalar] = [True, *(evaluate(guard.text, axes) for guard in guards)]
+            return reduce(lambda a, b: calculate("and_", a, b), parts)
 
         return reduce(lambda a, b: calculate("or_", a, b), map(whole, self.regions))
 

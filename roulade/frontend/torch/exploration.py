@@ -1,6 +1,7 @@
 """Traces the other side of each guard on sizes, so that one library serves both."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ...errors import RouladeError
@@ -12,7 +13,7 @@ from .regions import Point, Space
 from .state import State
 from .trace import Trace
 
-CASE_LIMIT = 8  # Traces from one state that succeed. As many more may fail.
+CASE_LIMIT = 8  # Other sides that are traced from one state. As many more may fail.
 
 
 @dataclass(eq=False)
@@ -32,15 +33,14 @@ class Case:
 
 def explore(tracer: Tracer, state: State, first: Trace, example: Point) -> list[Case]:
     """`first` is the trace at the sizes that led to `state`."""
-    while (traces := _other_sides(tracer, state, first, example)) is None:
-        first = tracer.trace(state)
-    space, cases = Space(first), list[Case]()
-    for trace in sorted(traces, key=lambda trace: len(fixed_by(trace))):
-        if case := next((c for c in cases if _serves(space, c.trace, trace)), None):
-            case.twins.append(trace)
-        else:
-            cases.append(Case(trace))
-    return cases
+    while True:
+        search = _Search(tracer, state, first, example)
+        try:
+            search.run(empty=False)
+            search.run(empty=True)
+            return sorted(search.cases, key=lambda case: len(fixed_by(case.trace)))
+        except _Outdated:
+            first = tracer.trace(state)
 
 
 def fixed_by(trace: Trace) -> set[str]:
@@ -49,32 +49,72 @@ def fixed_by(trace: Trace) -> set[str]:
     return {dim.name for (k, axis), dim in axes if isinstance(trace.extents[k][axis], int)}
 
 
-def _other_sides(tracer: Tracer, state: State, first: Trace, example: Point) -> list[Trace] | None:
-    """None if another side has shown that a constant is a variable, which all traces must know."""
-    space, traces, failed = Space(first), [first], list[Point]()
-    points = [first.sizes | example, *space.around(first)] if first.guards else []
-    emptiable = first.caches | {name for name in first.sizes if not example.get(name)}
-    while len(traces) < CASE_LIMIT and len(failed) < CASE_LIMIT:
-        if (point := _untried(space, traces, failed, points, emptiable)) is None:
-            break
+class _Outdated(Exception):
+    """Another side has shown that a constant is a variable, which every trace must know."""
+
+
+class _Search:
+    def __init__(self, tracer: Tracer, state: State, first: Trace, example: Point) -> None:
+        self.tracer, self.state, self.first, self.space = tracer, state, first, Space(first)
+        self.cases, self.traces, self.failed = [Case(first)], [first], list[Point]()
+        self.points = [first.sizes | example, *self.space.around(first)] if first.guards else []
+        # Only these are worth a case of their own for being 0. The state's sizes are among them.
+        self.caches = first.caches | {name for name in first.sizes if not example.get(name)}
+
+    def run(self, empty: bool) -> None:
+        """Tries the points that have a size of 0, or else those that have none."""
+        most_traces, most_failed = len(self.traces) + CASE_LIMIT, len(self.failed) + CASE_LIMIT
+        while len(self.traces) < most_traces and len(self.failed) < most_failed:
+            if (point := self._untried(empty)) is None:
+                return
+            if (trace := self._trace(point)) is not None and self._keep(trace):
+                self.traces.append(trace)
+                self.points += self.space.around(trace)
+            else:
+                self.failed.append(point)
+
+    def _untried(self, empty: bool) -> Point | None:
+        """Calls that leave each trace at the same guard are taken to fare alike."""
+        hopeless = set(map(self._exits, self.failed))
+        barred = {self._zeros(point) for point in self.failed} - {frozenset[str]()}
+        for point in self.points:
+            zeros = self._zeros(point)
+            if bool(zeros) == empty and not any(others <= zeros for others in barred):
+                exits = self._exits(point)
+                if all(guard and not guard.is_demand for guard in exits) and exits not in hopeless:
+                    return point
+        return None
+
+    def _exits(self, point: Point) -> tuple[Guard | None, ...]:
+        return tuple(self.space.broken(trace.guards, point) for trace in self.traces)
+
+    def _zeros(self, point: Point) -> frozenset[str]:
+        return frozenset(name for name, n in point.items() if n == 0)
+
+    def _trace(self, point: Point) -> Trace | None:
+        trace = None
+        with suppress(RouladeError):
+            trace = self.tracer.trace(self.state, point)
+        if self.state.variables != self.first.variables:
+            raise _Outdated
+        return trace
+
+    def _keep(self, trace: Trace) -> bool:
+        if any(_fixes_again(trace, earlier) for earlier in self.traces):
+            return False
+        if self.space.broken(trace.guards, trace.sizes):
+            return False
         try:
-            trace = tracer.trace(state, point)
-            if state.variables != first.variables:
-                return None
-            _fingerprint(space, trace, trace, [])
+            _fingerprint(self.space, trace, trace, [])
         except RouladeError:
-            if state.variables != first.variables:
-                return None
-            failed.append(point)
-            continue
-        if any(_fixes_again(trace, earlier) for earlier in traces) or space.broken(
-            trace.guards, point
-        ):
-            failed.append(point)
+            return False
+        if case := next((c for c in self.cases if _serves(self.space, c.trace, trace)), None):
+            case.twins.append(trace)
+        elif self._zeros(trace.sizes) <= self.caches:
+            self.cases.append(Case(trace))
         else:
-            traces.append(trace)
-            points += space.around(trace)
-    return traces
+            return False
+        return True
 
 
 def _fixes_again(trace: Trace, earlier: Trace) -> bool:
@@ -83,34 +123,6 @@ def _fixes_again(trace: Trace, earlier: Trace) -> bool:
         (trace.sizes[name], earlier.sizes[name]) for name in fixed_by(trace) & fixed_by(earlier)
     )
     return any(a != b and min(a, b) > 1 for a, b in pairs)
-
-
-def _untried(
-    space: Space,
-    traces: Sequence[Trace],
-    failed: Iterable[Point],
-    points: list[Point],
-    emptiable: set[str],
-) -> Point | None:
-    """Calls that leave each trace at the same guard are taken to fare alike."""
-
-    def exits(point: Point) -> tuple[Guard | None, ...]:
-        return tuple(space.broken(trace.guards, point) for trace in traces)
-
-    def is_wanted(point: Point, found: tuple[Guard | None, ...]) -> bool:
-        """Nothing but a cache is worth a case for its being empty, unless the model makes one."""
-        filled = {name: n or int(name not in emptiable) for name, n in point.items()}
-        pairs = () if filled == point else zip(found, exits(filled), strict=True)
-        return filled == point or any(a and a.is_models and a != b for a, b in pairs)
-
-    hopeless = set(map(exits, failed))
-    for place, point in enumerate(points):
-        found = exits(point)
-        is_open = all(guard and not guard.is_demand for guard in found) and found not in hopeless
-        if is_open and is_wanted(point, found):
-            del points[:place]
-            return point
-    return None
 
 
 def _serves(space: Space, general: Trace, special: Trace) -> bool:
@@ -126,9 +138,9 @@ def _serves(space: Space, general: Trace, special: Trace) -> bool:
         return False
 
 
-def _fingerprint(space: Space, trace: Trace, within: Trace, kept: Sequence[object]) -> Hashable:
+def _fingerprint(space: Space, trace: Trace, within: Trace, kept: Sequence[object]) -> object:
     """Of a trace on the sizes that `within` has. `kept` are variables that it leaves."""
-    graph, places = Graph(space.inputs()), [getattr(x, "output", None) for x in kept]
+    graph, places = Graph(space.inputs(within)), [getattr(x, "output", None) for x in kept]
     with building(graph):
         outputs = trace.convert(within.narrowed(graph.inputs), [k for k in places if k is not None])
     order = [*trace.results.values(), *trace.written.values(), *places]

@@ -7,17 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import sympy
 import torch
 from torch._export.utils import _get_shape_env_from_gm
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.fx import Graph
-from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._sympy import symbol as sympy_symbols
 from torch.utils._sympy.printers import PythonPrinter
 
 from ...errors import UnsupportedError
@@ -37,7 +36,6 @@ _OPERATORS: dict[type, str] = {
 class Guard(NamedTuple):
     text: str  # In Python, about names such as `axis_0_1`, for axis 1 of the first input.
     is_demand: bool = False  # Whether the model fails where it does not hold.
-    is_models: bool = False  # Whether the model's own code asked.
 
 
 class Decisions:
@@ -47,33 +45,32 @@ class Decisions:
     """
 
     def __init__(self) -> None:
-        self.graph: Graph | None = None  # That is being traced. Its last node is being run.
+        self._graph: Graph | None = None  # That is being traced. Its last node is being run.
+        self._shape_env: Any = None  # Dynamo tries the body of a loop with one of its own.
         self._places: dict[Any, int] = {}  # How many guards PyTorch had recorded before each.
         self._demands: set[Any] = set()
-        self._models: set[Any] = set()
 
     @contextmanager
-    def recording(self, may_be_empty: bool) -> Iterator[None]:
-        """PyTorch's symbols are positive, so it would decide `length > 0` and leave no guard."""
-
-        def make_symbol(*args: Any, **facts: Any) -> Any:
-            if may_be_empty and facts.get("positive"):
-                facts["nonnegative"] = facts.pop("positive")
-            return sympy_symbols.make_symbol(*args, **facts)
-
+    def recording(self) -> Iterator[None]:
+        """Within an export."""
+        self._graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        self._shape_env = detect_fake_mode().shape_env  # type: ignore[union-attr]
         with (
-            patch.object(symbolic_shapes, "make_symbol", make_symbol),
             replacing(torch.SymBool, "__bool__", self._deciding()),
             replacing(SymNode, "guard_bool", self._choosing()),
             replacing(SymNode, "expect_true", self._demanding()),
         ):
             yield
 
-    def _note(self, node: SymNode, ask: Callable[[], bool]) -> bool:
+    def _note(self, node: Any, ask: Callable[[], bool]) -> bool:
         expr, place = node.expr, len(node.shape_env.guards)
         answer = ask()
         # A condition on data is decided by an assertion, which is in the graph.
-        if expr.free_symbols and not free_unbacked_symbols(expr):
+        if (
+            node.shape_env is self._shape_env
+            and expr.free_symbols
+            and not free_unbacked_symbols(expr)
+        ):
             self._places.setdefault(expr if answer else sympy.Not(expr), place)
         return answer
 
@@ -83,7 +80,6 @@ class Decisions:
         def decide(condition: Any) -> bool:
             if not _called_by_model():
                 return original(condition)
-            self._models |= {condition.node.expr, sympy.Not(condition.node.expr)}
             return self._note(condition.node, lambda: original(condition))
 
         return decide
@@ -92,7 +88,7 @@ class Decisions:
         original = SymNode.guard_bool
 
         def choose(node: SymNode, file: str, line: int) -> bool:
-            running = self.graph and next(iter(reversed(self.graph.nodes)), None)
+            running = self._graph and next(iter(reversed(self._graph.nodes)), None)
             target = running.target if running else None
             if isinstance(target, torch._ops.OpOverload) and target not in CONVERTERS:
                 return self._note(node, lambda: original(node, file, line))
@@ -103,10 +99,11 @@ class Decisions:
     def _demanding(self) -> Callable[..., bool]:
         original = SymNode.expect_true
 
-        def demand(node: SymNode, file: str, line: int) -> bool:
+        def demand(node: Any, file: str, line: int) -> bool:
             expr, place = node.expr, len(node.shape_env.guards)
-            answer = original(node, file, line) if expr in self._places else None
-            if answer is None and (answer := self._note(node, lambda: original(node, file, line))):
+            was_decided = expr in self._places
+            answer = self._note(node, lambda: original(node, file, line))
+            if answer and not was_decided:
                 self._demands |= {expr, *(guard.expr for guard in node.shape_env.guards[place:])}
             return answer
 
@@ -128,7 +125,7 @@ class Decisions:
             or "_dynamo/variables" in str(guard.sloc.framework_loc)  # A branch in a traced body.
         ]
         rules = dict.fromkeys(rule for _, rule in sorted(found, key=lambda pair: pair[0]))
-        return [Guard(as_python(x), x in self._demands, x in self._models) for x in rules]
+        return [Guard(as_python(x), x in self._demands) for x in rules]
 
 
 def _called_by_model() -> bool:

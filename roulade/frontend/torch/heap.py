@@ -9,7 +9,7 @@ import io
 import random
 import sys
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import _lru_cache_wrapper, lru_cache, partial
 from types import CodeType, FunctionType, GeneratorType, ModuleType
@@ -47,7 +47,7 @@ class Heap:
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self.holders: list[Holder] = []
         self.traced: dict[str, Any] = {}  # Tensors and symbolic numbers, under each of their paths.
-        self.values: dict[str, Hashable] = {}  # All else: equal if a model cannot tell them apart.
+        self.values: dict[str, Any] = {}  # All else: equal if a model cannot tell them apart.
         self.parents: dict[str, Holder] = {}
         self.modules: dict[str, torch.nn.Module] = {}
         self._paths: dict[Holder, dict[Any, str]] = {}
@@ -236,7 +236,7 @@ def _is_stream(kind: type) -> bool:
     return native and issubclass(kind, Iterator)
 
 
-def _position(x: Any) -> Hashable:
+def _position(x: Any) -> Any:
     if isinstance(x, _ONE_WAY):
         return None
     if isinstance(x, np.random.Generator):
@@ -250,11 +250,11 @@ def _position(x: Any) -> Hashable:
     )
 
 
-def _atom(x: Any) -> Hashable:
+def _atom(x: Any) -> Any:
     return type(x), x if x == x else "nan"
 
 
-def _identity(x: Any, holders: list[Holder]) -> Hashable:
+def _identity(x: Any, holders: list[Holder]) -> Any:
     """What sets an object apart from others of its type, besides what it holds."""
     if isinstance(x, FunctionType):
         return x.__code__
@@ -354,5 +354,5 @@ def preserving(*roots: Any) -> Iterator[None]:
                     x.data = data
 
 
-def _geometry(x: Tensor) -> Hashable:
+def _geometry(x: Tensor) -> Any:
     return x.untyped_storage()._cdata, x.dtype, x.shape, x.stride(), x.storage_offset()

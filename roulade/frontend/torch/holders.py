@@ -231,8 +231,9 @@ def holders_of(x: Any, path: str) -> Iterator[Holder]:
 
 
 def _table_of(x: Any) -> dict[str, Any] | None:
+    kind: Any = type(x)
     try:
-        table = type(x).__getattribute__(x, "__dict__")
+        table = kind.__getattribute__(x, "__dict__")
     except AttributeError:
         return None
     return table if isinstance(table, dict) else None

@@ -4,7 +4,7 @@ The states on the way are its phases. Most models have one, and a model whose fi
 two. Python values are constants of a phase, so one that changes for ever cannot be carried.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ...errors import RouladeError, UnsupportedError, some, warn
@@ -143,11 +143,11 @@ def _stays(tracer: Tracer, state: State, trace: Trace, counters: Sequence[str]) 
         return False
 
 
-def _behaviour(trace: Trace) -> Hashable:
+def _behaviour(trace: Trace) -> object:
     """Equal for traces that compute the same results, and keep the same under the same paths."""
     read: dict[str, Variable] = {}
     while True:
-        graph, count = Graph(Space(trace).inputs()), len(trace.input_names)
+        graph, count = Graph(Space(trace).inputs(trace)), len(trace.input_names)
         kept = [trace.after.source(variable) for variable in read.values()]
         places = [x.output for x in kept if isinstance(x, Variable) and x.output is not None]
         with building(graph):

@@ -61,8 +61,7 @@ class Machine:
         } & self.example.keys()
         for phase in self.phases:
             possible -= {name for name in possible if not Cases(phase.cases).serve_empty(name)}
-        traced = {name for trace in self.traces for name, n in trace.sizes.items() if n == 0}
-        wanted = possible & {*traced, *self.traces[0].caches}
+        wanted = possible & self.traces[0].caches
         wanted |= {name for name, n in self.example.items() if n == 0}
         return possible | wanted, wanted
 

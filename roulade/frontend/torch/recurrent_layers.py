@@ -70,6 +70,8 @@ def _forward(layer: nn.RNNBase, given: Any, hx: Any) -> Any:
     else:
         state = [part if batched else part.unsqueeze(1) for part in (hx if is_lstm else [hx])]
         state = _reordered(state, given.sorted_indices) if is_packed else state
+        for part in state:
+            torch._check(part.shape[1] == x.shape[1], lambda: "the state is of another batch")
     weights = [getattr(layer, name) for name in layer._flat_weights_names]
     dropout = float(layer.dropout) if layer.training else 0.0
     options = layer.bias, layer.num_layers, dropout, layer.bidirectional

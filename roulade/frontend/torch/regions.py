@@ -1,7 +1,7 @@
 """The sizes that a call may have, and those among them for which a trace's guards hold."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import TypeAlias
@@ -29,7 +29,7 @@ class Space:
     """Is the same for all traces from one state."""
 
     def __init__(self, trace: Trace) -> None:
-        self.dimensions, self.fakes = trace.dimensions, trace.fakes
+        self.dimensions = trace.dimensions
         self.symbols = {d.name: Symbol(d.name, d.low, d.high) for d in self.dimensions.values()}
         self.shapes = [
             tuple(
@@ -42,18 +42,35 @@ class Space:
         ]
         self.axes = axes_of([Value(shape, "bool") for shape in self.shapes])
         self._symbolic = cache(self._symbolic)  # type: ignore[method-assign]
+        self._answers: dict[Hashable, bool] = {}
 
-    def inputs(self) -> list[Value]:
-        """New values. One of a type that is not supported may still be passed, and not read."""
-        names = (str(x.dtype).removeprefix("torch.") for x in self.fakes)
-        return list(map(Value, self.shapes, names))
+    def inputs(self, trace: Trace) -> list[Value]:
+        """New values, for the sizes that a trace has. What it has not fixed is not 0.
+
+        One of a type that is not supported may still be passed, as long as it is not read.
+        """
+        filled = {s: Symbol(s.name, s.low or 1, s.high).size for s in self.symbols.values()}
+        shapes = (
+            tuple(
+                n if isinstance(n, int) else sz.substitute(m, filled)
+                for n, m in zip(*both, strict=True)
+            )
+            for both in zip(trace.extents, self.shapes, strict=True)
+        )
+        return list(map(Value, shapes, (str(x.dtype).removeprefix("torch.") for x in trace.fakes)))
 
     def value(self, size: Size, point: Point) -> int:
         return sz.evaluate(size, {symbol: point[name] for name, symbol in self.symbols.items()})
 
     def broken(self, guards: Sequence[Guard], point: Point) -> Guard | None:
         """The first that does not hold."""
-        return next((guard for guard in guards if not self._holds(guard.text, point)), None)
+        sizes = tuple(point[name] for name in self.symbols)
+        for guard in guards:
+            if (guard.text, sizes) not in self._answers:
+                self._answers[guard.text, sizes] = self._holds(guard.text, point)
+            if not self._answers[guard.text, sizes]:
+                return guard
+        return None
 
     def around(self, trace: Trace) -> Iterator[Point]:
         """Points that differ from a trace's in one size, or also in those that it found equal."""
@@ -65,8 +82,7 @@ class Space:
             and extent != axis_name(place, axis)
         }
         for name, symbol in self.symbols.items():
-            low, high = symbol.interval
-            for n in probes(trace.sizes[name], int(low), symbol.high and int(high), texts):
+            for n in probes(trace.sizes[name], symbol, texts):
                 point = trace.sizes | {name: n}
                 whole = point | {
                     dim.name: dim.solve(self.value(size, point))

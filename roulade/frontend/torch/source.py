@@ -1,8 +1,6 @@
 """A PyTorch model, with the options that say how to read it."""
 
 from collections.abc import Hashable
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,7 @@ from torch import nn
 from torch._dynamo import OptimizedModule
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
-from ...errors import InputError, ModelError, UnsupportedError
+from ...errors import InputError, ModelError
 from ...ir import Program
 from ..source import Call
 from . import exported
@@ -66,10 +64,8 @@ class TorchSource:
         assert given is not None
         arguments, dimensions = self._read(given)
         key, form = self._classify(arguments, dimensions)
-        if machine := self._machines.get(key):
-            program = machine.program(form, self.sizes)
-        else:
-            machine, program = self._trace(arguments, dimensions)
+        machine = self._machines.get(key) or self._trace(arguments, dimensions)
+        program = machine.program(form, self.sizes)
         # An argument that a call leaves with another type is traced again when it comes back.
         if any(
             trace.changes_arguments or not program.written.keys() >= trace.replaced.keys()
@@ -85,25 +81,12 @@ class TorchSource:
             self.nestings[frozenset(arguments.names)] = arguments
         return program
 
-    def _trace(self, arguments: Arguments, dimensions: Dimensions) -> tuple[Machine, Program]:
-        """A model that cannot be traced for sizes that may be 0 is traced for those from 1 up."""
+    def _trace(self, arguments: Arguments, dimensions: Dimensions) -> Machine:
         example = sizes_of(dimensions, arguments.names, [x.shape for x in arguments.tensors])
         highs = {dim.name: dim.high for dim in dimensions.values()}
         general = {name: min(max(n, 2), highs[name] or n + 2) for name, n in example.items()}
-
-        def attempt(dimensions: Dimensions) -> tuple[Machine, Program]:
-            machine = Machine(
-                settle(Tracer(self.model, arguments, dimensions), general, example), example
-            )
-            return machine, machine.program(None, self.sizes)
-
-        filled = {
-            k: replace(d, low=max(d.low, min(example[d.name], 1))) for k, d in dimensions.items()
-        }
-        if filled != dimensions:
-            with suppress(ModelError, UnsupportedError):
-                return attempt(dimensions)
-        return attempt(filled)
+        tracer = Tracer(self.model, arguments, dimensions)
+        return Machine(settle(tracer, general, example), example)
 
     def _classify(
         self, arguments: Arguments, dimensions: Dimensions

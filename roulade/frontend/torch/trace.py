@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
 
 from ...errors import UnsupportedError
 from ...ir import Value
@@ -71,14 +72,22 @@ class Trace:
 
         self.extents = [[written(extent) for extent in shape] for shape in shapes]
         self.guards = [guard._replace(text=renamed(guard.text, names)) for guard in guards]
-        for place, axis in self.dimensions:
+        for (place, axis), dim in self.dimensions.items():
+            # PyTorch's symbols are positive: it decides `length > 0`, and leaves no guard.
+            matters = place < len(self.input_names) or _is_read(self._nodes[place])
+            if dim.low == 0 and self.sizes[dim.name] > 1 and matters:
+                self.guards.insert(0, Guard(f"{axis_name(place, axis)} >= {dim.extent(1)}"))
             if (extent := self.extents[place][axis]) != axis_name(place, axis):
                 self.guards.append(Guard(f"{axis_name(place, axis)} == {extent}"))
 
     @cached_property
-    def fakes(self) -> list[Any]:
+    def _nodes(self) -> list[Node]:
         nodes = {node.name: node for node in self.program.graph.find_nodes(op="placeholder")}
-        return [nodes[name].meta["val"] for name in self.placeholders]
+        return [nodes[name] for name in self.placeholders]
+
+    @cached_property
+    def fakes(self) -> list[Any]:
+        return [node.meta["val"] for node in self._nodes]
 
     @cached_property
     def written(self) -> dict[int, int]:
@@ -159,11 +168,21 @@ class Trace:
         """What a model keeps but never reads need not even be supported."""
         output = self.program.graph.output_node()
         (every,) = output.args
-        output.args = (tuple(x if k in places else None for k, x in enumerate(every)),)  # type: ignore[arg-type]
+        output.args = (tuple(x if k in places else None for k, x in enumerate(every)),)
         try:
             yield
         finally:
             output.args = (every,)
+
+
+def _is_read(node: Node) -> bool:
+    """Whether it is more than passed on."""
+    passing = (
+        torch.ops.aten.clone.default,
+        torch.ops.aten.detach.default,
+        torch.ops.aten.alias.default,
+    )
+    return any(_is_read(x) if x.target in passing else x.op != "output" for x in node.users)
 
 
 def _is_number(expr: Any) -> bool:

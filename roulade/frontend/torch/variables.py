@@ -81,8 +81,8 @@ class Variable:
 
     def accepts_number(self, atom: Any) -> Tensor | None:
         """The same for a Python number, as a heap has it."""
-        kind, number = atom if isinstance(atom, tuple) and len(atom) == 2 else (None, None)
-        if self.form is Form.SIZE and kind is int and number >= 0:
+        kind, number = atom if isinstance(atom, tuple) and len(atom) == 2 else (None, 0)
+        if self.form is Form.SIZE and kind is int and number >= 1:
             return torch.empty(number, 0)
         if self.form is Form.NUMBER and _NUMBERS.get(kind) == self.dtype:
             return torch.tensor(float(number) if kind is float else number, dtype=self.dtype)
@@ -98,7 +98,7 @@ class Variable:
             if member.identity not in made:
                 x = whole.as_strided(*member.view) if member.view else whole.detach()
                 made[member.identity] = torch.view_as_complex(x) if self.form is Form.COMPLEX else x
-                made[member.identity]._is_param = member.is_parameter  # type: ignore[attr-defined]
+                made[member.identity]._is_param = member.is_parameter
         return whole, {path: made[member.identity] for path, member in self.members.items()}
 
 
@@ -112,7 +112,7 @@ def storage_of(x: Tensor) -> int:
 
 def number_variable(path: str, number: Any) -> Variable:
     is_size = isinstance(number, torch.SymInt) and not free_unbacked_symbols(number)
-    if is_size and statically_known_true(number >= 0):
+    if is_size and statically_known_true(number >= 1):
         return _variable({path: Member(None, 0)}, torch.empty(number, 0), Form.SIZE, {0})
     scalar = torch.scalar_tensor(number, dtype=_NUMBERS[_SYMBOLIC[type(number)]])
     return _variable({path: Member(None, 0)}, scalar, Form.NUMBER)
