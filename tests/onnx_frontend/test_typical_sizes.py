@@ -50,6 +50,7 @@ def test_windows_in_a_branch_and_over_a_size_from_data():
 
 def test_a_typical_size_of_a_pytorch_model_holds_a_window():
     model, x = torch.nn.Conv1d(1, 2, 40).requires_grad_(False), torch.randn(1, 1, 50)
-    compiled = roulade.compile(model, (x,), dynamic_shapes=({2: Dim("T")},), sizes={"T": 8})
+    with pytest.warns(roulade.RouladeWarning, match="T >= 40"):
+        compiled = roulade.compile(model, (x,), dynamic_shapes=({2: Dim("T")},), sizes={"T": 8})
     torch.testing.assert_close(compiled(x), model(x))
     assert all("-" not in task.name for task in compiled.report.tasks)
