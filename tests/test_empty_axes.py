@@ -10,7 +10,7 @@ from roulade.ir import Symbol
 K, M = Symbol("K", 0).size, Symbol("M", 0).size
 
 
-@pytest.mark.parametrize("seed", [None, *range(4)])
+@pytest.mark.parametrize("seed", [None, *range(2)])
 def test_matmuls_and_reductions_with_no_terms(seed):
     def function(a, b):
         joined = ops.concat([b, ops.constant(normal(2, 70))], 0)

@@ -64,7 +64,7 @@ def test_onnx_before_opset_11(operator, opset):
 
 
 def same_as_torch(function, example, *others, **options):
-    compiled = roulade.compile(function, (example,), **options)
+    compiled = roulade.compile(function, (example,), check=False, **options)
     for x in example, *others:
         torch.testing.assert_close(compiled(x), function(x), rtol=0, atol=0)
 

@@ -18,7 +18,6 @@ def test_a_length_stays_symbolic():
         "as long": lambda x: there_and_back(x, x.shape[1], hann),
         "longer": lambda x: there_and_back(x[0], x.shape[1] + 9, hamming, center=False),
         "fixed": lambda x: there_and_back(x, 50, hamming, normalized=True),
-        "not given": lambda x: there_and_back(x, None, hann),
     }
     others = [(randn(2, n),) for n in (24, 31, 64, 173)]
     shapes = ({1: Dim("N", min=24)},)

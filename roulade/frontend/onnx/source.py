@@ -162,17 +162,18 @@ class OnnxSource:
         free = [a for a in axes if a not in variant.pinned and a.name not in self._constant_sizes]
         strict = Assumptions.strictest(free, extents)
         attempt, tied, variant.needed = loosest(partial(self._import, variant, extents), strict)
-        for axis, leader in variant.needed.leaders.items():
-            if extents.get(axis) != extents.get(leader):
-                raise InputError(
-                    f"the size {axis.name!r} is {extents[axis]} in the input {axis.input!r}, but "
-                    f"{extents[leader]} in {leader.input!r}, and an operator needs them equal"
-                )
+        _check_call(attempt.assumed, extents)
         variant.assumed, variant.decisions = attempt.assumed, attempt.decisions
         symbols = attempt.assumed.symbols
         pairs = ((symbols[axis], symbols[leader]) for axis, leader in tied.leaders.items())
         variant.follows = {symbol: first for symbol, first in pairs if symbol != first}
         variant.program = attempt.program
+        if extents and not variant.takes(extents):
+            empty = next(a for a in free if a in attempt.assumed.filled and not extents[a])
+            raise InputError(
+                f"the size {empty.name!r} is 0 in the input {empty.input!r}, "
+                "which an operator does not allow"
+            )
 
     def _ranks(self, feeds: Mapping[str, Any] | None) -> dict[str, int | None]:
         ranks: dict[str, int | None] = {}
@@ -236,6 +237,16 @@ class OnnxSource:
         held = variant.held.get(name)
         dims = x.dims_for(variant.ranks[name] or 0) if held is None else held.shape
         return Value(tuple(extent(*dim) for dim in enumerate(dims)), x.dtype)
+
+
+def _check_call(assumed: Assumptions, extents: Mapping[Axis, int]) -> None:
+    """Nothing is assumed against the call at hand, unless the operators need it."""
+    for axis, leader in assumed.leaders.items():
+        if extents.get(axis) != extents.get(leader):
+            raise InputError(
+                f"the size {axis.name!r} is {extents[axis]} in the input {axis.input!r}, but "
+                f"{extents[leader]} in {leader.input!r}, and an operator needs them equal"
+            )
 
 
 def _shapes_of(call: Call) -> list[object] | None:
