@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
         "README.md",
         "docs/interface.md",
         "docs/checking.md",
+        "docs/state.md",
         "docs/sparse.md",
         "docs/te.md",
         "docs/custom_ops.md",

@@ -62,7 +62,7 @@ class Model:
         return dict(zip(self.output_names, self._compute([feeds[n] for n in names]), strict=True))
 
     def reset(self) -> None:
-        """Puts the buffers that the model mutates back to their first values."""
+        """Puts the state back to before the first call."""
         self.contexts.reset()
 
     def clone(self) -> Self:
