@@ -5,6 +5,7 @@ Export records the region but not the casts, which PyTorch makes deep inside its
 
 from collections.abc import Iterator
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -33,9 +34,10 @@ def _changed(module: GraphModule, casts: dict[str, torch.dtype | None]) -> Itera
     for node in live_nodes(module):
         inside = casts
         if node.target is torch.ops.higher_order.wrap_with_autocast:
-            device, dtype, enabled = map(node.args.__getitem__, range(3))
-            chosen = dtype or torch.get_autocast_dtype(str(device))
-            inside = casts | {str(device): chosen if enabled else None}  # type: ignore[dict-item]
+            settings: Any = node.args
+            device, dtype, enabled = settings[:3]
+            chosen = dtype or torch.get_autocast_dtype(device)
+            inside = casts | {device: chosen if enabled else None}
         for operand in node.all_input_nodes:
             body = operand.op == "get_attr" and attrgetter(str(operand.target))(module)
             if isinstance(body, GraphModule):

@@ -84,7 +84,7 @@ class Jittering(TorchDispatchMode):
         if not getattr(func, "is_view", False):
             args = tree_map_only(Tensor, moved, args)
         for key, (x, _) in list(self.kept.items()) if written else ():
-            if any(torch._C._is_alias_of(x, other) for other in written):
+            if any(_memory(x) == _memory(other) for other in filter(is_ordinary, written)):
                 del self.kept[key]
         return func(*args, **(kwargs or {}))
 
@@ -100,6 +100,10 @@ class Jittering(TorchDispatchMode):
             if len(self.kept) > _WEIGHTS_KEPT:
                 self.kept.popitem(last=False)
         return moved
+
+
+def _memory(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()
 
 
 def array_of(x: Any) -> np.ndarray:

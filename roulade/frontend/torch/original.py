@@ -40,8 +40,7 @@ class TorchOriginal:
             call = Call(*self.model.example_inputs)
         if call is None:
             return None
-        given = Arguments(parameters, call)
-        return dict(zip(given.names, map(array_of, given.tensors), strict=True))
+        return _feeds_of(Arguments(parameters, call))
 
     def run(self, calls: Iterable[Feeds], jitter: Jitter | None = None, seed: int = 0) -> Run:
         call = partial(self._call, self._function, None)
@@ -85,7 +84,7 @@ class TorchOriginal:
 
         def differs(path: str) -> bool:
             first, *_ = own = finished[path]
-            feeds = [dict(zip(x.names, map(array_of, x.tensors), strict=True)) for x in own]
+            feeds = list(map(_feeds_of, own))
             shapes = [[(name, x.shape) for name, x in each.items()] for each in feeds]
             alike = [each for each, shape in zip(feeds, shapes, strict=True) if shape == shapes[0]]
             return bool(differing(modules[path], *first.rebuild(first.tensors), alike))
@@ -158,6 +157,10 @@ class TorchOriginal:
                     hooks.enter_context(module.register_forward_hook(partial(after, path)))
             run_each(partial(self._call, root, None), calls)
         return finished
+
+
+def _feeds_of(given: Arguments) -> Feeds:
+    return dict(zip(given.names, map(array_of, given.tensors), strict=True))
 
 
 def _nearest(path: str, known: dict[str, Any]) -> str:
