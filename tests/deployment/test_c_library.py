@@ -91,7 +91,8 @@ def test_state_errors_and_two_models_in_one_program(model, tmp_path):
       CHECK(!one_run(other, 1, ids, rows, total) && total[0] == 3);
       #define REFUSED(...) CHECK(one_run(one, __VA_ARGS__)); puts(one_error(one))
       REFUSED(2, wrong, rows, total);
-      REFUSED(0, ids, rows, total);
+      CHECK(!one_run(one, 0, NULL, NULL, total) && total[0] == 12);
+      REFUSED(-1, ids, rows, total);
       REFUSED(INT64_MAX, ids, rows, total);
       REFUSED(2, NULL, rows, total);
       REFUSED(2, ids, rows, rows + 3);
@@ -104,7 +105,7 @@ def test_state_errors_and_two_models_in_one_program(model, tmp_path):
     build(tmp_path, source, "./one.so", "./ten.so", *SANITIZED)
     index, low, high, null, overlap = run(tmp_path, "./main").splitlines()
     assert index.startswith("index 4 is out of range for an axis of 4 (in ")
-    assert low == "T must be at least 1, got 0"
+    assert low == "T must be at least 0, got -1"
     assert high == f"T must be at most 1000, got {2**63 - 1}"
     assert null == "input 'ids' is NULL"
     assert re.fullmatch("output '.*0' overlaps output '.*1'", overlap)
