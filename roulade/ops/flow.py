@@ -20,7 +20,7 @@ from .counters import Counter, Induction, first_guesses
 from .elementwise import as_value, cast, where
 from .primitive import constant
 from .trip_counts import limits_of, trips_of
-from .views import reshape, select, unsqueeze
+from .views import full, reshape, select, unsqueeze
 
 # The next carried values, and this trip's rows.
 _Trip: TypeAlias = tuple[Sequence[Value], Sequence[Value]]
@@ -116,6 +116,8 @@ class _Loop:
         if any(index in symbols(*row.shape) for row in body.outputs[count:]):
             raise UnsupportedError("a loop cannot stack results whose shape changes between trips")
         _check_contained(body, body.outputs[count:], varying)
+        if self.trips == 0:  # The body was built only for its types.
+            return self.carried, [full((0, *x.shape), 0, x.dtype) for x in body.outputs[count:]]
         appends = {x.place: x for x in take_appends(body, varying, {index, *_inner(body, varying)})}
         kept = [k for k in range(count) if k not in appends]
         rows = body.outputs[count:] + [unreshaped(x.part) for x in appends.values()]
