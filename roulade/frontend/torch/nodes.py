@@ -6,6 +6,7 @@ from operator import attrgetter
 import torch
 from torch.fx import GraphModule, Node
 
+from .flow.markers import KEPT
 from .lines import users_line
 from .registry import operator_name
 
@@ -24,7 +25,7 @@ ASSERTIONS = (
 def live_nodes(module: GraphModule) -> list[Node]:
     """The nodes that the results, the writes and the assertions need, in order."""
     nodes = list(module.graph.nodes)
-    live = _ancestors([node for node in nodes if node.op == "output" or writes(node)])
+    live = _ancestors([x for x in nodes if x.op == "output" or writes(x) or x.target in KEPT])
     # Export also asserts the bounds of sizes that depend on data, even in tensors never read.
     assertions = [node for node in nodes if node.target in ASSERTIONS]
     live |= _ancestors([node for node in assertions if _measured_by(node) <= live])

@@ -2,6 +2,7 @@
 
 from . import (
     arithmetic,
+    captured,
     control,
     creation,
     images,

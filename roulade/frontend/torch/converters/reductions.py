@@ -72,7 +72,7 @@ def running_extreme(function: str, x: Value, dim: int) -> list[Value]:
 converts("sum", "sum.dim_IntList")(partial(total, "sum"))
 converts("prod", "prod.dim_int")(partial(total, "prod"))
 converts("any", "any.dim", "any.dims")(partial(quantified, "max"))
-converts("all", "all.dim", "all.dims")(partial(quantified, "min"))
+converts("all", "all.dim", "all.dims", "_is_all_true")(partial(quantified, "min"))
 converts("cumsum")(partial(running_total, "sum"))
 converts("cumprod")(partial(running_total, "prod"))
 for _name in "max", "min":

@@ -1,0 +1,179 @@
+"""Watches each call of PyTorch's: what it writes, what may share memory, and what is constant.
+
+A tensor that comes out of a branch or a trip is a new one here, where in Python it *is* one of
+several others. That shows only if one of them is written in place. The rest are then stale, and
+any use of them is refused.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from . import markers
+from .constants import READERS, Call, Constant, Unknown, evaluate
+from .refusals import Refusal
+from .subscripts import SUBSCRIPTS
+from .symbols import SYMBOLIC
+
+_QUESTIONS = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_floating_point}
+_QUESTIONS |= {getattr(Tensor, x).__get__ for x in ("shape", "dtype", "device", "ndim", "_version")}
+_RESHAPING = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "set_"}
+_RESHAPING |= {"resize_", "resize_as_", "as_strided_", "__set__"}
+STALE = "a tensor is used that may be the same as one that was written in place: clone one of them"
+
+
+@dataclass(eq=False)
+class Origin:
+    sources: set["Origin"] = field(default_factory=set)  # What it may be, in Python.
+
+    def reach(self) -> set["Origin"]:
+        found, pending = {self}, [self]
+        while pending:
+            fresh = pending.pop().sources - found
+            found |= fresh
+            pending += fresh
+        return found
+
+
+@dataclass(eq=False, kw_only=True)
+class Storage(Origin):
+    owner: Tensor  # The tensor that the others are views of.
+    born: int  # 0 for an input or a weight.
+    version: int = 0
+
+
+@dataclass(eq=False)
+class Accesses:
+    """What a loop or a branch does to the storages that are older than it."""
+
+    start: int
+    read: set[Storage] = field(default_factory=set)
+    written: dict[Storage, int] = field(default_factory=dict)  # With the version before.
+    varies: bool = False  # Whether an input affects any of them.
+    calls: int = 0
+
+
+class Memory(TorchFunctionMode):
+    def __init__(self, weights: Mapping[Tensor, Tensor]) -> None:
+        """`weights` has the fake that stands for each constant."""
+        super().__init__()
+        self.clock = count(1)
+        self.watching: list[Accesses] = []
+        self.stale: set[Storage] = set()
+        self._storages: dict[int, Storage] = {}
+        self._merged: list[Storage] = []
+        self._constants = {(id(x), 0): Constant(x, real=real) for real, x in weights.items()}
+
+    def storage(self, x: Tensor, is_new: bool = False) -> Storage:
+        with torch._C.DisableTorchFunction():
+            owner = x if x._base is None else x._base
+            key = owner.untyped_storage()._cdata if torch._C._has_storage(owner) else id(owner)
+        if key not in self._storages:
+            born = next(self.clock) if is_new and owner is x else 0
+            self._storages[key] = Storage(owner=owner, born=born)
+        return self._storages[key]
+
+    def link(self, x: Tensor, sources: Iterable[Tensor | Origin]) -> Tensor:
+        """Notes that in Python `x`, or a part of it, may be any of `sources`."""
+        storage = self.storage(x)
+        storage.sources |= {s if isinstance(s, Origin) else self.storage(s) for s in sources}
+        self._merged.append(storage)
+        return x
+
+    def may_be_one(self, a: Tensor, b: Tensor) -> bool:
+        first, second = self.storage(a), self.storage(b)
+        return first is not second and not first.reach().isdisjoint(second.reach())
+
+    def check_fresh(self, tensors: Iterable[Tensor]) -> None:
+        if self.stale and not self.stale.isdisjoint(map(self.storage, tensors)):
+            raise Refusal(STALE)
+
+    def note_write(self, x: Tensor) -> None:
+        storage = self.storage(x)
+        for accesses in self._since(storage):
+            accesses.written.setdefault(storage, storage.version)
+        storage.version = next(self.clock)
+        if self.watching and (small := getattr(x, "constant", None)) is not None:
+            x.fake_mode.fake_tensor_converter.invalidate_constant_aliases(small)  # type: ignore[attr-defined]
+        if self._merged:
+            reach = storage.reach()
+            sharing = [other for other in self._merged if not reach.isdisjoint(other.reach())]
+            self.stale |= {s for s in (*reach, *sharing) if isinstance(s, Storage)} - {storage}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling() or func in _QUESTIONS:
+            return func(*args, **kwargs)
+        leaves = list(_leaves([args, kwargs]))
+        tensors = [x for x in leaves if isinstance(x, Tensor)]
+        constants = {id(x): self._read(x, func) for x in tensors}
+        for accesses in self.watching:
+            accesses.calls += 1
+        call = None
+        if all(constants.values()) and func not in markers.ALL and all(map(_is_fixed, leaves)):
+            call = Call(func, tree_map_only(Tensor, lambda x: constants[id(x)], (args, kwargs)))
+        if call and func in READERS:
+            with suppress(Unknown):
+                return evaluate(call)
+        versions = list(map(version_of, tensors))
+        result = SUBSCRIPTS.get(func, func)(*args, **kwargs)
+        written = [x for x, old in zip(tensors, versions, strict=True) if version_of(x) != old]
+        self._note_results(call, list({id(x): x for x in written}.values()), result)
+        return result
+
+    def _read(self, x: Tensor, func: Any) -> Constant | None:
+        storage = self.storage(x)
+        if storage in self.stale:
+            raise Refusal(STALE)
+        constant = self._constants.get((id(x), storage.version))
+        if not constant and type(x) in (Tensor, torch.nn.Parameter) and not storage.version:
+            constant = Constant(x, real=x)
+        for accesses in self._since(storage):
+            accesses.read.add(storage)
+            accesses.varies |= not constant
+            if getattr(func, "__name__", "") in _RESHAPING:
+                raise Refusal("it changes the shape or the data of an older tensor in place")
+        return constant
+
+    def _note_results(self, call: Call | None, written: list[Tensor], result: Any) -> None:
+        if call:
+            by_tensor = {id(x.traced): x for x in call.operands()}
+            call.written = [by_tensor[id(x)] for x in written]
+        for x in written:
+            self.note_write(x)
+        # Each would be written through a copy of its own.
+        is_known = call and len(written) == len(set(map(self.storage, written)))
+        for place, x in enumerate([*written, *tree_leaves(result)]):
+            if isinstance(x, Tensor):
+                key = id(x), self.storage(x, is_new=True).version
+                if is_known:
+                    self._constants.setdefault(key, Constant(x, call, place))
+
+    def _since(self, storage: Storage) -> list[Accesses]:
+        return [accesses for accesses in self.watching if storage.born < accesses.start]
+
+
+def version_of(x: Tensor) -> int:
+    with torch._C.DisableTorchFunction():
+        return 0 if x.is_inference() else x._version
+
+
+def _leaves(nest: Any) -> Iterator[Any]:
+    if isinstance(nest, list | tuple | dict):
+        for part in nest.values() if isinstance(nest, dict) else nest:
+            yield from _leaves(part)
+    elif isinstance(nest, slice):  # A tensor in there would not be replaced by its value.
+        yield from (_leaves if isinstance(x, Tensor) else x for x in (nest.start, nest.stop))
+    else:
+        yield nest
+
+
+def _is_fixed(leaf: Any) -> bool:
+    return not callable(leaf) and not isinstance(leaf, (*SYMBOLIC, torch.Generator))

@@ -1,0 +1,163 @@
+"""What loops and branches have in common: a body that is first probed, and then recorded.
+
+A probe runs the body on fake tensors with no graph behind them, sees what it changes, and undoes
+that. It settles the forms of those values, so that the body needs recording only once.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+from ..lines import users_line
+from . import markers, sharing
+from .forms import Form, Scope, columns_of, covering, outline
+from .memory import Accesses, Origin, Storage, version_of
+from .refusals import Conflict
+from .runs import Run, Slots, Spec, Table
+from .session import current
+from .snapshots import Place, Snapshot
+from .symbols import Bool, Facts, Int, fake_mode, is_open, number_of, settled, shape_env
+
+
+class Region:
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.session, self.memory = current(), current().memory
+        self.before = Snapshot(roots)
+        self.accesses = Accesses(next(self.memory.clock))
+        self.scope = Scope(self.before, set(shape_env().var_to_range))
+        self.forms: dict[Place, Form] = {}
+        self.result: Any = None  # Of a branch, while it is in no variable.
+        self.first_trip_differs = False
+
+    def __enter__(self) -> Any:
+        self.session.regions.append(self)
+        self.memory.watching.append(self.accesses)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.session.regions.pop()
+        self.memory.watching.pop()
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        facts, depth = Facts(fake_mode()), len(markers.scopes())
+        stale, modules = set(self.memory.stale), self.session.tracer.module_stack.copy()
+        self.session.probes += 1
+        try:
+            with disable_proxy_modes_tracing():
+                yield
+        finally:
+            self.session.probes -= 1
+            self.undo()
+            facts.restore()
+            del markers.scopes()[depth:]
+            shape_env().pending_fresh_unbacked_symbols.clear()
+            self.memory.stale, self.session.tracer.module_stack = stale, modules
+
+    def undo(self) -> None:
+        self.before.restore()
+        for storage, version in self.accesses.written.items():
+            storage.version = version
+
+    @contextmanager
+    def body(self) -> Iterator[None]:
+        """Follows a marker that opens a body, and checks there what PyTorch presumes in it."""
+        versions = [(x, version_of(x)) for x, _ in self.before.tensors]
+        yield
+        for x, version in versions:  # Scripted code writes unseen.
+            if version_of(x) != version and self.memory.storage(x) not in self.accesses.written:
+                self.memory.note_write(x)
+        sharing.check()
+        presumed = [] if self.session.probes else markers.scopes()[-1].presumed()
+        markers.forget()
+        for expr in presumed:
+            require(number_of(expr), f"{users_line()}: a size does not fit in here")
+
+    @property
+    def written(self) -> list[Storage]:
+        return list(self.accesses.written)
+
+    def join(self, places: Iterable[Place]) -> bool:
+        """Widens the forms to cover what the places hold now. Gives whether any changed."""
+        old = dict(self.forms)
+        for place in dict.fromkeys([*old, *places]):
+            with naming(place):
+                form = old.get(place) or outline(place.before(), self.scope)
+                self.forms[place] = form.join(place.read(), self.scope)
+        return self.forms != old
+
+    def flatten(self) -> list[Tensor]:
+        tensors = []
+        for place, form in self.forms.items():
+            with naming(place):
+                tensors += form.flatten(place.read())
+        return tensors
+
+    def build(self, slots: Slots) -> None:
+        for place, form in self.forms.items():
+            place.write(form.build(slots))
+
+
+class Outputs(Slots):
+    """The tensors that a marker's token stands for. `sources` has what each may be, in Python."""
+
+    def __init__(self, token: Tensor, sources: Sequence[Sequence[Tensor | Origin]]) -> None:
+        self.token, self.sources, self.taken = token, sources, 0
+
+    def take(self, spec: Spec) -> Tensor:
+        x = self._next(spec)
+        return current().memory.link(x, self.sources[self.taken - 1])
+
+    def overwrite(self, storages: Iterable[Storage]) -> None:
+        for owner in (storage.owner for storage in storages):
+            owner.copy_(self._next(Spec(owner.dtype, tuple(owner.shape))))
+
+    def _next(self, spec: Spec) -> Tensor:
+        slot, self.taken = self.taken, self.taken + 1
+        extents = enumerate(spec.shape)
+        shape = [markers.size(self.token, slot, k) if n is None else n for k, n in extents]
+        return markers.tensor(self.token, slot, shape, spec.dtype)
+
+
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    try:
+        yield
+    except Conflict as conflict:
+        if conflict.reason.startswith("is "):
+            conflict.reason = f"{place} {conflict.reason}"
+        raise
+
+
+def require(condition: Bool, message: str) -> None:
+    """Ends a call with the message, unless the condition holds."""
+    condition = settled(condition)
+    if condition is False:
+        torch._assert_async(torch.zeros((), dtype=torch.bool), message)
+    elif condition is not True:
+        markers.check(condition, message)
+
+
+def assume(fact: Bool) -> None:
+    if is_open(fact):
+        markers.assume(fact)
+
+
+def table_of(items: Sequence[Any]) -> Table:
+    """All the items of a list, in one table."""
+    if len(items) == 1 and type(items[0]) is Run:
+        return items[0].pack()
+    with Region([]) as region, region.probing(), naming("an item of a list"):
+        form = covering(items, region.scope)
+    return Table(form, columns_of(items, form))
+
+
+def index_below(token: Tensor, trips: Int | None) -> Int:
+    index = markers.size(token, markers.INDEX, 0)
+    if trips is not None:
+        assume(index < trips)
+    return index

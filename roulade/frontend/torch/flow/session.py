@@ -1,0 +1,80 @@
+"""What one trace of the model keeps track of."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..holders import Holder
+from ..lines import Line
+from .memory import Memory
+from .refusals import Refusal
+
+
+@dataclass
+class Attempt:
+    """How to treat Python's control flow while one model is converted, and what came of it."""
+
+    may_fix_sizes: bool  # Whether a symbolic size may turn out to be a constant.
+    unrolls: bool = False  # Whether every loop of a fixed length is unrolled.
+    notes: dict[Line | None, str] = field(default_factory=dict)
+    fixed_loops: dict[Line | None, None] = field(default_factory=dict)  # Those that were captured.
+    fixings: list[Refusal] = field(default_factory=list)  # Why symbolic sizes were fixed.
+    is_hopeless: bool = False  # Whether no other attempt can do better.
+
+
+@dataclass
+class Session:
+    attempt: Attempt
+    memory: Memory
+    tracer: Any
+    regions: list[Any] = field(default_factory=list)  # The loops and branches that are open.
+    probes: int = 0  # How many of them are being tried out, with nothing recorded.
+    has_runs: bool = False
+    describes: bool = False  # Whether a message is being put together.
+    handlers: list[Any] = field(default_factory=list)  # Give what each open `try` catches.
+    frozen: list[Holder] = field(default_factory=list)  # Copies of containers, and their originals.
+    copies: dict[Any, list[Holder] | None] = field(default_factory=dict)  # See `sharing`.
+    # By `id`: a value that stands for None under a condition, and that condition.
+    optional: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    raised: BaseException | None = None  # The latest error of a `raise` in the model.
+
+    @contextmanager
+    def describing(self) -> Iterator[None]:
+        was, self.describes = self.describes, True
+        try:
+            yield
+        finally:
+            self.describes = was
+
+    def note(self, refusal: Refusal) -> None:
+        if not self.probes:
+            text = f"{refusal.line}: the loop was left unrolled, as {refusal.reason}"
+            self.attempt.notes.setdefault(refusal.line, text)
+
+
+_session: ContextVar[Session | None] = ContextVar("session", default=None)
+running = _session.get
+
+
+def absence(x: Any) -> Any:
+    """When `x` is None: a bool, or a condition that depends on data."""
+    session = _session.get()
+    return session.optional[id(x)][1] if session and id(x) in session.optional else x is None
+
+
+def current() -> Session:
+    session = _session.get()
+    assert session, "no model is being traced"
+    return session
+
+
+@contextmanager
+def within(session: Session) -> Iterator[None]:
+    token = _session.set(session)
+    try:
+        with session.memory:
+            yield
+    finally:
+        _session.reset(token)
