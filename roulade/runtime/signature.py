@@ -11,6 +11,11 @@ A tree is JSON, and is stored in the library. It is one of:
     {"kind": "record", "keys": [...], "items": [...]}     read by attributes, such as a dataclass
     {"kind": "object", "keys": [...], "items": [...]}     the same, with no other attributes
     {"kind": "argument", "at": "cache.layers[0]"}         in a result: what the caller passed there
+    {"kind": "rows", "items": [...], "ragged": [...], "row": tree}    any number of a list's items
+
+"row" is the tree of one such item, in terms of its own tensors. For each of these, "ragged" has
+None if it is a row of the next of "items". Or it has an axis, and the next two of "items" are the
+extents along that axis, and the tensors joined along it.
 
 One of the user's own classes also has a "type", as "module:Name", and the trees of its other
 "attributes" by name. A record of format 1 has no "attributes", and is built by its constructor.
@@ -130,7 +135,7 @@ class Signature:
             return self.classes.get(tree["name"], tree["name"])
         if kind == "argument":
             return (found or {})[tree["at"]]
-        items = [self.nest(tensors, item, found) for item in tree["items"]]
+        items = [x for item in tree["items"] for x in self._items(tensors, item, found)]
         if "type" not in tree and kind != "dict":
             return tuple(items) if kind == "tuple" else items
         named = dict(zip(tree.get("keys", range(len(items))), items, strict=True))
@@ -138,6 +143,15 @@ class Signature:
             return named
         rest = {k: self.nest(tensors, x, found) for k, x in tree.get("attributes", {}).items()}
         return self._instance(tree, named, rest)
+
+    def _items(self, tensors: Sequence[Any], tree: Tree, found: Found | None) -> list[Any]:
+        if isinstance(tree, int) or tree["kind"] != "rows":
+            return [self.nest(tensors, tree, found)]
+        given, columns = (tensors[place] for place in tree["items"]), []
+        for axis in tree["ragged"]:
+            x = next(given)
+            columns.append(_rows(x) if axis is None else _pieces(x.tolist(), next(given), axis))
+        return [self.nest(row, tree["row"]) for row in zip(*columns, strict=True)]
 
     def _instance(self, tree: dict[str, Any], named: dict[Any, Any], rest: dict[str, Any]) -> Any:
         kind, name = tree["kind"], tree["type"]
@@ -198,6 +212,15 @@ class Signature:
             plain = isinstance(value, int | float | str | None)
             shown = repr(value) if plain else f"a {type(value).__name__}"
             raise InputError(f"{path} was {was} when compiling, but got {shown}")
+
+
+def _rows(x: Any) -> Sequence[Any]:
+    """NumPy's own rows of a vector are no arrays."""
+    return x.unbind() if is_torch(x) else [x[k, ...] for k in range(len(x))]
+
+
+def _pieces(extents: list[int], x: Any, axis: int) -> Sequence[Any]:
+    return x.split(extents, axis) if is_torch(x) else np.split(x, np.cumsum(extents), axis)[:-1]
 
 
 def _same(value: Any, literal: Any) -> bool:

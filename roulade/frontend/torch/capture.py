@@ -19,6 +19,7 @@ from .aliasing import ambiguous_views, depends_on_strides
 from .decompose import decompose
 from .dimensions import Dimension, Dimensions
 from .dtypes import name_of
+from .flow.following import follow
 from .guards import Decisions
 from .heap import Heap, is_ordinary
 from .nesting import Arguments, Leaves
@@ -136,7 +137,7 @@ class _Call:
         self.writes = Writes(lifted, inputs[:count], stale)
         state.heap.restore(held | state.heap.spare_streams() | dict(self.values))
         try:
-            self._call_model(inputs[:count])
+            self._call_model(inputs[:count], lifted)
             heap = Heap(self.tracer.roots)
         except Exception:
             self._promote({})  # Writes that were ignored may have led it astray.
@@ -150,12 +151,12 @@ class _Call:
         self.after = self._state_after(heap, after)
         return (*self.results.tensors, *(variable.whole for variable in self.after.variables))
 
-    def _call_model(self, inputs: Sequence[Tensor]) -> None:
+    def _call_model(self, inputs: Sequence[Tensor], lifted: Mapping[Tensor, Tensor]) -> None:
         arguments, results = self.tracer.arguments, self.results
         call = arguments.rebuild(inputs)
         self.updates = Updates(arguments.signature(0, {}), call)
         with self.decisions.recording(), self.writes.watching():
-            result = self.tracer.model(*call.args, **call.kwargs)
+            result = follow(self.tracer.model, call, lifted)
         changes = self.updates.any() or any(storage_of(x) in self.writes.fakes for x in inputs)
         results.classes = dict(arguments.classes)
         results.known = self.updates.references() if changes else {}

@@ -23,6 +23,14 @@ _CONSTANTS = (torch.dtype, torch.device, Enum)
 _TENSORS = (torch.Tensor, np.ndarray, np.generic, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+@dataclasses.dataclass
+class Rows:
+    """Any number of a list's items. `layout` says how they are cut from the tensors."""
+
+    tensors: list[Any]
+    layout: dict[str, Any]
+
+
 class Leaves:
     """Collects tensors, each under a name that says where it was found."""
 
@@ -43,6 +51,9 @@ class Leaves:
             return len(self.tensors) - 1
         if isinstance(item, _LITERALS):
             return {"kind": "literal", "value": item}
+        if isinstance(item, Rows):
+            places = [self.describe(x, path) for x in item.tensors]
+            return {"kind": "rows", "items": places, **item.layout}
         opened = None if id(item) in self._within else _open(item := _with_keywords(item))
         if opened and len(self._within) < NESTING_LIMIT:
             self._within.append(id(item))

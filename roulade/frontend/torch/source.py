@@ -14,6 +14,7 @@ from ..source import Call
 from . import exported
 from .capture import Tracer
 from .dimensions import Dimensions, read_dimensions, sizes_of
+from .flow.following import with_fallbacks
 from .nesting import Arguments, parameters_of
 from .phases import settle
 from .program import Machine
@@ -64,8 +65,10 @@ class TorchSource:
         assert given is not None
         arguments, dimensions = self._read(given)
         key, form = self._classify(arguments, dimensions)
-        machine = self._machines.get(key) or self._trace(arguments, dimensions)
-        program = machine.program(form, self.sizes)
+        if machine := self._machines.get(key):
+            program = machine.program(form, self.sizes)
+        else:
+            machine, program = self._traced(arguments, dimensions)
         # An argument that a call leaves with another type is traced again when it comes back.
         if any(
             trace.changes_arguments or not program.written.keys() >= trace.replaced.keys()
@@ -80,6 +83,16 @@ class TorchSource:
         if unnamed or any(name not in arguments.trees for name in arguments.names):
             self.nestings[frozenset(arguments.names)] = arguments
         return program
+
+    def _traced(self, arguments: Arguments, dimensions: Dimensions) -> tuple[Machine, Program]:
+        def attempt() -> tuple[Machine, Program]:
+            machine = self._trace(arguments, dimensions)
+            return machine, machine.program(None, self.sizes)
+
+        may_fix_sizes = any(dim.optional for dim in dimensions.values())
+        (machine, program), notes = with_fallbacks(attempt, may_fix_sizes)
+        program.graph.notes += notes
+        return machine, program
 
     def _trace(self, arguments: Arguments, dimensions: Dimensions) -> Machine:
         example = sizes_of(dimensions, arguments.names, [x.shape for x in arguments.tensors])

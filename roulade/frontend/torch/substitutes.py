@@ -38,6 +38,12 @@ def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
     return input.reshape(-1)[mask.reshape(-1)]
 
 
+def _where(condition: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch itself still takes a mask of bytes."""
+    mask = condition.bool() if condition.dtype == torch.uint8 else condition
+    return torch.where(mask, *args, **kwargs)
+
+
 def _as_tensor(data: Any, *args: Any, **kwargs: Any) -> Tensor:
     """`pack_padded_sequence` calls this on `lengths.tolist()`."""
     if isinstance(data, list | tuple) and any(isinstance(x, torch.SymInt) for x in data):
@@ -90,6 +96,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch._pack_padded_sequence: packing.pack,
     torch._pad_packed_sequence: packing.unpack,
     torch.as_tensor: _as_tensor,
+    torch.where: _where,
     Tensor.cuda: lambda x, *args, **kwargs: x,
     Tensor.to: lambda x, *args, **kwargs: x.to(*map(_on_cpu, args), **kwargs),
     **{f: partial(_squeeze, f) for f in (torch.squeeze, Tensor.squeeze, Tensor.squeeze_)},

@@ -1,7 +1,8 @@
 """A choice that only a call can make: both sides are traced, and what they leave is merged."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -66,20 +67,22 @@ class _Side:
 
 
 class _Branch(Region):
-    form: Form = Fixed(MISSING)  # Of the arms' results.
-    calls = 0  # Of PyTorch's, by the arms.
-    divides = False
+    def __init__(self, roots: list[Any]) -> None:
+        super().__init__(roots)
+        self.scope.is_branch, self.outer_conditions = True, self.session.conditions
+        self.form: Form = Fixed(MISSING)  # Of the arms' results.
+        self.calls = 0  # Of PyTorch's, by the arms.
+        self.divides = False
 
     def probe(self, sides: list[_Side]) -> list[Any]:
         """Settles the forms. Gives, for each side, the error that it is sure to raise, or None."""
         failures: list[Any] = []
-        self.scope.is_branch = True
         for side in sides:
             with self.probing():
                 markers.branch(side.condition)
                 try:
-                    with self.body():
-                        self._try(side, is_first=not failures or failures[0] is not None)
+                    with self._arm(side):
+                        self._try(side, sides[0] if failures == [None] else None)
                     failures.append(None)
                 except (Exception, Refusal) as error:
                     if error is not self.session.raised:
@@ -88,8 +91,16 @@ class _Branch(Region):
                     failures.append(error)
         return failures
 
-    def _try(self, side: _Side, is_first: bool) -> None:
-        assume(side.condition)
+    @contextmanager
+    def _arm(self, side: _Side) -> Iterator[None]:
+        with self.body(), self._given(side):
+            assume(side.condition)
+            yield
+
+    def _given(self, side: _Side) -> Any:
+        return self.session.given([*self.outer_conditions, expr_of(side.condition)])
+
+    def _try(self, side: _Side, earlier: _Side | None) -> None:
         start = self.accesses.calls
         self.result = side.arm()
         self.calls += self.accesses.calls - start
@@ -97,11 +108,10 @@ class _Branch(Region):
         changes = self.before.changes()
         values = [self.result, *(place.read() for place in changes)]
         self.divides |= any(isinstance(x, torch.SymBool) and _divides(x) for x in values)
-        if is_first:
-            for place in changes:
-                with naming(place):
-                    self.forms[place] = outline(place.read(), self.scope)
-        else:
+        for place in (place for place in changes if place not in self.forms):
+            with naming(place), self._given(earlier or side):
+                self.forms[place] = outline(place.before() if earlier else place.read(), self.scope)
+        if earlier:
             self.join(changes)
         with naming("its result"):
             self.form = self.form.join(self.result, self.scope)
@@ -136,8 +146,7 @@ class _Branch(Region):
         return self.form.build(outputs)
 
     def _results(self, side: _Side, written: list[Tensor]) -> list[Tensor]:
-        with self.body():
-            assume(side.condition)
+        with self._arm(side):
             self.result = side.arm()
             side.tidy()
             if not self.forms.keys() >= set(self.before.changes()):

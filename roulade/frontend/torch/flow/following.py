@@ -5,14 +5,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ....errors import RouladeError, UnsupportedError
-from ....ir import Program
+from ...source import Call
 from ..tracing import replacing
 from . import hooks, sharing
 from .expressions import HOOKS
@@ -24,18 +24,23 @@ from .session import Attempt, Session, running, within
 from .snapshots import Snapshot
 from .symbols import SYMBOLIC, is_open
 
+T = TypeVar("T")
+
 _attempt: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
 
 
-def with_fallbacks(convert: Callable[[], Program], may_fix_sizes: bool) -> Program:
-    """Converts a model whose calls go through `follow`, with less and less of it captured."""
+def with_fallbacks(convert: Callable[[], T], may_fix_sizes: bool) -> tuple[T, list[str]]:
+    """Converts a model whose calls go through `follow`, with less and less of it captured.
+
+    Also gives notes on the loops that were unrolled.
+    """
     attempt: Attempt | None = Attempt(may_fix_sizes)
     first: RouladeError | None = None
     notes: list[str] = []
     while True:
         token = _attempt.set(attempt)
         try:
-            program = convert()
+            result = convert()
         except RouladeError as error:
             first = first or _explained(error, attempt)
             if attempt is None or attempt.is_hopeless:
@@ -46,8 +51,7 @@ def with_fallbacks(convert: Callable[[], Program], may_fix_sizes: bool) -> Progr
             continue
         finally:
             _attempt.reset(token)
-        program.graph.notes += [*notes, *(attempt.notes.values() if attempt else ())]
-        return program
+        return result, [*notes, *(attempt.notes.values() if attempt else ())]
 
 
 def _explained(error: RouladeError, attempt: Attempt | None) -> RouladeError:
@@ -69,18 +73,18 @@ def _next_attempt(
     return None, notes
 
 
-def follow(
-    model: Callable[..., Any], args: Any, kwargs: Any, weights: Mapping[Tensor, Tensor]
-) -> Any:
+def follow(model: Callable[..., Any], call: Call, weights: Mapping[Tensor, Tensor]) -> Any:
     """Calls the model, while it is being exported. `weights` has the constants' fakes."""
+    args, kwargs = call
     if (attempt := _attempt.get()) is None:
         return model(*args, **kwargs)
     mode: Any = get_proxy_mode()
     session = Session(attempt, Memory(weights), mode.tracer)
     try:
         with within(session), _following_modules(), _no_open_numbers_in_text():
-            result = finished(hooks.callee(model)(*args, **kwargs))
+            result = hooks.callee(model)(*args, **kwargs)
             sharing.check()
+            result = finished(result, [args, kwargs], model)
             if stale := session.memory.stale:
                 lasting = (x for x, _ in Snapshot([model, args, kwargs, result]).tensors)
                 session.memory.check_fresh(lasting)

@@ -22,7 +22,7 @@ from .refusals import Conflict, Refusal
 from .runs import Run, Slots, Spec, Table, has_runs, length_of, nearby
 from .session import absence, current
 from .snapshots import MISSING, Snapshot, is_transparent
-from .symbols import NUMBERS, SYMBOLIC, Int, is_open, open_symbols, same_number, settled, shape_env
+from .symbols import NUMBERS, SYMBOLIC, Int, is_open, open_symbols, retraced, same_number, settled, shape_env
 
 _KINDS = (torch.bool, torch.int64, torch.float64)  # Of Python's numbers. Each holds those before.
 _SEQUENCES = (list, tuple, deque)
@@ -87,7 +87,7 @@ class Fixed(Form):
     value: Any
 
     def build(self, slots: Slots) -> Any:
-        return self.value
+        return retraced(self.value) if _is_int(self.value) else self.value
 
     def _join(self, value: Any, scope: Scope) -> Form:
         if same(self.value, value):
@@ -119,7 +119,7 @@ class Counter(Form):
     step: Int
 
     def build(self, slots: Slots) -> Any:
-        return settled(self.start + self.step * slots.index)
+        return settled(retraced(self.start) + retraced(self.step) * slots.index)
 
     def _join(self, value: Any, scope: Scope) -> Form:
         if _is_int(value) and same_number(value, self.start + self.step * (scope.index + 1)):
@@ -349,7 +349,8 @@ class Samples(Slots):
 def outline(value: Any, scope: Scope) -> Form:
     """The narrowest form of a value that holds nothing which was made in the scope."""
     value = settled(value)
-    return Fixed(value) if scope.is_older(value) else _opened(value, scope)
+    is_cleared = id(value) in current().optional and absence(value) is False
+    return Fixed(value) if scope.is_older(value) and not is_cleared else _opened(value, scope)
 
 
 def same(a: Any, b: Any) -> bool:

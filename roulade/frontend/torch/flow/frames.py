@@ -16,7 +16,7 @@ from .runs import Run
 from .sequences import Deferred, count_of, counting, fixed, is_long, run_of, whole
 from .session import current
 from .snapshots import MISSING, Reachable
-from .symbols import Bool, Int, both, is_open, negation, settled
+from .symbols import Bool, Int, both, guarded, is_open, negation, settled
 
 Names: TypeAlias = Sequence[str]
 Body: TypeAlias = Callable[..., None]
@@ -124,12 +124,12 @@ class _Trips(Reachable):
         self._trip(item)
 
     def unroll(self, items: Any) -> None:
-        guarded = 0
+        unsure = 0
         for item in items:
             if (left := self.consume(item)) is True:
                 return
-            guarded += left is not False
-            if guarded > _MOST_GUARDED:
+            unsure += left is not False
+            if unsure > _MOST_GUARDED:
                 raise Refusal("where this loop ends depends on data, and its items are Python's")
 
     def over_sequence(self, items: Any, leaves: bool) -> None:
@@ -160,7 +160,7 @@ class _Trips(Reachable):
                 failure = refusal
             if left is not None and is_open(left) and is_open(more := settled(left > 0)):
                 return self._peel_if(more, run, done, failure)
-            if left is not None and not left > 0:
+            if left is not None and not guarded(left > 0):
                 return None
             self.consume(run.at(done))
             done += 1

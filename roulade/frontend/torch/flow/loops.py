@@ -26,6 +26,7 @@ from .symbols import (
     Int,
     both,
     expr_of,
+    guarded,
     is_open,
     limits,
     linear,
@@ -180,11 +181,11 @@ class _Capture(Region):
             raise Needless("it is short")
         if trips is None or self.loop.is_peeled or is_open(trips):
             return
-        if self.first_trip_differs and surely(trips > 0):
+        if self.first_trip_differs:
             raise Conflict("its first trip differs")
         for place, form in self.forms.items():
             is_variable = isinstance(place.holder, Cell) and place.before() is MISSING
-            if is_variable and form.specs() and not surely(trips > 0):
+            if is_variable and form.specs() and not guarded(trips > 0):
                 raise Conflict(f"{place} has no value unless it makes a trip")
 
     def _is_older(self, expr: Any) -> bool:

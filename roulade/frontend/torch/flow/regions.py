@@ -20,7 +20,7 @@ from .refusals import Conflict
 from .runs import Run, Slots, Spec, Table
 from .session import current
 from .snapshots import Place, Snapshot
-from .symbols import Bool, Facts, Int, fake_mode, is_open, number_of, settled, shape_env
+from .symbols import Bool, Facts, Int, fake_mode, is_open, number_of, retraced, settled, shape_env
 
 
 class Region:
@@ -119,7 +119,7 @@ class Outputs(Slots):
     def _next(self, spec: Spec) -> Tensor:
         slot, self.taken = self.taken, self.taken + 1
         extents = enumerate(spec.shape)
-        shape = [markers.size(self.token, slot, k) if n is None else n for k, n in extents]
+        shape = [markers.size(self.token, slot, k) if n is None else retraced(n) for k, n in extents]
         return markers.tensor(self.token, slot, shape, spec.dtype)
 
 
@@ -138,6 +138,8 @@ def require(condition: Bool, message: str) -> None:
     condition = settled(condition)
     if condition is False:
         torch._assert_async(torch.zeros((), dtype=torch.bool), message)
+    elif not is_open(condition) and not current().regions:
+        torch._check(condition, lambda: message)
     elif condition is not True:
         markers.check(condition, message)
 

@@ -16,7 +16,7 @@ from ..lines import Line, users_line
 from .refusals import Conflict, Refusal
 from .session import current
 from .snapshots import MISSING
-from .symbols import Int, settled, surely
+from .symbols import Int, retraced, settled, surely
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class Spec:
         return [axis for axis, extent in enumerate(self.shape) if extent is None]
 
     def blank(self) -> Tensor:
-        return torch.zeros([0 if n is None else n for n in self.shape], dtype=self.dtype)
+        return torch.zeros([0 if n is None else retraced(n) for n in self.shape], dtype=self.dtype)
 
     def columns(self, rows: Int | None = None) -> list["Spec"]:
         """Many such tensors are stacked. If an extent differs, it is kept and they are joined."""

@@ -10,6 +10,7 @@ from ..holders import Holder
 from ..lines import Line
 from .memory import Memory
 from .refusals import Refusal
+from .symbols import expr_of
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Session:
     copies: dict[Any, list[Holder] | None] = field(default_factory=dict)  # See `sharing`.
     # By `id`: a value that stands for None under a condition, and that condition.
     optional: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    conditions: list[Any] = field(default_factory=list)  # Those that lead to where tracing is.
     raised: BaseException | None = None  # The latest error of a `raise` in the model.
 
     @contextmanager
@@ -47,6 +49,14 @@ class Session:
             yield
         finally:
             self.describes = was
+
+    @contextmanager
+    def given(self, conditions: list[Any]) -> Iterator[None]:
+        was, self.conditions = self.conditions, conditions
+        try:
+            yield
+        finally:
+            self.conditions = was
 
     def note(self, refusal: Refusal) -> None:
         if not self.probes:
@@ -61,7 +71,10 @@ running = _session.get
 def absence(x: Any) -> Any:
     """When `x` is None: a bool, or a condition that depends on data."""
     session = _session.get()
-    return session.optional[id(x)][1] if session and id(x) in session.optional else x is None
+    if not session or id(x) not in session.optional:
+        return x is None
+    absent = session.optional[id(x)][1]
+    return False if ~expr_of(absent) in session.conditions else absent
 
 
 def current() -> Session:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._sympy.functions import IntTrueDiv
 
 from . import library
 from .branches import tensor_truth
@@ -36,7 +37,7 @@ from .sequences import (
     zipped,
 )
 from .session import absence, current
-from .symbols import NUMBERS, SYMBOLIC, Bool, Int, is_open, negation, settled, surely
+from .symbols import NUMBERS, SYMBOLIC, Bool, Int, expr_of, number_of, guarded, is_open, negation, settled, surely
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 _PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -171,7 +172,7 @@ def sum_(items: Any, /, start: Any = 0) -> Any:
     if not _is_lazy(items) or type(items) is range:
         return _OWN
     items = list_(items) if isinstance(items, Tensor) else items
-    if has_runs(items) and surely(length_of(items) > 0):
+    if has_runs(items) and guarded(length_of(items) > 0):
         table = table_of(items)
         is_tensor = isinstance(table.form, Array) and not table.form.spec.ragged
         if is_tensor and (column := table.columns[0]).is_floating_point():
@@ -267,6 +268,15 @@ def type_(*args: Any, **kwargs: Any) -> Any:
     return _PLAIN[type(args[0])] if len(args) == 1 and is_open(args[0]) else _OWN
 
 
+@_replaces(math.ceil)
+def ceil(x: Any) -> Any:
+    """`math.ceil(a / b)` counts chunks, and less can be proven about it than about `//`."""
+    if not isinstance(x, torch.SymFloat) or not isinstance(expr_of(x), IntTrueDiv):
+        return _OWN
+    a, b = map(number_of, expr_of(x).args)
+    return (a + b - 1) // b if surely(b > 0) else _OWN
+
+
 def _real_function(name: str, x: Any, *more: Any) -> Any:
     if more or not is_open(x := _number(x)):
         return getattr(math, name)(x, *more)
@@ -296,7 +306,7 @@ def split(tensor: Tensor, split_size: Any = None, dim: int = 0, **named: Any) ->
 @_replaces(torch.chunk, Tensor.chunk)
 def chunk(input: Tensor, chunks: Int, dim: int = 0) -> Any:
     extent = settled(input.shape[dim])
-    if not surely(chunks > 0) or not surely(extent > 0) or not (is_long(extent) or is_long(chunks)):
+    if not surely(chunks > 0) or not (is_long(extent) or is_long(chunks)) or not guarded(extent > 0):
         return _OWN
     run = pieces(input, torch.sym_max((extent + chunks - 1) // chunks, 1), dim)
     run.whole = lambda: input.chunk(chunks, dim)

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 from torch.utils._sympy.interp import sympy_interp
@@ -60,6 +61,17 @@ def settled(x: Any) -> Any:
     return x
 
 
+def guarded(condition: Bool) -> bool:
+    """Whether it is proven, or depends only on the inputs' sizes and holds for the example's.
+
+    The trace then serves those sizes alone.
+    """
+    condition = settled(condition)
+    if isinstance(condition, bool):
+        return condition
+    return not is_open(condition) and bool(condition.node.guard_bool("", 0))
+
+
 def same_number(a: Any, b: Any) -> bool:
     return bool(sympy.expand(expr_of(a) - expr_of(b)) == 0)
 
@@ -84,6 +96,14 @@ def number_of(expr: Any) -> Any:
     """The number that a SymPy expression stands for."""
     given = {x: shape_env().create_symintnode(x, hint=None) for x in expr.free_symbols}
     return sympy_interp(PythonReferenceAnalysis, given, expr)
+
+
+def retraced(n: Int) -> Int:
+    """The graph has no node for a number that was computed in a probe."""
+    mode: Any = get_proxy_mode()
+    if isinstance(n, int) or not mode or n in mode.tracer.symnode_tracker:
+        return n
+    return number_of(n.node.expr)
 
 
 def surely(condition: Bool) -> bool:
