@@ -45,6 +45,7 @@ def _table() -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Any] = dict(get_decompositions(beyond_core))
     table |= torch.export.default_decompositions().materialize()
     kept = {op for op in table if op in CONVERTERS or definition_of(op)}
+    kept.discard(torch.ops.aten.item.default)  # Its own shape rule fails at a symbolic offset.
     return {op: rule for op, rule in table.items() if op not in kept} | DECOMPOSITIONS
 
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -80,8 +81,9 @@ def follow(model: Callable[..., Any], call: Call, weights: Mapping[Tensor, Tenso
         return model(*args, **kwargs)
     mode: Any = get_proxy_mode()
     session = Session(attempt, Memory(weights), mode.tracer)
+    _follow_modules(mode.tracer)
     try:
-        with within(session), _following_modules(), _no_open_numbers_in_text():
+        with within(session), _no_open_numbers_in_text():
             result = hooks.callee(model)(*args, **kwargs)
             sharing.check()
             result = finished(result, [args, kwargs], model)
@@ -95,18 +97,20 @@ def follow(model: Callable[..., Any], call: Call, weights: Mapping[Tensor, Tenso
     return result
 
 
-@contextmanager
-def _following_modules() -> Iterator[None]:
-    """A module's `forward` and hooks are followed, whatever calls it, in this thread alone."""
-    original: Any = nn.Module._call_impl
-    twin, thread = twin_of(original), threading.get_ident()
+def _follow_modules(tracer: Any) -> None:
+    """Every call of a module passes by export's tracer, so its `forward` and hooks are followed
+    even where code that is not followed calls it.
+    """
+    original, thread = tracer.call_module, threading.get_ident()
+    twin = twin_of(nn.Module._call_impl)  # type: ignore[arg-type]
 
-    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        is_ours = not torch.compiler.is_dynamo_compiling() and threading.get_ident() == thread
-        return (twin if is_ours else original)(self, *args, **kwargs)
+    def call_module(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        is_ours = threading.get_ident() == thread and not torch.compiler.is_dynamo_compiling()
+        if is_ours and running() and module._compiled_call_impl is None:
+            forward = partial(twin, module)
+        return original(module, forward, args, kwargs)
 
-    with replacing(nn.Module, "_call_impl", call):
-        yield
+    tracer.call_module = call_module
 
 
 @contextmanager
