@@ -66,6 +66,11 @@ def tensor(token: Token, slot: int, shape: Sequence[Size], *, dtype: str) -> Val
     return with_shape(token.slots[slot], tuple(shape))
 
 
+@converts(markers.hidden)
+def hidden(size: Size) -> Size:
+    return size
+
+
 @converts(markers.check)
 def check_(condition: Scalar, message: str) -> None:
     check(condition, message)

@@ -5,9 +5,12 @@ be captured from its start is *peeled*: one trip is traced as it is, and the res
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import count
 from types import FunctionType
 from typing import Any, TypeAlias
+
+import torch
 
 from .branches import Arm, branch
 from .loops import Counted, Loop, Spoiled, capture
@@ -16,6 +19,7 @@ from .runs import Run
 from .sequences import Deferred, count_of, counting, fixed, is_long, run_of, whole
 from .session import current
 from .snapshots import MISSING, Reachable
+from .subscripts import peeling
 from .symbols import Bool, Int, both, guarded, is_open, negation, settled
 
 Names: TypeAlias = Sequence[str]
@@ -162,7 +166,8 @@ class _Trips(Reachable):
                 return self._peel_if(more, run, done, failure)
             if left is not None and not guarded(left > 0):
                 return None
-            self.consume(run.at(done))
+            with peeling() if isinstance(left, torch.SymInt) else nullcontext():
+                self.consume(run.at(done))
             done += 1
         if self.frame.leaving is not True:
             self._finish(run, done, failure)

@@ -78,6 +78,12 @@ def tensor(token: Tensor, slot: int, shape: list[Any], dtype: torch.dtype) -> Te
     return token.new_empty(shape, dtype=dtype)
 
 
+@_marker("(SymInt size) -> SymInt")
+def hidden(size: Any) -> Any:
+    """The same size, of which PyTorch knows nothing, and so cannot make guards."""
+    return torch.library.get_ctx().new_dynamic_size()
+
+
 @_marker("(SymBool fact) -> ()")
 def assume(fact: Any) -> None:
     """It holds until the next `forget`."""
@@ -97,4 +103,4 @@ def check(condition: Any, message: str) -> None:
 
 OPENING, CLOSING = (loop, branch), (end_loop, end_branch)
 KEPT = (*OPENING, *CLOSING, otherwise, check)  # Even if nothing reads them.
-ALL = (*KEPT, size, tensor, assume, forget)
+ALL = (*KEPT, size, tensor, hidden, assume, forget)

@@ -1,5 +1,8 @@
 """`x[...]` and `x[...] = y` with symbolic indices, of which PyTorch's own would need the values."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -7,6 +10,19 @@ from torch import Tensor
 
 from . import markers
 from .symbols import SYMBOLIC, Int, is_open, surely
+
+
+_is_peeling = ContextVar("is_peeling", default=False)
+
+
+@contextmanager
+def peeling() -> Iterator[None]:
+    """A slice in a peeled trip may be cut short as in any other, without that becoming a guard."""
+    token = _is_peeling.set(True)
+    try:
+        yield
+    finally:
+        _is_peeling.reset(token)
 
 
 def _read(x: Tensor, key: Any) -> Any:
@@ -37,7 +53,7 @@ def _parts(key: Any) -> list[Any]:
 
 def _is_symbolic(part: Any) -> bool:
     if isinstance(part, slice):
-        return any(map(_is_symbolic, (part.start, part.stop, part.step)))
+        return _is_peeling.get() or any(map(_is_symbolic, (part.start, part.stop, part.step)))
     if isinstance(part, list):
         return any(isinstance(x, torch.SymInt) for x in part)
     return isinstance(part, SYMBOLIC) or _is_scalar(part)
@@ -82,7 +98,11 @@ def sliced(x: Tensor, axis: int, part: slice) -> Tensor:
     start, stop, step = map(_number, (part.start, part.stop, part.step))
     if start is None and stop is None and step is None:
         return x
-    if is_open(start) or is_open(stop):
+    may_be_cut = isinstance(stop, int) and stop > 0 and not surely(stop <= x.shape[axis])
+    if _is_peeling.get() and may_be_cut and isinstance(x.shape[axis], torch.SymInt):
+        stop = markers.hidden(stop)
+        start = markers.hidden(start) if isinstance(start, int) and start > 0 else start
+    elif is_open(start) or is_open(stop):
         _tell_order([0, *(n for n in (start, stop) if n is not None), x.shape[axis]])
     return torch.ops.aten.slice(x, axis, start, stop, 1 if step is None else step)
 
