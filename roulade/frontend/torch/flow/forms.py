@@ -22,7 +22,17 @@ from .refusals import Conflict, Refusal
 from .runs import Run, Slots, Spec, Table, has_runs, length_of, nearby
 from .session import absence, current
 from .snapshots import MISSING, Snapshot, is_transparent
-from .symbols import NUMBERS, SYMBOLIC, Int, is_open, open_symbols, retraced, same_number, settled, shape_env
+from .symbols import (
+    NUMBERS,
+    SYMBOLIC,
+    Int,
+    is_open,
+    open_symbols,
+    retraced,
+    same_number,
+    settled,
+    shape_env,
+)
 
 _KINDS = (torch.bool, torch.int64, torch.float64)  # Of Python's numbers. Each holds those before.
 _SEQUENCES = (list, tuple, deque)

@@ -119,7 +119,9 @@ class Outputs(Slots):
     def _next(self, spec: Spec) -> Tensor:
         slot, self.taken = self.taken, self.taken + 1
         extents = enumerate(spec.shape)
-        shape = [markers.size(self.token, slot, k) if n is None else retraced(n) for k, n in extents]
+        shape = [
+            markers.size(self.token, slot, k) if n is None else retraced(n) for k, n in extents
+        ]
         return markers.tensor(self.token, slot, shape, spec.dtype)
 
 

@@ -44,7 +44,11 @@ def finished(result: Any, arguments: Any, model: Any) -> Any:
 def _settled(x: Any, seen: dict[int, Any], replace: Any) -> Any:
     if not isinstance(absence(x), bool):
         raise Refusal("whether a result or an attribute is None depends on data")
-    if id(x) in seen or not is_transparent(x) or (isinstance(x, nn.Module) and replace is _returned):
+    if (
+        id(x) in seen
+        or not is_transparent(x)
+        or (isinstance(x, nn.Module) and replace is _returned)
+    ):
         return seen.get(id(x), (x, x))[1]
     seen[id(x)] = x, x
     cells = getattr(x, "__closure__", None) or ()
@@ -79,7 +83,10 @@ def _returned(run: Run) -> list[Any]:
 
 
 def _rows(form: Form) -> dict[str, Any]:
-    return {"ragged": [(spec.ragged or [None])[0] for spec in form.specs()], "row": _tree(form, count())}
+    return {
+        "ragged": [(spec.ragged or [None])[0] for spec in form.specs()],
+        "row": _tree(form, count()),
+    }
 
 
 def _tree(form: Form, places: Any) -> Tree:

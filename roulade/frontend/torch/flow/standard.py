@@ -37,7 +37,19 @@ from .sequences import (
     zipped,
 )
 from .session import absence, current
-from .symbols import NUMBERS, SYMBOLIC, Bool, Int, expr_of, number_of, guarded, is_open, negation, settled, surely
+from .symbols import (
+    NUMBERS,
+    SYMBOLIC,
+    Bool,
+    Int,
+    expr_of,
+    guarded,
+    is_open,
+    negation,
+    number_of,
+    settled,
+    surely,
+)
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 _PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -306,7 +318,11 @@ def split(tensor: Tensor, split_size: Any = None, dim: int = 0, **named: Any) ->
 @_replaces(torch.chunk, Tensor.chunk)
 def chunk(input: Tensor, chunks: Int, dim: int = 0) -> Any:
     extent = settled(input.shape[dim])
-    if not surely(chunks > 0) or not (is_long(extent) or is_long(chunks)) or not guarded(extent > 0):
+    if (
+        not surely(chunks > 0)
+        or not (is_long(extent) or is_long(chunks))
+        or not guarded(extent > 0)
+    ):
         return _OWN
     run = pieces(input, torch.sym_max((extent + chunks - 1) // chunks, 1), dim)
     run.whole = lambda: input.chunk(chunks, dim)

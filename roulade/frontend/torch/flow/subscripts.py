@@ -11,7 +11,6 @@ from torch import Tensor
 from . import markers
 from .symbols import SYMBOLIC, Int, is_open, surely
 
-
 _is_peeling = ContextVar("is_peeling", default=False)
 
 
