@@ -109,7 +109,8 @@ def test_a_rule_about_sizes_is_checked_at_each_call(executor):
 
 
 def counting(limit):
-    return ops.while_loop(lambda trip, _: (TRUE, [], [trip * 3]), TRUE, [], limit)[1][0]
+    """Its condition is no plain count, so the number of rows is not known beforehand."""
+    return ops.while_loop(lambda t, _: (t * t >= 0, [], [t * 3]), TRUE, [], limit)[1][0]
 
 
 def test_a_stack_grows_for_a_million_trips():

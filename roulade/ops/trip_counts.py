@@ -56,6 +56,15 @@ class _NotZero(NamedTuple):
         return sz.maximum(first // -slope + 1, ENDLESS * misses)
 
 
+def finite(size: Size) -> Size:
+    """Without the limits that no loop reaches."""
+
+    def least(a: Size, b: Size) -> Size:
+        return b if sz.at_most(ENDLESS, a) else a if sz.at_most(ENDLESS, b) else sz.minimum(a, b)
+
+    return sz.fold(size, lambda x: x if isinstance(x, int) else x.size, sz.ALGEBRA | {"min": least})
+
+
 def limits_of(condition: Value, induction: Induction) -> list[Size] | None:
     """For each test in a body's condition, the trips that it allows a loop that has started.
 

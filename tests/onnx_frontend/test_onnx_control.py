@@ -289,3 +289,45 @@ def test_nesting_has_a_limit():
     graph.node[0].CopyFrom(onnx.helper.make_node("HardSwish", ["x"], ["r"]))
     with pytest.raises(roulade.UnsupportedError, match=f"more than {NESTING_LIMIT} deep"):
         roulade.compile(deeper)
+
+
+def test_a_while_as_tensorflow_writes_it_is_a_counted_loop_of_one_kernel():
+    """Counters and constants are carried, tests go through floats, and x[:, t] is an open slice."""
+    text = """g (float[B, T, 3] x, float[B, 3] h0) => (float[] last, float[] y) {
+        shape = Shape(x)
+        length = Gather(shape, axis)
+        count = Cast <to = 6> (length)
+        start = Less(zero, count)
+        n, t, bound, strides, w, last, y = Loop ("", start, zero, zero, count, steps, weight, h0)
+            <body = b (int64 i, bool on, int32 n0, int32 t0, int32 end, int32[2] s, float[3, 3] v,
+                float[] h) => (bool more, int32 n1, int32 t1, int32 end1, int32[2] s1,
+                float[3, 3] v1, float[] next, float[] row) {
+            n1 = Add(n0, one) t1 = Add(t0, one)
+            end1 = Identity(end) s1 = Identity(s) v1 = Identity(v)
+            real = Cast <to = 1> (t1) far = Cast <to = 1> (end)
+            early = Less(real, far) allowed = Less(n1, most) more = And(allowed, early)
+            starts = Mul(t0, second) stops = Mul(t1, second)
+            opened = Cast <to = 1> (stops) widest = Max(opened, open) ends = Cast <to = 6> (widest)
+            part = Slice(x, starts, ends, axes, s) frame = Squeeze(part, time)
+            given = MatMul(frame, v) kept = MatMul(h, v) sum = Add(given, kept)
+            next = Tanh(sum) row = Identity(next)
+        }>
+    }"""
+    narrow = {"zero": 0, "one": 1, "most": 6, "steps": [1, 10**9], "second": [0, 1], "axes": [0, 1]}
+    stored = {name: np.int32(value) for name, value in narrow.items()}
+    stored |= {"axis": 1, "time": ints(1), "weight": normal(3, 3), "open": np.float32([1e9, 1e9])}
+    model = parse(text, **stored)
+    report = check(model, *({"x": normal(2, n, 3), "h0": normal(2, 3)} for n in (4, 1, 9))).report
+    assert [loop.trips for loop in report.loops] == ["min(T, 6)"]
+    assert [kernel.name.split("[")[0] for kernel in report.kernels] == ["matmul", "matmul_add_tanh"]
+
+
+def test_a_bool_whose_rank_depends_on_data_is_refused_as_a_result():
+    text = """g (float[1, 1] x) => (bool[] y) {
+        top = ReduceMax <keepdims = 0> (x)
+        flag = Less(top, top)
+        y = If (flag) <then_branch = a () => (bool[] p) { p = Not(flag) },
+                       else_branch = b () => (bool[] q) { q = Less(x, x) }>
+    }"""
+    with pytest.raises(roulade.UnsupportedError):
+        roulade.compile(parse(text))

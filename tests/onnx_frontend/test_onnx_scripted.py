@@ -115,13 +115,24 @@ class Chunks(Scripted):
 
 class Emitting(Scripted):
     def forward(self, x):
-        words = []
+        words, before = [], torch.zeros(1, dtype=torch.long)
         for t in range(x.size(0)):
             word = x[t].argmax().reshape(1)
-            if bool(word > 3):
+            if t == 0 or (bool(word > 2) and bool(word != before)):
                 words.append(word)
-        words.append(torch.ones(1, dtype=torch.long))
+            before = word
         return torch.cat(words)
+
+
+class LastThree(Scripted):
+    def forward(self, x):
+        past, outputs = [x[0]], []
+        for t in range(x.size(0)):
+            past.append(x[t])
+            if len(past) > 3:
+                past.pop(0)
+            outputs.append(torch.stack(past).mean(0))
+        return torch.stack(outputs)
 
 
 class Nested(Scripted):

@@ -24,7 +24,8 @@ from ...errors import ModelError, UnsupportedError, within
 from ...ir import Value, originating
 from ..te.custom import CustomOp
 from . import custom, partial_evaluation
-from .registry import Item
+from .registry import Item, condition
+from .sequences import Flag, flag_of
 from .support import Opsets, Schema, Standard, Support, describe, opsets_of
 from .tensors import CODES, array_of
 
@@ -33,6 +34,7 @@ NESTING_LIMIT = 30
 
 # What converters raise when a node's operands break a rule of ONNX that they do not check.
 _SYMPTOMS = (ArithmeticError, LookupError, TypeError, ValueError)
+_LOGIC = ("Identity", "Cast", "Not", "And", "Or", "Xor")  # What a `Flag` may pass through.
 
 
 class MalformedError(ModelError):
@@ -107,6 +109,9 @@ class Scope:
             decoded = {name: _decode(*attribute) for name, attribute in attributes.items()}
             with found.blamed():
                 results = custom.convert(found, node, inputs, decoded, self.declared)
+        elif node.op_type in _LOGIC and any(isinstance(item, Flag) for item in inputs):
+            (x,) = self._apply(found, node, list(map(condition, inputs)), attributes)
+            results = [flag_of(x)]
         else:
             results = self._apply(found, node, inputs, attributes)
         if any(node.output[len(results) :]):

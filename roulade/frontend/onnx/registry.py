@@ -17,7 +17,7 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 from ...errors import ModelError, UnsupportedError, within
 from ...ir import Size, Value
 from .partial_evaluation import array_of, integers_of, shape_of
-from .sequences import AnySequence, Item
+from .sequences import AnySequence, Flag, Item
 
 # The newest opset that the converters were written against.
 NEWEST = 29
@@ -29,13 +29,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def tensor(item: Item) -> Value:
+    if isinstance(item, Flag):
+        raise UnsupportedError("a bool whose rank depends on a branch can only be a condition")
     if not isinstance(item, Value):
         raise ModelError(f"expected a tensor, got {'nothing' if item is None else 'a sequence'}")
     return item
 
 
+def condition(item: Item) -> Value:
+    return item.scalar if isinstance(item, Flag) else tensor(item)
+
+
 def sequence(item: Item) -> AnySequence:
-    if item is None or isinstance(item, Value):
+    if item is None or isinstance(item, Value | Flag):
         raise ModelError(f"expected a sequence, got {item}")
     return item
 
@@ -57,6 +63,7 @@ Floats = Annotated[list[float], lambda x: array_of(tensor(x)).ravel().tolist()]
 Float = Annotated[float, lambda x: _only(array_of(tensor(x)).ravel().tolist())]
 # These need not be tensors.
 Tensors = Annotated[AnySequence, sequence]
+Condition = Annotated[Value, condition]
 Anything = Annotated[Item, lambda x: x]
 
 

@@ -63,10 +63,17 @@ class Ragged:
         return measured(ops.sum_of(ops.narrow(self.extents, 0, 0, index)))
 
 
+@dataclass(frozen=True)
+class Flag:
+    """One bool whose rank depends on a branch, as from TorchScript's `a and bool(tensor)`."""
+
+    scalar: Value
+
+
 Packed: TypeAlias = Stacked | Ragged
 AnySequence: TypeAlias = list[Value] | Packed
-# What a name in a model stands for: a tensor, a sequence, or an optional that is empty.
-Item: TypeAlias = Value | AnySequence | None
+# What a name in a model stands for: a tensor, a sequence, a flag, or an optional that is empty.
+Item: TypeAlias = Value | AnySequence | Flag | None
 
 
 def length_of(items: AnySequence) -> Size:
@@ -83,6 +90,15 @@ class AsItself:
 
     def unpack(self, values: Iterator[Value]) -> Value:
         return next(values)
+
+
+@dataclass(frozen=True)
+class AsFlag:
+    def pack(self, x: Any) -> list[Value]:
+        return [x.scalar if isinstance(x, Flag) else ops.reshape(x, ())]
+
+    def unpack(self, values: Iterator[Value]) -> Flag:
+        return Flag(next(values))
 
 
 @dataclass(frozen=True)
@@ -139,12 +155,15 @@ class AsPieces:
         return Ragged(next(values), self.axis, next(values))
 
 
-Form: TypeAlias = AsItself | AsList | AsRows | AsPieces
+Form: TypeAlias = AsItself | AsFlag | AsList | AsRows | AsPieces
 
 
 def form_of(items: Sequence[Item], varies: Callable[[Size], bool]) -> Form:
     """The simplest form that holds each of some items."""
-    if all(isinstance(item, Value) for item in items):
+    ranks = {x.rank if isinstance(x, Value) else None for x in items}
+    if all(map(_is_flag, items)) and (len(ranks) > 1 or None in ranks):
+        return AsFlag()
+    if None not in ranks:
         return AsItself()
     parts = [item for item in items if isinstance(item, list | Packed)]
     if len(parts) < len(items):
@@ -152,6 +171,17 @@ def form_of(items: Sequence[Item], varies: Callable[[Size], bool]) -> Form:
     lengths = {len(part) if isinstance(part, list) else None for part in parts}
     length = lengths.pop()
     return _packed_form(parts, varies) if lengths or length is None else AsList(length)
+
+
+def _is_flag(x: Item) -> bool:
+    return isinstance(x, Flag) or (isinstance(x, Value) and x.dtype == "bool" and x.count == 1)
+
+
+def flag_of(x: Item) -> Flag:
+    """What logic on a flag gives."""
+    if not _is_flag(x):
+        raise UnsupportedError("a bool whose rank depends on a branch can only be a condition")
+    return Flag(*AsFlag().pack(x))
 
 
 def pack(forms: Sequence[Form], items: Sequence[Item]) -> list[Value]:

@@ -5,6 +5,7 @@ inputs. So a branch that cannot be compiled is an error only if it may be the on
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from .... import ops
@@ -14,8 +15,8 @@ from ....ir.graph import append
 from ....ops.flow import check_branches, choose, sizes_from_now
 from ..importer import Body, MalformedError
 from ..partial_evaluation import array_of, can_decide, current, decide, known_size
-from ..registry import Item, converts
-from ..sequences import Form, form_of, pack, unpack
+from ..registry import Condition, Item, converts
+from ..sequences import AsFlag, Form, form_of, pack, unpack
 
 
 @dataclass
@@ -46,7 +47,7 @@ class Branch:
 
 
 @converts("If")
-def if_(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Item, ...]:
+def if_(condition: Condition, *, then_branch: Body, else_branch: Body) -> tuple[Item, ...]:
     if condition.dtype != "bool":
         raise ModelError(f"a condition must be bool, got {condition.dtype}")
     condition = ops.reshape(condition, ())
@@ -56,20 +57,20 @@ def if_(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Item
     is_inner = sizes_from_now()
     yes, no = Branch.attempt(then_branch), Branch.attempt(else_branch)
     outcome = yes.error or no.error or _give_alike(yes, no, is_inner)
-    if isinstance(outcome, list):
+    if isinstance(outcome, list) and AsFlag() not in outcome:
         return tuple(unpack(outcome, choose(condition, yes.graph, no.graph)))
-    obstacle = outcome
     if truth is not None and can_decide(truth):
         return (yes if decide(truth, question) else no).inline()
-    if isinstance(obstacle, ModelError) and bool(yes.error) != bool(no.error):
-        refuse_if(condition if yes.error else ~condition, f"this branch cannot run: {obstacle}")
+    if isinstance(outcome, ModelError) and bool(yes.error) != bool(no.error):
+        refuse_if(condition if yes.error else ~condition, f"this branch cannot run: {outcome}")
         return (no if yes.error else yes).inline()
-    if yes.error or no.error:
-        raise obstacle
-    try:
-        return (yes if array_of(condition) else no).inline()
-    except UnsupportedError:
-        raise obstacle from None
+    if not (yes.error or no.error):
+        with suppress(UnsupportedError):
+            return (yes if array_of(condition) else no).inline()
+    if isinstance(outcome, RouladeError):
+        raise outcome
+    # A flag loses its rank, so it is the last resort.
+    return tuple(unpack(outcome, choose(condition, yes.graph, no.graph)))
 
 
 def refuse_if(condition: Value, message: str) -> None:

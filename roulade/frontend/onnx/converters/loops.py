@@ -11,10 +11,10 @@ from ....ir import Size, Value
 from ....ir import sizes as sz
 from ....ir.control import is_index
 from ....ops.flow import depends_on_data, sizes_from_now
-from ....ops.trip_counts import ENDLESS
+from ....ops.trip_counts import ENDLESS, finite
 from ..importer import Body
 from ..partial_evaluation import current, in_loop, known_size
-from ..registry import Anything, Item, converts, tensor
+from ..registry import Anything, Condition, Item, condition, converts, tensor
 from ..sequences import Form, Packed, form_of, pack, unpack
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def _keeping_shapes(converter: Callable[..., T]) -> Callable[..., T]:
 @converts("Loop")
 @_keeping_shapes
 def loop(
-    limit: Value | None = None, condition: Value | None = None, *initial: Anything, body: Body
+    limit: Value | None = None, start: Condition | None = None, *initial: Anything, body: Body
 ) -> tuple[Item, ...]:
     """It is built again whenever a sequence outgrows the form in which it is carried."""
     if len(body.graph.input) < 2 or not body.graph.output:
@@ -57,8 +57,8 @@ def loop(
     count = None if limit is None else known_size(limit)
     most: Value | Size | None = limit
     if count is not None:
-        most = None if sz.at_most(ENDLESS, count) else sz.maximum(count, 0)
-    start = ops.constant(True) if condition is None else condition
+        most = None if sz.at_most(ENDLESS, count) else sz.maximum(finite(count), 0)
+    start = ops.constant(True) if start is None else start
     is_inner = sizes_from_now()
     forms = [form_of([item], is_inner) for item in initial]
     while True:
@@ -97,7 +97,7 @@ def _trip(
     for form, (old, new) in zip(forms, pairs, strict=True):
         values = form.pack(new)
         after += values if isinstance(old, Packed) else map(_fitted, values, form.pack(old))
-    return tensor(again), after, list(map(tensor, results[len(given) :]))
+    return condition(again), after, list(map(tensor, results[len(given) :]))
 
 
 @converts("Scan", since=9)
