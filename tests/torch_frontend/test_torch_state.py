@@ -104,6 +104,21 @@ def test_state_in_a_global():
     assert [compiled(torch.ones(2))[0].item() for _ in range(3)] == [2, 4, 6]
 
 
+def test_state_that_a_class_gets_at_the_first_call():
+    class Shared:
+        pass
+
+    def step(self, x):
+        Shared.h = getattr(Shared, "h", 0) + x
+        self.shape, self.window = x.shape, slice(1, None)
+        return Shared.h
+
+    unused, shapes = zip(k for k in range(3)), (({0: Dim("T")},),)
+    compiled = roulade.compile(Net(step, unused=unused), (torch.ones(2),), dynamic_shapes=shapes)
+    assert not hasattr(Shared, "h") and next(unused) == (0,)
+    assert [compiled(torch.ones(3))[0].item() for _ in range(3)] == [1, 2, 3]
+
+
 def test_state_written_through_data():
     def step(self, x):
         old = self.a[:2]
@@ -304,6 +319,7 @@ def cached_total():
         (lambda self, x: x * self.random.random(), "random"),
         (lambda self, x: x * next(self.generator), "generator"),
         (lambda self, x: x * float(np.add(self.array, 1, self.array)[0]), "array"),
+        (lambda self, x: torch.from_numpy(self.array).add_(x[:1]), "array"),
         (lambda self, x: cached_total().add_(x), "cached function"),
     ],
 )

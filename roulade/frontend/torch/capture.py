@@ -21,18 +21,19 @@ from .dimensions import Dimension, Dimensions
 from .dtypes import name_of
 from .flow.following import follow
 from .guards import Decisions
-from .heap import Heap, is_ordinary
+from .heap import Heap
 from .nesting import Arguments, Leaves
 from .nodes import ROOT
 from .plain import made_plain
 from .recurrent_layers import whole_layers
 from .state import State
+from .storages import is_ordinary, is_real, storage_of
 from .substitutes import Substitutes
 from .trace import Trace
 from .tracing import tracing
 from .updates import Updates
-from .variables import Variable, group, number_variable, storage_of
-from .writes import Writes, is_real
+from .variables import Variable, group, number_variable
+from .writes import Writes
 
 
 class Tracer:
@@ -134,7 +135,7 @@ class _Call:
                 self.installed[storage_of(whole)] = variable, whole
         stale = {storage_of(v.data) for v in state.variables if v.data is not None}
         stale -= {storage_of(x) for x in state.constants.values() if is_ordinary(x)}
-        self.writes = Writes(lifted, inputs[:count], stale)
+        self.writes = Writes(lifted, inputs[:count], stale, state.heap.arrays)
         state.heap.restore(held | state.heap.spare_streams() | dict(self.values))
         try:
             self._call_model(inputs[:count], lifted)
@@ -170,6 +171,8 @@ class _Call:
                 raise _Promoted
 
     def _refuse_lost_writes(self) -> None:
+        for path in filter(None, map(self.writes.array_of, self.writes.real.values())):
+            raise UnsupportedError(f"the model keeps state in the array {path!r}: make it a tensor")
         if lost := [*self.writes.real.values(), *self.writes.missed]:
             raise UnsupportedError(
                 f"the model keeps state in a tensor of {list(lost[0].shape)} that no attribute, "

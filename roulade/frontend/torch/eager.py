@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_map_only
 
 from ...runtime.signature import Tree
 from ..original import Jitter, Results
-from .heap import is_ordinary, preserving, written_by
 from .nesting import Leaves
+from .preserving import preserving
+from .storages import is_ordinary, written_by
 from .tracing import process_wide
 
 _UNFILLED = torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty

@@ -13,9 +13,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ..original import Fact
-from .heap import Heap, is_ordinary
+from .heap import Heap
 from .lines import is_users
 from .nodes import module_path
+from .storages import is_ordinary
 
 _BYTECODE = f"code of {sys.implementation.cache_tag}"
 _SETTINGS = (bool, int, float, str, type(None))

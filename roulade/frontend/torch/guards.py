@@ -90,7 +90,8 @@ class Decisions:
         def choose(node: SymNode, file: str, line: int) -> bool:
             running = self._graph and next(iter(reversed(self._graph.nodes)), None)
             target = running.target if running else None
-            if isinstance(target, torch._ops.OpOverload) and target not in CONVERTERS:
+            is_operator = isinstance(target, torch._ops.OpOverload)
+            if is_operator and target not in CONVERTERS and not target._schema.is_mutable:  # type: ignore[union-attr]
                 return self._note(node, lambda: original(node, file, line))
             return original(node, file, line)
 

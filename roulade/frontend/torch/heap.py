@@ -4,26 +4,20 @@ The walk follows attributes, containers and closures. Of a class or a Python mod
 the names that occur in code which it has reached, and so stays out of what `forward` cannot run.
 """
 
-import copy
-import io
-import random
 import sys
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import _lru_cache_wrapper, lru_cache, partial
-from types import CodeType, FunctionType, GeneratorType, ModuleType
+from pathlib import PurePath
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
-from ...errors import UnsupportedError
-from .holders import Fields, Holder, Name, Wrapped, holders_of
+from .holders import Fields, Holder, Name, Namespace, Wrapped, holders_of
+from .streams import is_stream, position, spare
 
 TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device}
@@ -33,7 +27,6 @@ _MACHINERY = (
     *("logging", "threading", "multiprocessing", "concurrent", "asyncio", "_io", "re", "typing"),
     *("enum", "pathlib", "inspect", "_weakrefset", "contextlib", "sympy", "roulade", "torch.fx"),
 )
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 # Run without being named.
 _IMPLICIT = (
     *("forward", "__call__", "__init__", "__post_init__", "__getattr__", "__setattr__"),
@@ -50,6 +43,7 @@ class Heap:
         self.values: dict[str, Any] = {}  # All else: equal if a model cannot tell them apart.
         self.parents: dict[str, Holder] = {}
         self.modules: dict[str, torch.nn.Module] = {}
+        self.arrays: dict[str, np.ndarray] = {}
         self._paths: dict[Holder, dict[Any, str]] = {}
         self._tuples: dict[int, Fields] = {}
         self._streams: dict[str, Any] = {}
@@ -86,11 +80,8 @@ class Heap:
 
     def spare_streams(self) -> dict[str, Any]:
         """Iterators and random generators cannot be wound back, so a call is given copies."""
-        copies: dict[int, Any] = {}
-        return {
-            path: _Unrepeatable(path) if isinstance(x, _ONE_WAY) else copy.deepcopy(x, copies)
-            for path, x in self._streams.items()
-        }
+        spares = {id(x): spare(x, path) for path, x in self._streams.items()}
+        return {path: spares[id(x)] for path, x in self._streams.items()}
 
 
 class _Walk:
@@ -118,8 +109,8 @@ class _Walk:
             heap.traced[path] = x
         elif kind in _ATOMS or issubclass(kind, np.generic) or (kind is tuple and not x):
             heap.values[path] = _atom(x)
-        elif _is_stream(kind):
-            heap._streams[path], heap.values[path] = x, _position(x)
+        elif is_stream(kind):
+            heap._streams[path], heap.values[path] = x, position(x)
         elif id(x) in self.first_paths:
             heap.values[path] = self.first_paths[id(x)]
         else:
@@ -136,6 +127,8 @@ class _Walk:
         heap.values[path] = kind, _identity(x, holders)
         if issubclass(kind, torch.nn.Module):
             heap.modules[path] = x
+        elif kind is np.ndarray:
+            heap.arrays[path] = x
         for holder in holders:
             if holder.owner is x or self.first_paths.setdefault(id(holder.owner), path) == path:
                 self._hold(holder)
@@ -191,6 +184,7 @@ class _Walk:
                 continue
             self.followed.add((id(space), ""))
             owner, prefix = (vars(space), home) if is_module else (space, space.__name__)
+            self.heap.holders.append(Namespace(owner, prefix, self.names))
             for name in list(vars(space)):
                 if name in self.names:
                     self._follow(owner, prefix, name)
@@ -229,27 +223,6 @@ def _is_machinery(kind: type) -> bool:
     return module.startswith("torch._") or any(f"{module}.".startswith(f"{m}.") for m in _MACHINERY)
 
 
-def _is_stream(kind: type) -> bool:
-    if issubclass(kind, (*_GENERATORS, *_ONE_WAY)):
-        return True
-    native = kind.__module__ in ("builtins", "itertools") and not issubclass(kind, io.IOBase)
-    return native and issubclass(kind, Iterator)
-
-
-def _position(x: Any) -> Any:
-    if isinstance(x, _ONE_WAY):
-        return None
-    if isinstance(x, np.random.Generator):
-        return str(x.bit_generator.state)
-    if isinstance(x, np.random.RandomState):
-        return x.get_state()[1].tobytes(), x.get_state()[2:]  # type: ignore[index]
-    _, *parts = x.__reduce__()
-    return tuple(
-        _position(p) if _is_stream(type(p)) else _atom(p) if type(p) in _ATOMS else None
-        for p in tree_leaves(parts)
-    )
-
-
 def _atom(x: Any) -> Any:
     return type(x), x if x == x else "nan"
 
@@ -260,7 +233,9 @@ def _identity(x: Any, holders: list[Holder]) -> Any:
         return x.__code__
     if isinstance(x, np.ndarray):
         return x.shape, x.dtype, None if holders else id(x)
-    return tuple(len(holder.contents) for holder in holders if holder.ordered) if holders else id(x)
+    if holders:
+        return tuple(len(holder.contents) for holder in holders if holder.ordered)
+    return x if isinstance(x, slice | frozenset | np.dtype | PurePath) else id(x)
 
 
 def _same(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
@@ -268,91 +243,3 @@ def _same(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
         (j is k or j == k) and (x is y or (type(x) is type(y) is bytes and x == y))
         for (j, x), (k, y) in zip(a.items(), b.items(), strict=True)
     )
-
-
-class _Unrepeatable:
-    def __init__(self, path: str) -> None:
-        self.path = path
-
-    def __iter__(self) -> Any:
-        return self
-
-    def send(self, value: Any = None) -> Any:
-        raise UnsupportedError(
-            f"the model keeps state in the generator {self.path!r}, which cannot be "
-            "carried from call to call: keep tensors in attributes instead"
-        )
-
-    __next__ = send
-
-
-_ONE_WAY = (GeneratorType, _Unrepeatable)
-
-
-def written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    """The operands that an ATen operator writes to."""
-    if not isinstance(operator, torch._ops.OpOverload):
-        return []
-    schema = operator._schema.arguments
-    if operator._schema.is_mutable:
-        names = [argument.name for argument in schema if argument.is_write]
-    elif "batch_norm" in operator._schema.name:  # Its schema does not say so.
-        names = ["running_mean", "running_var"]
-    else:
-        return []
-    given = dict(zip((argument.name for argument in schema), args, strict=False)) | (kwargs or {})
-    if not operator._schema.is_mutable and not given.get("training"):
-        return []
-    return [x for x in tree_leaves([given.get(name) for name in names]) if isinstance(x, Tensor)]
-
-
-class _CopyOnWrite(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        super().__init__()
-        self.intact = {x.untyped_storage()._cdata for x in tensors}
-        self.saved: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for x in written_by(func, args, kwargs):
-            if x.layout == torch.strided and (storage := x.untyped_storage())._cdata in self.intact:
-                self.intact.remove(storage._cdata)
-                self.saved.append((storage, storage.clone()))
-        return func(*args, **(kwargs or {}))
-
-
-def is_ordinary(x: Any) -> bool:
-    """Whether it is a tensor with memory of its own to look at."""
-    plain = isinstance(x, Tensor) and not is_lazy(x) and x.layout == torch.strided
-    return plain and not x.is_nested and torch._C._has_storage(x)
-
-
-@contextmanager
-def preserving(*roots: Any) -> Iterator[None]:
-    """Whatever runs within this context, all that `roots` reach is afterwards as it was."""
-    heap = Heap({f"root {k}" if k else "": root for k, root in enumerate(roots)})
-    tensors = list({id(x): x for x in heap.traced.values() if is_ordinary(x)}.values())
-    before, watch = [x.data for x in tensors], _CopyOnWrite(tensors)
-    try:
-        heap.restore(heap.spare_streams())
-        with watch:
-            yield
-    finally:
-        heap.restore()
-        with _disable_current_modes():
-            for storage, saved in watch.saved:
-                if storage.nbytes() != saved.nbytes():
-                    storage.resize_(saved.nbytes())
-                storage.copy_(saved)
-            for x, data in zip(tensors, before, strict=True):
-                if _geometry(x) != _geometry(data):
-                    x.data = data
-
-
-def _geometry(x: Tensor) -> Any:
-    return x.untyped_storage()._cdata, x.dtype, x.shape, x.stride(), x.storage_offset()

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import WRAPPER_ASSIGNMENTS, partial
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -86,7 +86,11 @@ class Fields(Indexed):
 
     def rebuilt(self, contents: dict[Any, Any]) -> Any:
         kind, items = type(self.owner), tuple(contents.values())
-        return kind(items) if hasattr(kind, "n_fields") else tuple.__new__(kind, items)
+        return (
+            kind(items)
+            if kind.__module__.partition(".")[0] == "torch" and not hasattr(kind, "_fields")
+            else tuple.__new__(kind, items)
+        )
 
 
 class Members(Indexed):
@@ -149,6 +153,25 @@ class Name(Holder):
             store(self.owner, self.name, contents[self.name])
         else:
             (base.__delattr__ if base is type else base.__delitem__)(self.owner, self.name)
+
+
+@dataclass(eq=False)
+class Namespace(Holder):
+    """Which of the `names` in code that was reached are bound in a class or a Python module."""
+
+    names: set[str]
+
+    def read(self) -> dict[Any, Any]:
+        return dict.fromkeys(self._table())
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        """An import that has happened since stays."""
+        for name in (self._table().keys() - contents.keys()) & self.names:
+            if not isinstance(self._table()[name], type | FunctionType | ModuleType):
+                Name(self.owner, self.path, name).write({})
+
+    def _table(self) -> Any:
+        return vars(self.owner) if isinstance(self.owner, type) else self.owner
 
 
 class Defaults(Holder):

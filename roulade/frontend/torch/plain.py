@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ...errors import within
-from .heap import Heap, is_ordinary
+from .heap import Heap
 from .sparse import dense
-from .variables import storage_of
+from .storages import is_ordinary, storage_of
 
 
 def made_plain(heap: Heap) -> dict[str, Tensor]:

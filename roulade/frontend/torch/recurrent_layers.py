@@ -62,7 +62,7 @@ def _forward(layer: nn.RNNBase, given: Any, hx: Any) -> Any:
     batched = x.dim() == 3
     swapped = batched and layer.batch_first and not is_packed
     x = x.transpose(0, 1) if swapped else x if batched else x.unsqueeze(1)
-    torch._check(x.shape[0] > 0, lambda: f"{layer.mode} takes a sequence of 1 step or more")
+    torch._check(x.shape[0] > 0, lambda: "a recurrent layer takes 1 step or more")
     if hx is None:
         count = layer.num_layers * (2 if layer.bidirectional else 1)
         widths = [layer.proj_size or layer.hidden_size, layer.hidden_size][: 2 if is_lstm else 1]

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .heap import Heap, is_ordinary
+from .heap import Heap
 from .holders import Attributes
-from .variables import Variable, group, storage_of
+from .storages import is_ordinary, storage_of
+from .variables import Variable, group
 
 Axes = Mapping[str, frozenset[int]]  # By a tensor's path.
 

@@ -106,10 +106,6 @@ _NUMBERS: dict[Any, torch.dtype] = {int: torch.int64, float: torch.float64, bool
 _SYMBOLIC: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
-def storage_of(x: Tensor) -> int:
-    return x.untyped_storage()._cdata
-
-
 def number_variable(path: str, number: Any) -> Variable:
     is_size = isinstance(number, torch.SymInt) and not free_unbacked_symbols(number)
     if is_size and statically_known_true(number >= 1):

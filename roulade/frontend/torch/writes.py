@@ -4,33 +4,36 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from numpy.lib.array_utils import byte_bounds
+from torch import Tensor
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from .heap import is_ordinary, written_by
-from .variables import storage_of
+from .storages import is_ordinary, is_real, storage_of, written_by
 
 aten = torch.ops.aten
+_LIFTS = aten.lift_fresh.default, aten.lift_fresh_copy.default  # Of a tensor made in the call.
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
-
-
-def is_real(x: Any) -> bool:
-    return type(x) in (Tensor, nn.Parameter) and is_ordinary(x)
 
 
 class Writes(TorchFunctionMode):
     """Tensors are told apart by their storages, so a write through any view is seen."""
 
     def __init__(
-        self, lifted: Mapping[Tensor, Tensor], inputs: Collection[Tensor], stale: Collection[int]
+        self,
+        lifted: Mapping[Tensor, Tensor],
+        inputs: Collection[Tensor],
+        stale: Collection[int],
+        arrays: Mapping[str, np.ndarray],
     ) -> None:
         """`lifted` gives the fake that export has put for each real weight. `stale` are the real
         storages that variables stand for, which the call must not get at in another way.
+        `arrays` are the model's own, by path.
         """
         super().__init__()
         self.inputs, self.stale = {id(x) for x in inputs}, stale
@@ -38,7 +41,7 @@ class Writes(TorchFunctionMode):
         self.fakes: dict[int, Tensor] = {}  # That were written. Holding them keeps keys apart.
         self.real: dict[int, Tensor] = {}  # That would have been.
         self.missed: list[Tensor] = []  # Stale ones that were read.
-        self.sees_strides = False
+        self.sees_strides, self._arrays = False, arrays
         self._views: list[Any] = []
 
     @contextmanager
@@ -65,13 +68,18 @@ class Writes(TorchFunctionMode):
             )
         result = self._dispatch(func, types, args, kwargs or {})
         if (
-            getattr(func, "is_view", False)
+            args
             and is_real(args[0])
-            and func is not aten.lift_fresh.default
+            and (self.array_of(args[0]) if func in _LIFTS else getattr(func, "is_view", False))
         ):
             self._views.append(result)
             self.owners |= {storage_of(x): args[0] for x in tree_leaves(result)}
         return result
+
+    def array_of(self, x: Tensor) -> str | None:
+        """The path of the array whose memory it has."""
+        bounds = ((path, *byte_bounds(array)) for path, array in self._arrays.items())
+        return next((path for path, low, high in bounds if low <= x.data_ptr() < high), None)
 
     def _note(self, x: Tensor) -> None:
         if (owner := x if is_real(x) else self.owners.get(storage_of(x))) is not None:

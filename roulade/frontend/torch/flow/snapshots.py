@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..heap import _ATOMS, _is_library, _is_machinery, _is_stream, _names_in, _same
+from ..heap import _ATOMS, _is_library, _is_machinery, _names_in, _same
 from ..holders import Cell, Elements, Fields, Holder, Items, Name, Slots, holders_of
+from ..streams import is_stream
 from .memory import version_of
 from .refusals import Conflict
 from .symbols import SYMBOLIC
@@ -137,7 +138,7 @@ def is_transparent(x: Any) -> bool:
     kind = type(x)
     if kind in _ATOMS or issubclass(kind, (Tensor, *SYMBOLIC, type, ModuleType, torch.Size)):
         return False
-    return issubclass(kind, Reachable) or not (_is_machinery(kind) or _is_stream(kind))
+    return issubclass(kind, Reachable) or not (_is_machinery(kind) or is_stream(kind))
 
 
 def _is_space(x: Any) -> bool:
