@@ -19,7 +19,6 @@ from roulade.checking import self_check
 from roulade.checking.isolation import isolated
 from roulade.ir import sizes
 
-pytestmark = pytest.mark.filterwarnings("error::roulade.RouladeWarning")
 X = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))
 
 

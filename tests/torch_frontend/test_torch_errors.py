@@ -71,7 +71,7 @@ def casts(x):
         (mismatches, "same reduction dim"),
         (leaves_pytorch, "PyTorch's operators"),
         (is_unsupported, "custom_op"),
-        (is_refused_by_a_converter, "4096 points"),
+        (is_refused_by_a_converter, "(?s)4096 points.*another way"),
         (mismatches_in_a_branch, "same reduction dim"),
         (is_unsupported_in_a_loop, "airy_ai"),
         (leaves_pytorch_in_a_scan, "PyTorch's operators"),
@@ -89,6 +89,15 @@ def test_an_error_names_the_line_and_prints_nothing(function, said, capfd, caplo
     assert "torch.ops" not in "".join(traceback.format_exception(raised.value, limit=0))
     assert capfd.readouterr() == ("", "")
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_the_line_that_fixes_a_dynamic_size_is_named():
+    def mean(x):
+        y = x * 2
+        return y.reshape(12).mean()
+
+    with pytest.raises(roulade.ModelError, match=r"(?s)fixes it to 4.*py:\d+: return y.reshape"):
+        roulade.compile(mean, (X,), dynamic_shapes=({0: torch.export.Dim("T")},))
 
 
 def test_layers_without_lines_are_named_by_their_path():

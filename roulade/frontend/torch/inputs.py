@@ -9,6 +9,7 @@ from ..source import check_names
 from .dimensions import Dimension, limit
 from .dtypes import name_of
 from .exploration import fixed_by
+from .lines import line_that_fixed
 from .regions import Point
 from .trace import Trace
 
@@ -59,11 +60,12 @@ class Inputs:
         dim, traced = self.first.dimensions.get((place, axis)), self.first.extents[place][axis]
         if dim is None or (dim.high != 1 and self._is_fixed(dim)):
             if dim and not dim.optional:
+                line = line_that_fixed(self.first.fakes[place], int(traced))
                 raise ModelError(
                     f"axis {axis} of {self.first.input_names[place]!r} is the dynamic size "
                     f"{dim.name}, but the model fixes it to {traced}, as len(), a Python loop over "
                     "the axis or a weight of that size does: use .shape or scan, or leave the axis "
-                    "out of dynamic_shapes"
+                    "out of dynamic_shapes" + (f"\n  at {line}" if line else "")
                 )
             return int(traced)
         if not dim.named and (extent := self._derived(place, axis)) is not None:

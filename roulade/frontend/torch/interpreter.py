@@ -12,11 +12,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from ... import ops
-from ...errors import ModelError, UnsupportedError, within
+from ...errors import ModelError, UnsupportedError
 from ...ir import Shape, Value, originating
 from .dtypes import Complex, name_of
 from .flow import markers
-from .nodes import describe, live_nodes, module_path
+from .nodes import converting, live_nodes, module_path
 from .registry import CONVERTERS, converter_of
 from .scalars import Number
 from .sparse import dense
@@ -72,7 +72,7 @@ class _Scope:
             return self.read(node.args[1])
         converter = converter_of(node)
         assert converter, "an operator with no converter was not refused"
-        with originating(module_path(node) or node.name), within(describe(node)):
+        with originating(module_path(node) or node.name), converting(node):
             return _checked(converter(node, self.read), node.meta.get("val"))
 
     def _region(self, start: Node, pending: Iterator[Node]) -> None:

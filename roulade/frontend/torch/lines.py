@@ -5,17 +5,19 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType
-from typing import TypeAlias
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from ...runtime.report import printable
 
@@ -25,7 +27,8 @@ _TEXT_SHOWN = 160
 _OURS = Path(__file__).parents[2]
 _TOOLS = _OURS, *(Path(str(module.__file__)).parent for module in (torch, np, sympy))
 _STANDARD = Path(sysconfig.get_path("stdlib"))
-_GENERATED = ("<eval_with_key", "<frozen ", "fx_generated_")
+_FX_CODE = "<eval_with_key"
+_GENERATED = (_FX_CODE, "<frozen ", "fx_generated_")
 _PRINTED_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in .*(?:\n    (.*))?', re.MULTILINE)
 
 
@@ -42,14 +45,17 @@ class Line:
         return f"{own} (called from {self.caller})" if self.caller else own
 
 
+_fixed = WeakKeyDictionary[Any, dict[int, Line | None]]()  # By `ShapeEnv`, and by the value.
+_traces = WeakKeyDictionary[GraphModule, list[str]]()  # The `stack_trace` of each node.
+
+
 def users_line(where: BaseException | Node | None = None) -> Line | None:
     """The innermost line that is neither Roulade's, PyTorch's nor Python's.
 
     It is taken from an exception's traceback, from where a node was traced, or from the stack.
     """
     if isinstance(where, Node):
-        found = _PRINTED_FRAME.findall(where.stack_trace or "")
-        frames: list[Frame] = [(file, int(number), text) for file, number, text in found]
+        frames = _printed_frames(where.stack_trace or "")
     elif where is None:
         frames = _located(traceback.walk_stack(sys._getframe()))[::-1]
     else:
@@ -76,10 +82,30 @@ def is_users(file: str) -> bool:
 def frames_to_record(_: object, stack: traceback.StackSummary) -> traceback.StackSummary:
     """For a node's `stack_trace`. PyTorch itself keeps only functions that are named `forward`."""
     model = next((k for k, frame in enumerate(stack) if frame.name == "forward"), len(stack))
-    users = [frame for frame in stack[model:] if is_users(frame.filename)]
+    inside = [x for x in stack[model:] if (x.filename, x.name) != ("<string>", "<lambda>")]
+    users = [frame for frame in inside if is_users(frame.filename)]
+    after = takewhile(lambda frame: not is_users(frame.filename), reversed(inside))
+    if any(frame.filename.startswith(_FX_CODE) for frame in after):
+        users += _frames_of_running_graph()
     written = [frame for frame in users if not _is_installed(frame.filename)]
     kept = users[-1:] if written[-1:] == users[-1:] else written[-1:] + users[-1:]
     return traceback.StackSummary.from_list(kept)
+
+
+def noting_fixed_sizes(set_replacement: Callable[..., None]) -> Callable[..., None]:
+    """For `ShapeEnv._set_replacement`, by which tracing learns that a size has only one value."""
+
+    def noting(shape_env: Any, symbol: Any, value: Any, *rest: Any) -> None:
+        if value.is_Integer:
+            _fixed.setdefault(shape_env, {}).setdefault(int(value), users_line())
+        set_replacement(shape_env, symbol, value, *rest)
+
+    return noting
+
+
+def line_that_fixed(fake: Any, extent: int) -> Line | None:
+    """Where a symbolic extent of a traced input became this number."""
+    return _fixed.get(fake.fake_mode.shape_env, {}).get(extent)
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
@@ -97,6 +123,26 @@ def _line_of_running_node(error: BaseException) -> Line | None:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     running = (x.f_locals.get("n") for x in reversed(frames) if x.f_code.co_name == "run_node")
     return next(filter(None, (users_line(x) for x in running if isinstance(x, Node))), None)
+
+
+def _frames_of_running_graph() -> list[traceback.FrameSummary]:
+    """A loop's or a branch's body is traced twice: from Python, then from its graph's code."""
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_filename.startswith(_FX_CODE):
+            module = frame.f_locals.get("self")
+            if not isinstance(module, GraphModule):
+                break
+            if module not in _traces:
+                _traces[module] = [node.stack_trace or "" for node in module.graph.nodes]
+            place = (module._lineno_map or {}).get(number - module._prologue_start)
+            found = _printed_frames("" if place is None else _traces[module][place])
+            users = (x for x in found if is_users(x[0]))
+            return [traceback.FrameSummary(file, n, "", line=text) for file, n, text in users]
+    return []
+
+
+def _printed_frames(stack: str) -> list[Frame]:
+    return [(file, int(number), text) for file, number, text in _PRINTED_FRAME.findall(stack)]
 
 
 def _located(frames: Iterable[tuple[FrameType, int]]) -> list[Frame]:

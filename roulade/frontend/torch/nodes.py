@@ -1,11 +1,13 @@
 """Questions about the nodes of an exported graph: which matter, and where they come from."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 
 import torch
 from torch.fx import GraphModule, Node
 
+from ...errors import UnsupportedError, within
 from .flow.markers import KEPT
 from .lines import users_line
 from .registry import operator_name
@@ -14,6 +16,7 @@ aten = torch.ops.aten
 
 # The attribute under which `capture` holds the user's module.
 ROOT = "roulade_model"
+_ADVICE = "\nWrite this step another way, or define its operator with roulade.custom_op."
 ASSERTIONS = (
     aten._assert_scalar.default,
     aten._assert_async.default,
@@ -60,6 +63,18 @@ def place_of(node: Node) -> str:
 
 def describe(node: Node) -> str:
     return f"{operator_name(node.target)} at {place_of(node)}"
+
+
+@contextmanager
+def converting(node: Node) -> Iterator[None]:
+    """Says of an error in this context which node it comes from, and what to do."""
+    try:
+        with within(describe(node)):
+            yield
+    except UnsupportedError as error:
+        if not str(error).endswith(_ADVICE):  # A node in a body has said so.
+            error.args = (f"{error}{_ADVICE}",)
+        raise
 
 
 def writes(node: Node) -> bool:

@@ -11,11 +11,12 @@ import torch
 import torch._dynamo.config
 import torch.export._trace
 import torch.fx.experimental._config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.proxy import TracerBase
 
 from ...errors import RouladeError, RouladeWarning
 from .failures import explained, is_users_own
-from .lines import Line, frames_to_record
+from .lines import Line, frames_to_record, noting_fixed_sizes, users_line
 
 # Tracing sets flags and replaces methods for the whole process.
 process_wide = threading.RLock()
@@ -31,6 +32,7 @@ def tracing(purpose: str, suspect: Line | None = None) -> Iterator[None]:
         warnings.catch_warnings(),
         _quietly(),
         replacing(TracerBase, "_filter_traceback_frames", frames_to_record),
+        replacing(ShapeEnv, "_set_replacement", noting_fixed_sizes(ShapeEnv._set_replacement)),
         torch._dynamo.config.patch(allow_rnn=True),
         # Otherwise PyTorch assumes that no symbolic size is 1, and leaves no record of it.
         torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
@@ -39,7 +41,11 @@ def tracing(purpose: str, suspect: Line | None = None) -> Iterator[None]:
         warnings.filterwarnings("ignore", ".*(assigned during export|LeafSpec)")
         try:
             yield
-        except (RouladeError, RouladeWarning):
+        except RouladeWarning:
+            raise
+        except RouladeError as error:
+            if (line := users_line(error)) and line.file not in str(error):
+                error.args = (f"{error}\n  at {line}",)
             raise
         except Exception as error:
             # PyTorch's traceback has graphs in it, and a hundred lines that are not the user's.

@@ -45,7 +45,7 @@ def with_fallbacks(convert: Callable[[], T], may_fix_sizes: bool) -> tuple[T, li
         except RouladeError as error:
             first = first or _explained(error, attempt)
             if attempt is None or attempt.is_hopeless:
-                raise first from None
+                raise first from first.__cause__
             attempt, notes = _next_attempt(attempt, first, notes)
             if attempt is None and not notes and getattr(first, "operators", None):
                 raise
