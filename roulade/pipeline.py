@@ -44,11 +44,11 @@ _T = TypeVar("_T")
 
 PASSES: list[Callable[[Graph], None]] = [
     remove_dead,
-    absorb_peeled,
     roll,
     resolve_subscripts,
     stack_writes,
     remove_dead,
+    absorb_peeled,
     eliminate_common_subexpressions,
     split_matmuls,
     sink_matmuls,

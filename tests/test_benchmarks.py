@@ -40,3 +40,12 @@ def test_results_outlast_a_failure(script, tmp_path):
     results, path = script("results"), tmp_path / "results.json"
     assert results.each(lambda n: results.save(path, n, 1 / int(n)), "102") == "failed: 0"
     assert results.load(path) == {"1": 1.0, "2": 0.5}
+
+
+def test_a_gru_written_as_a_loop_has_the_kernels_of_the_layer(script):
+    gru, x = torch.nn.GRU(8, 16).eval().requires_grad_(False), torch.randn(6, 2, 8)
+    for model in script("written_loops").forms(gru, x).values():
+        before, step = model.report.tasks
+        assert (before.name, before.weight, step.weight) == ("matmul_add[12x8x48]", 1, 6)
+        assert len(model.report.kernels) == 2
+        torch.testing.assert_close(torch.as_tensor(model(x[:5].numpy())), gru(x[:5])[0])

@@ -11,13 +11,14 @@ from .. import ops
 from ..ir import Graph, Loop, Node, Require, Size, Value, building, emit
 from ..ir import sizes as sz
 from ..ir.graph import originating
+from ..ir.ranges import is_within
 from ..ir.rewrite import rewrite
 from ..ops.appends import unreshaped
 from ..ops.concatenation import Concat
 from ..ops.elementwise import Pointwise
 from ..ops.primitive import Primitive, identity_of
 from ..ops.speculation import is_speculable
-from ..ops.views import View, base_of
+from ..ops.views import base_of, source_of
 from ..simplify import remove_dead
 from .repeats import definition, viewed
 
@@ -99,9 +100,7 @@ class _EarlierTrip:
         x, found = self.trip.outputs[place], dict(self.found)
         if x.count != outer.count or x.dtype != outer.dtype:
             return False
-        # The view itself may come after the loop.
-        (outer,) = emit(outer.op, [base_of(outer)]) if isinstance(outer.op, View) else [outer]
-        pending = [(x, ops.reshape(outer, x.shape))]
+        pending = [(x, ops.reshape(_at_its_source(outer), x.shape))]
         while pending:
             if (more := self._unify(*pending.pop(), found)) is None:
                 return False
@@ -169,6 +168,15 @@ class _EarlierTrip:
                 results = emit(node.op.substitute(sizes), [values.get(x, x) for x in node.inputs])
             values.update(zip(node.outputs, results, strict=True))
         return [values.get(x, x) for x in body.outputs]
+
+
+def _at_its_source(x: Value) -> Value:
+    """A new view for `x`, whose own may come after the loop. It sees into the head of a buffer."""
+    base = base_of(x)
+    if base.node and isinstance(base.op, Concat):
+        head, axis = base.node.inputs[0], base.op.axis
+        base = head if is_within(source_of(x)[axis], head.shape[axis]) else base
+    return ops.view(base, x.shape, lambda *index: source_of(x, index))
 
 
 def _are_same(a: Value, b: Value) -> bool:
