@@ -252,3 +252,17 @@ def test_first_trips_that_equal_the_body_go_back_into_the_loop(peeled):
     assert sum(name.startswith("matmul") for name in kernels_in(program.graph)) == 2
     other = lowered(partial(function, first_weight=a), (T + peeled, 2, 4))
     assert [loop.op.trips for loop in loops_of(other)] == [T]
+
+
+@pytest.mark.parametrize("carries", [False, True])
+def test_an_integer_that_wraps_is_no_size(carries):
+    def function(x):
+        def step(t, carried):
+            state = carried[0] if carries else ops.as_value(t, "int32") * 1_500_000_001
+            (sign,) = ops.cond(state < 0, lambda: [ops.constant(-1)], lambda: [ops.constant(1)])
+            return [state + 1_500_000_001], [sign]
+
+        return ops.for_loop(step, [ops.constant(0, "int32")], T)[1][0]
+
+    states = np.arange(6, dtype="int32") * 1_500_000_001
+    close(compiled(function, (T,))(normal(6)), np.where(states < 0, -1, 1))

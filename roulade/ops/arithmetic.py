@@ -18,7 +18,7 @@ import numpy as np
 
 from ..ir import Expr, Node, Size, Symbol, Value
 from ..ir import sizes as sz
-from ..ir.control import size_symbols
+from ..ir.control import is_index, size_symbols
 from .concatenation import Concat, stack
 from .elementwise import Cast, Elementwise, Iota, as_value
 from .lookups import Gather, Scatter
@@ -33,6 +33,7 @@ _TEXT_LIMIT = 2000
 # Sizes are taken to fit the wide integers. In the others, that has to be shown.
 _WIDE = ("int32", "int64")
 _INTEGERS = (*_WIDE, "int8", "int16", "uint8", "uint16", "uint32", "uint64")
+_MANY_TRIPS = {"int32": 1 << 20, "int64": 1 << 32}  # A wide type must hold out for so many.
 _REALS = ("float32", "float64")
 _FOLLOWED = (Iota, View, Copy, Concat, Gather, Scatter, Cast, Elementwise, Reduce)
 
@@ -243,12 +244,28 @@ class Arithmetic:
 
     def _fits(self, x: Value, element: Expr, low: int, high: int) -> bool:
         narrows_data = isinstance(x.op, Cast) and x.dtype == "int32" and not self.is_known(element)
-        if x.dtype == "bool" or (x.dtype in _WIDE and not narrows_data):
+        if x.dtype == "bool" or not (
+            x.dtype not in _WIDE or narrows_data or races(element, x.dtype)
+        ):
             return True
         doubts = [guard for guard in (element - low, high - element) if not sz.at_most(0, guard)]
         if doubts and (narrows_data or self.unwrapped.isdisjoint(element.symbols)):
             return False
         self.assumed += doubts
+        return True
+
+
+def races(size: Size, dtype: str) -> bool:
+    """Whether it grows so fast with a loop's index, as a hash does, that it may soon wrap."""
+    if dtype not in _WIDE or not any(map(is_index, sz.symbols(size))):
+        return False
+    late = {
+        symbol: int(min(symbol.interval[1], _MANY_TRIPS[dtype])) if is_index(symbol) else 1
+        for symbol in sz.symbols(size)
+    }
+    try:
+        return abs(sz.evaluate(size, late)) > np.iinfo(dtype).max
+    except ZeroDivisionError:
         return True
 
 

@@ -13,7 +13,7 @@ from functools import cached_property
 from ..ir import Graph, Size, Symbol, Value, emit
 from ..ir import sizes as sz
 from ..ir.control import size_symbols
-from .arithmetic import Arithmetic, is_small
+from .arithmetic import Arithmetic, is_small, races
 from .concatenation import stack
 from .elementwise import as_value, cast
 from .speculation import is_speculable
@@ -125,6 +125,8 @@ class Induction:
             return None
         steps = tuple(b - a for a, b in zip(now, self.arithmetic.elements(after), strict=True))
         if not all(map(self.arithmetic.is_known, steps)) or self._inner & sz.symbols(*steps):
+            return None
+        if any(races(step * self.index.size, first.dtype) for step in steps):
             return None
         return None if first.dtype == "bool" and any(steps) else steps
 

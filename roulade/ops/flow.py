@@ -116,6 +116,8 @@ class _Loop:
         if any(index in symbols(*row.shape) for row in body.outputs[count:]):
             raise UnsupportedError("a loop cannot stack results whose shape changes between trips")
         _check_contained(body, body.outputs[count:], varying)
+        if self.trips is None and known_size(self.carried[0]) == known_size(body.outputs[0]) == 1:
+            raise ModelError("a loop never ends")
         if self.trips == 0:  # The body was built only for its types.
             return self.carried, [full((0, *x.shape), 0, x.dtype) for x in body.outputs[count:]]
         appends = {x.place: x for x in take_appends(body, varying, {index, *_inner(body, varying)})}
@@ -160,8 +162,6 @@ class _Loop:
             return replace(self, counters=guesses)._settled(narrow)
         moving = {k: x for k, x in induction.from_data.items() if any(x.steps)}
         limits = limits_of(body.outputs[0], induction) if self.conditional else None
-        if limits == [] and self.trips is None and known_size(self.carried[0]) == 1:
-            raise ModelError("a loop never ends")
         limits = limits if limits is None or self.trips is None else [*limits, self.trips]
         least = reduce(minimum, limits) if limits else self.trips
         if not induction.never_wraps(None if least is None else maximum(least, 1)):
