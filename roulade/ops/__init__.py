@@ -33,7 +33,7 @@ from .elementwise import (
     tanh,
     where,
 )
-from .flow import cond, data_dim, for_loop, scan, while_loop
+from .flow import cond, data_dim
 from .layers import (
     attention,
     batch_norm,
@@ -55,6 +55,7 @@ from .layers import (
     softplus,
 )
 from .lookups import bounded, put, take, take_along
+from .loops import for_loop, scan, while_loop
 from .places import (
     add_patches,
     corner,

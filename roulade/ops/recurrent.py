@@ -11,7 +11,7 @@ from typing import TypeAlias
 from ..ir import Value
 from .contraction import linear
 from .elementwise import arange, cast, sigmoid, tanh, where
-from .flow import scan
+from .loops import scan
 from .views import narrow, reshape, split
 
 Activation: TypeAlias = Callable[[Value], Value]
@@ -116,11 +116,11 @@ def recur(
             < reshape(cast(lengths, "int64"), (lengths.count, 1))
         )
 
-    def step(old: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
-        new = cell(slices[0], old)
+    def step(old: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+        new = cell(rows[0], old)
         if lengths is None:
             return new, new[:1]
-        active = slices[1]
+        active = rows[1]
         return [where(active, a, b) for a, b in zip(new, old, strict=True)], [
             where(active, new[0], 0)
         ]

@@ -7,8 +7,9 @@ from ..ir.sizes import product
 from .checks import axis_of
 from .concatenation import stack
 from .elementwise import apply, arange, cast, where
-from .flow import data_dim, scan
+from .flow import data_dim
 from .lookups import put, take_along
+from .loops import scan
 from .primitive import Kind, Primitive
 from .reductions import identity, running_dtype, sum_of, widened
 from .terms import is_float
