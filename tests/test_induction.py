@@ -105,8 +105,8 @@ def test_a_trip_count_is_right_or_the_loop_stays_conditional():
             assert dtype not in ("int32", "int64")
             continue
         counted += trips > 1
-        assert (found[0].trips if found else 1) == trips
-        assert trips == 0 or ops.known(graph.outputs[0]) == i
+        assert [loop.trips for loop in found] == [trips] * (trips > 1)
+        assert ops.known(graph.outputs[0]) == i
     assert counted > 30
 
 
