@@ -1,6 +1,7 @@
 """A choice that only a call can make: both sides are traced, and what they leave is merged."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,7 +19,19 @@ from .refusals import Conflict, Refusal, reason_for
 from .regions import Outputs, Region, assume, naming, require
 from .session import current
 from .snapshots import MISSING, Place
-from .symbols import Bool, both, either, expr_of, is_open, negation, settled, shape_env
+from .symbols import (
+    Bool,
+    Facts,
+    both,
+    either,
+    expr_of,
+    fake_mode,
+    is_open,
+    learn,
+    negation,
+    settled,
+    shape_env,
+)
 
 Arm: TypeAlias = Callable[[], Any]
 
@@ -41,7 +54,7 @@ def branch(condition: Bool, yes: Arm, no: Arm, tidy: Arm = lambda: None) -> Any:
         sides = [_Side(condition, yes, tidy), _Side(negation(condition), no, tidy)]
         failures = region.probe(sides)
         if not any(failures) and not region.is_logic():
-            return region.record(*sides)
+            return region.record(*sides) if region.is_recorded else region.pretend(condition)
     if not any(failures):
         return _logic(region, *sides)
     taken, refused = sides if failures[1] else sides[::-1]
@@ -73,6 +86,7 @@ class _Branch(Region):
         self.form: Form = Fixed(MISSING)  # Of the arms' results.
         self.calls = 0  # Of PyTorch's, by the arms.
         self.divides = False
+        self.sources = defaultdict[Place | None, list[Tensor]](list)  # For `pretend`.
 
     def probe(self, sides: list[_Side]) -> list[Any]:
         """Settles the forms. Gives, for each side, the error that it is sure to raise, or None."""
@@ -84,20 +98,20 @@ class _Branch(Region):
                     with self._arm(side):
                         self._try(side, sides[0] if failures == [None] else None)
                     failures.append(None)
-                except (Exception, Refusal) as error:
+                except (Exception, Conflict) as error:
                     if error is not self.session.raised:
                         reason = reason_for(error)
-                        raise Refusal(f"this test depends on data, and {reason}") from error
+                        raise Refusal(f"a test depends on data, and {reason}") from error
                     failures.append(error)
         return failures
 
     @contextmanager
     def _arm(self, side: _Side) -> Iterator[None]:
-        with self.body(), self._given(side):
+        with self.body(), self.given(side):
             assume(side.condition)
             yield
 
-    def _given(self, side: _Side) -> Any:
+    def given(self, side: _Side) -> Any:
         return self.session.given([*self.outer_conditions, expr_of(side.condition)])
 
     def _try(self, side: _Side, earlier: _Side | None) -> None:
@@ -109,7 +123,7 @@ class _Branch(Region):
         values = [self.result, *(place.read() for place in changes)]
         self.divides |= any(isinstance(x, torch.SymBool) and _divides(x) for x in values)
         for place in (place for place in changes if place not in self.forms):
-            with naming(place), self._given(earlier or side):
+            with naming(place), self.given(earlier or side):
                 self.forms[place] = outline(place.before() if earlier else place.read(), self.scope)
         if earlier:
             self.join(changes)
@@ -118,6 +132,25 @@ class _Branch(Region):
         for place in self.forms:
             if id(place.holder.owner) in self.scope.opened:
                 raise Conflict(f"{place} is both changed and replaced")
+        if not self.is_recorded:
+            for place, form in self.forms.items():
+                olds = [place.before()] if earlier and place not in self.sources else []
+                self.sources[place] += (x for v in (*olds, place.read()) for x in form.flatten(v))
+            self.sources[None] += self.form.flatten(self.result)
+
+    def pretend(self, condition: Bool) -> Any:
+        """Leaves what `record` would, from the probes alone."""
+
+        def built(form: Form, place: Place | None) -> Any:
+            outputs = Outputs(torch.empty(0), [self.sources[place]] * len(form.specs()))
+            outputs.condition = condition
+            return form.build(outputs)
+
+        for storage in self.written:
+            self.memory.note_write(storage.owner)
+        for place, form in self.forms.items():
+            place.write(built(form, place))
+        return built(self.form, None)
 
     def is_logic(self) -> bool:
         """Whether the arms only compare numbers, which is harmless whichever is taken."""
@@ -159,7 +192,11 @@ def _logic(region: _Branch, yes: _Side, no: _Side) -> Any:
     seen = []
     for side in yes, no:
         region.undo()
-        result = side.arm()
+        facts = Facts(fake_mode())
+        learn(shape_env(), expr_of(side.condition))
+        with region.given(side):
+            result = side.arm()
+        facts.restore()
         side.tidy()
         seen.append([result, *(place.read() for place in places)])
 

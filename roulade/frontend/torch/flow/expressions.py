@@ -108,7 +108,14 @@ class Expressions(ast.NodeTransformer):
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         self.generic_visit(node)
+        if isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List):
+            return hook("times", node, node.left, node.right)
         node.left, node.right = (hook("present", x, x) for x in (node.left, node.right))
+        return node
+
+    def visit_withitem(self, node: ast.withitem) -> ast.withitem:
+        self.generic_visit(node)
+        node.context_expr = hook("context", node.context_expr, node.context_expr)
         return node
 
     def visit_Starred(self, node: ast.Starred) -> ast.expr:

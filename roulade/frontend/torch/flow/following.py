@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
@@ -21,7 +21,7 @@ from .functions import twin_of
 from .memory import STALE, Memory
 from .refusals import Refusal
 from .results import finished
-from .session import Attempt, Session, running, within
+from .session import Attempt, Session, running, unrolled, within
 from .snapshots import Snapshot
 from .symbols import SYMBOLIC, is_open
 
@@ -35,43 +35,34 @@ def with_fallbacks(convert: Callable[[], T], may_fix_sizes: bool) -> tuple[T, li
 
     Also gives notes on the loops that were unrolled.
     """
-    attempt: Attempt | None = Attempt(may_fix_sizes)
-    first: RouladeError | None = None
-    notes: list[str] = []
-    while True:
-        token = _attempt.set(attempt)
-        try:
-            result = convert()
-        except RouladeError as error:
-            first = first or _explained(error, attempt)
-            if attempt is None or attempt.is_hopeless:
-                raise first from first.__cause__
-            attempt, notes = _next_attempt(attempt, first, notes)
-            if attempt is None and not notes and getattr(first, "operators", None):
-                raise
-            continue
-        finally:
-            _attempt.reset(token)
-        return result, [*notes, *(attempt.notes.values() if attempt else ())]
+    attempt, notes = Attempt(may_fix_sizes), list[str]()
+    try:
+        return _attempted(convert, attempt, notes)
+    except RouladeError as error:
+        is_fixed = attempt.fixings and "the model fixes it" in str(error)
+        failure = _refused(attempt.fixings[0]) if is_fixed else error
+    reason = str(failure).partition("\n")[0]
+    notes = [unrolled(line, f"capturing it failed: {reason}") for line in attempt.fixed_loops]
+    if attempt.is_hopeless or (getattr(failure, "operators", None) and not notes):
+        raise failure
+    for fallback in [Attempt(may_fix_sizes, unrolls=True)] * bool(notes) + [None]:
+        with suppress(RouladeError):
+            return _attempted(convert, fallback, notes or [f"no loop was captured: {failure}"])
+    raise failure
 
 
-def _explained(error: RouladeError, attempt: Attempt | None) -> RouladeError:
-    if attempt and attempt.fixings and "the model fixes it" in str(error):
-        return UnsupportedError(str(attempt.fixings[0]))
-    return error
+def _attempted(
+    convert: Callable[[], T], attempt: Attempt | None, notes: list[str]
+) -> tuple[T, list[str]]:
+    token = _attempt.set(attempt)
+    try:
+        return convert(), [*notes, *(attempt.notes.values() if attempt else ())]
+    finally:
+        _attempt.reset(token)
 
 
-def _next_attempt(
-    attempt: Attempt, error: RouladeError, notes: list[str]
-) -> tuple[Attempt | None, list[str]]:
-    reason = str(error).partition("\n")[0]
-    notes = notes or [
-        f"{line}: the loop was left unrolled, as capturing it failed: {reason}"
-        for line in attempt.fixed_loops
-    ]
-    if attempt.fixed_loops and not attempt.unrolls:
-        return Attempt(attempt.may_fix_sizes, unrolls=True), notes
-    return None, notes
+def _refused(refusal: Refusal) -> UnsupportedError:
+    return UnsupportedError(f"{refusal}\nWrite this step with tensors, or fix the loop's length.")
 
 
 def follow(model: Callable[..., Any], call: Call, weights: Mapping[Tensor, Tensor]) -> Any:
@@ -88,12 +79,11 @@ def follow(model: Callable[..., Any], call: Call, weights: Mapping[Tensor, Tenso
             sharing.check()
             result = finished(result, [args, kwargs], model)
             if stale := session.memory.stale:
-                lasting = (x for x, _ in Snapshot([model, args, kwargs, result]).tensors)
-                session.memory.check_fresh(lasting)
+                session.memory.check_fresh(Snapshot([model, args, kwargs, result]).tensors)
                 if any(not storage.born for storage in stale):
                     raise Refusal(STALE)
     except Refusal as refusal:
-        raise UnsupportedError(str(refusal)) from None
+        raise _refused(refusal) from None
     return result
 
 

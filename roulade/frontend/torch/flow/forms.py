@@ -107,7 +107,7 @@ class Fixed(Form):
         if self.value is None and (scope.promotes or is_open(absence(value))):
             return Maybe(_contents(value, scope.apart()))
         if scope.is_branch and callable(self.value) and callable(value):
-            return Callee()
+            return Callee([self.value, value])
         may_count = scope.index is not None and _is_int(self.value) and _is_int(value)
         if may_count and scope.is_older(step := settled(value - self.value)):
             return Counter(self.value, step)
@@ -226,13 +226,14 @@ class Either:
 class Callee(Form):
     """Something to call, which each side of a branch chooses."""
 
-    chosen: list[Any] = field(default_factory=list)
+    chosen: list[Any]  # By the two probes, and then by the two sides as they are recorded.
 
     def build(self, slots: Slots) -> Any:
-        return Either(slots.condition, *self.chosen)
+        return Either(slots.condition, *self.chosen[-2:])
 
     def _flatten(self, value: Any) -> list[Tensor]:
-        self.chosen.append(value)
+        if not current().probes:
+            self.chosen.append(value)
         return []
 
 
@@ -300,9 +301,9 @@ class Stretch(Form):
 
     def build(self, slots: Slots) -> Any:
         count = None if isinstance(self.count, Number) else self.count.build(slots)
-        rows = count if slots.is_exact else None
+        rows = count if slots.is_exact or isinstance(self.count, Fixed) else None
         columns = [slots.take(x) for spec in self.item.specs() for x in spec.columns(rows)]
-        run = Table(self.item, columns).run(count if slots.is_exact or slots.is_head else None)
+        run = Table(self.item, columns).run(count if slots.is_head else rows)
         run.ends = {key: end.build(slots) for key, end in self.ends.items()}
         run.neighbours = self.last or self.first[::-1]
         return sharing.rebuilt(self, self.kind([*self.first, run, *self.last]))
@@ -460,9 +461,10 @@ def _stretch(old: Any, new: Any, scope: Scope) -> Form:
 
 def covering(items: Sequence[Any], scope: Scope, form: Form | None = None) -> Form:
     """A form for each of the items, and for each item of the runs among them."""
-    for item in items:
-        item = item.pack().form.build(Samples()) if type(item) is Run else item
-        form = form.join(item, scope.apart()) if form else _opened(item, scope.apart())
+    samples = [x.pack().form.build(Samples()) if type(x) is Run else x for x in items]
+    for x in sorted(samples, key=lambda x: x is None):
+        inner = replace(scope.apart(), promotes=True) if x is None else scope.apart()
+        form = form.join(x, inner) if form else _opened(x, inner)
     if not form or not form.specs():
         raise Conflict("is a list that holds no tensors or numbers")
     return form
@@ -470,7 +472,7 @@ def covering(items: Sequence[Any], scope: Scope, form: Form | None = None) -> Fo
 
 def columns_of(items: Sequence[Any], form: Form) -> list[Tensor]:
     specs = [column for spec in form.specs() for column in spec.columns()]
-    parts = [_recast(x.pack(), form) if type(x) is Run else _row(x, form) for x in items]
+    parts = [_recast(x, form) if type(x) is Run else _row(x, form) for x in items]
     if len(parts) < 2:
         return parts[0] if parts else [spec.blank() for spec in specs]
     pairs = zip(specs, zip(*parts, strict=True), strict=True)
@@ -485,8 +487,13 @@ def _row(item: Any, form: Form) -> list[Tensor]:
     return columns
 
 
-def _recast(table: Table, form: Form) -> list[Tensor]:
-    """The table's columns, for a form that is at least as wide as its own."""
+def _recast(run: Run, form: Form) -> list[Tensor]:
+    """The run's columns, for a form that is at least as wide as its own."""
+    table = run.pack()
+    if isinstance(table.form, Fixed):
+        if any(spec.ragged for spec in form.specs()):
+            raise Conflict("a list repeats an item, and the shapes of the others vary")
+        return [x.expand(run.count, *x.shape[1:]) for x in _row(table.form.value, form)]
     if len(table.form.specs()) != len(form.specs()):
         raise Conflict("the items of a list are not all alike")
     given, columns = iter(table.columns), []

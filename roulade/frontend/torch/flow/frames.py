@@ -16,7 +16,7 @@ from .branches import Arm, branch
 from .loops import Counted, Loop, Spoiled, capture
 from .refusals import Conflict, Needless, Refusal
 from .runs import Run
-from .sequences import Deferred, count_of, counting, fixed, is_long, run_of, whole
+from .sequences import Deferred, count_of, counting, fixed, is_endless, is_long, run_of, whole
 from .session import current
 from .snapshots import MISSING, Reachable
 from .subscripts import peeling
@@ -79,7 +79,7 @@ class Frame(Reachable):
         trips, length = _Trips(self, body, dead), count_of(items)
         if isinstance(items, Deferred) and items.push:
             items.taken(not leaves).push(trips.consume)
-        elif length is not None and (is_long(length) or (leaves and length > 1)):
+        elif is_endless(items) or (length is not None and (is_long(length) or leaves)):
             trips.over_sequence(items, leaves)
         else:
             trips.unroll(whole(items))
@@ -139,10 +139,9 @@ class _Trips(Reachable):
     def over_sequence(self, items: Any, leaves: bool) -> None:
         length = len(items) if isinstance(items, list) else None
         try:
-            run = items.taken(not leaves).run if isinstance(items, Deferred) else run_of(items)
+            run = run_of(items, not leaves)
         except Conflict as conflict:
             return self.unroll(whole(items, conflict.reason))
-        assert run is not None
         self.over(run)
         if length is not None and len(items) != length:
             raise Refusal("the loop changes the list that it runs over")

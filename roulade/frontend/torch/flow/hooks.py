@@ -25,8 +25,8 @@ from .frames import Frame as Frame
 from .functions import followed, hooks, is_followed, twin_of
 from .refusals import Conflict, Refusal
 from .regions import require
-from .runs import has_runs, is_listlike
-from .sequences import Subscripted, all_whole, check_stream
+from .runs import Run, has_runs, is_listlike
+from .sequences import Subscripted, all_whole, check_stream, repeated
 from .sequences import whole as whole
 from .session import absence, current, running
 from .snapshots import Snapshot
@@ -73,6 +73,8 @@ def callee(f: Any) -> Any:
         for region in session.regions:
             region.before.add_globals(f)
         return twin_of(f) or partial(_unread, f)
+    if kind is MethodType and f.__func__ is nn.Module.__call__:
+        return f
     if isinstance(f, nn.Module) and not _is_models(kind.__call__):
         return f
     if _is_models(kind.__call__):
@@ -82,7 +84,7 @@ def callee(f: Any) -> Any:
             return f
         if _is_models(f.__init__):  # type: ignore[misc]
             return partial(_construct, f)
-    return partial(_opaque, f) if session.has_runs or session.regions else f
+    return partial(_opaque, f) if session.has_runs or session.regions or session.optional else f
 
 
 def _call_either(f: Either, /, *args: Any, **kwargs: Any) -> Any:
@@ -221,6 +223,23 @@ def present(x: Any) -> Any:
 def operand(x: Any) -> Any:
     present(x)
     return whole(x, "a list that it makes is compared") if is_listlike(x) else x
+
+
+def times(items: list[Any], count: Any) -> Any:
+    if len(items) != 1 or not isinstance(count, torch.SymInt) or type(items[0]) is Run:
+        return items * count
+    return [repeated(items[0], torch.sym_max(count, 0))]
+
+
+def iterable(x: Any) -> Any:
+    return method() if (method := _special(x, "__iter__")) else x
+
+
+def context(manager: Any) -> Any:
+    """In inference mode, PyTorch does not count the writes to a tensor."""
+    if isinstance(manager, torch.inference_mode) and manager.mode and running():
+        return torch.no_grad()
+    return manager
 
 
 def matched(x: Any) -> Any:

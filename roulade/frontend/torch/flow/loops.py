@@ -69,7 +69,7 @@ def capture(loop: Loop) -> None:
             raise kind(reason_for(error)) from error
         try:
             region.record()
-        except Refusal as refusal:  # Too late to unroll it, in this trace.
+        except Refusal as refusal:
             raise Spoiled(refusal.reason, refusal.line) from refusal
 
 
@@ -83,7 +83,7 @@ class _Capture(Region):
         self.loop, self.scope.promotes = loop, loop.is_peeled
         self.leaves = loop.trips is None or loop.starts is not True
         self.origins: list[Origin] = []  # For each slot, what earlier trips may have left in it.
-        self.test: Any = None  # The latest probe's, in terms of its index.
+        self.test: Any = None  # At the head of the latest probe, as a line in its index.
 
     def settle(self) -> None:
         for count in range(_MOST_PROBES):
@@ -98,8 +98,12 @@ class _Capture(Region):
         first = self._first()
         self.origins = [Origin() for _ in first]
         self._enter(first)
+        versions = {storage: storage.version for storage in written}
         with self.body():
             goes_on = self._trip()
+            # A variable that is written and then bound anew is carried in its storage's place.
+            for storage in (x for x in written if x.version == versions[x]):
+                storage.version = self.accesses.written.pop(storage)
             if is_first:
                 self._check_worth(goes_on)
             left, self.leaves = self.leaves, self.leaves or goes_on is not True
@@ -124,7 +128,6 @@ class _Capture(Region):
 
     def _enter(self, first: list[Tensor]) -> Tensor:
         trips = self.loop.trips
-        self.accesses.read.clear()
         token = markers.loop(trips, self.leaves, first)
         self.scope.index = index = index_below(token, trips)
         if trips is not None:
@@ -133,15 +136,15 @@ class _Capture(Region):
         heads.index, heads.is_head, heads.taken = index, True, int(self.leaves)
         heads.overwrite(self.written)
         self.build(heads)
+        self.accesses.read.clear()
         return token
 
     def _trip(self) -> Bool:
-        goes_on = self.loop.trip(self.scope.index)
-        if self.loop.test:
-            test = self.loop.test()
-            self.test = is_open(test) and linear(expr_of(test), expr_of(self.scope.index))
-            goes_on = both(goes_on, test)
-        return settled(goes_on)
+        index, test = self.scope.index, self.loop.test
+        if test and self.session.probes:
+            self.test = is_open(now := test()) and linear(expr_of(now), expr_of(index))
+        goes_on = self.loop.trip(index)
+        return settled(both(goes_on, test()) if test else goes_on)
 
     def _widen(self) -> bool:
         changes = self.before.changes()
@@ -174,7 +177,7 @@ class _Capture(Region):
         trips = self.loop.trips
         if self.test and self.test[1] < 0 and self._is_older(self.test[0]):
             rest, step = number_of(self.test[0]), -self.test[1]
-            raise Counted(torch.sym_max(rest // step + 2, 0))
+            raise Counted(torch.sym_max(rest // step + 1, 0))
         if trips is None and self.is_plain:
             raise Needless("Python can run it")
         if isinstance(trips, int) and trips < SHORT and not self.leaves:
@@ -193,15 +196,18 @@ class _Capture(Region):
 
     def record(self) -> None:
         trips, written = self.loop.trips, self.written
-        first = self._first()
-        token = self._enter(first)
-        with self.body():
-            goes_on = self._trip()
-            if self.written != written or not self.forms.keys() >= set(self.before.changes()):
-                raise Refusal("a loop changes other things each time that it is traced")
-            last = self._carried(goes_on)
-        token = markers.end_loop(token, last)
-        self.undo()
+        token, first, last = torch.empty(0), self._first(), list[Any](self.origins)
+        if self.is_recorded:
+            if isinstance(trips, int) and not self.leaves:
+                self.session.attempt.fixed_loops[users_line()] = None
+            token = self._enter(first)
+            with self.body():
+                goes_on = self._trip()
+                if self.written != written or not self.forms.keys() >= set(self.before.changes()):
+                    raise Refusal("a loop changes other things each time that it is traced")
+                last = self._carried(goes_on)
+            token = markers.end_loop(token, last)
+            self.undo()
         runs = self.loop.starts is True and (trips is None or surely(trips > 0))
         results = Outputs(
             token, [[b] if runs else [a, b] for a, b in zip(first, last, strict=True)]
@@ -210,5 +216,3 @@ class _Capture(Region):
         results.is_exact, results.taken = not self.leaves, int(self.leaves)
         results.overwrite(written)
         self.build(results)
-        if isinstance(trips, int) and not self.leaves and not self.session.probes:
-            self.session.attempt.fixed_loops[users_line()] = None

@@ -46,7 +46,8 @@ class Origin:
 class Storage(Origin):
     owner: Tensor  # The tensor that the others are views of.
     born: int  # 0 for an input or a weight.
-    version: int = 0
+    version: int = 0  # Ours, which goes back when a probe is undone.
+    writes: int = 0  # PyTorch's count, when it was last looked at.
 
 
 @dataclass(eq=False)
@@ -77,7 +78,7 @@ class Memory(TorchFunctionMode):
             key = owner.untyped_storage()._cdata if torch._C._has_storage(owner) else id(owner)
         if key not in self._storages:
             born = next(self.clock) if is_new and owner is x else 0
-            self._storages[key] = Storage(owner=owner, born=born)
+            self._storages[key] = Storage(owner=owner, born=born, writes=_writes(owner))
         return self._storages[key]
 
     def link(self, x: Tensor, sources: Iterable[Tensor | Origin]) -> Tensor:
@@ -87,6 +88,9 @@ class Memory(TorchFunctionMode):
         self._merged.append(storage)
         return x
 
+    def is_constant(self, x: Tensor) -> bool:
+        return self._read(x, None) is not None
+
     def may_be_one(self, a: Tensor, b: Tensor) -> bool:
         first, second = self.storage(a), self.storage(b)
         return first is not second and not first.reach().isdisjoint(second.reach())
@@ -94,6 +98,14 @@ class Memory(TorchFunctionMode):
     def check_fresh(self, tensors: Iterable[Tensor]) -> None:
         if self.stale and not self.stale.isdisjoint(map(self.storage, tensors)):
             raise Refusal(STALE)
+
+    def catch_up(self, x: Tensor) -> bool:
+        """Whether the tensor has been written since the last look. Scripted code writes unseen."""
+        storage = self.storage(x)
+        if is_written := _writes(x) > storage.writes:
+            storage.writes = _writes(x)
+            self.note_write(x)
+        return is_written
 
     def note_write(self, x: Tensor) -> None:
         storage = self.storage(x)
@@ -111,6 +123,8 @@ class Memory(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or func in _QUESTIONS:
             return func(*args, **kwargs)
+        if torch.is_inference_mode_enabled():
+            raise Refusal("writes cannot be seen in inference mode: use torch.no_grad()")
         leaves = list(_leaves([args, kwargs]))
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         constants = {id(x): self._read(x, func) for x in tensors}
@@ -122,13 +136,14 @@ class Memory(TorchFunctionMode):
         if call and func in READERS:
             with suppress(Unknown):
                 return evaluate(call)
-        versions = list(map(version_of, tensors))
+        counts = list(map(_writes, tensors))
         result = SUBSCRIPTS.get(func, func)(*args, **kwargs)
-        written = [x for x, old in zip(tensors, versions, strict=True) if version_of(x) != old]
+        written = [x for x, old in zip(tensors, counts, strict=True) if _writes(x) != old]
         self._note_results(call, list({id(x): x for x in written}.values()), result)
         return result
 
     def _read(self, x: Tensor, func: Any) -> Constant | None:
+        self.catch_up(x)
         storage = self.storage(x)
         if storage in self.stale:
             raise Refusal(STALE)
@@ -147,6 +162,7 @@ class Memory(TorchFunctionMode):
             by_tensor = {id(x.traced): x for x in call.operands()}
             call.written = [by_tensor[id(x)] for x in written]
         for x in written:
+            self.storage(x).writes = _writes(x)
             self.note_write(x)
         # Each would be written through a copy of its own.
         is_known = call and len(written) == len(set(map(self.storage, written)))
@@ -160,7 +176,7 @@ class Memory(TorchFunctionMode):
         return [accesses for accesses in self.watching if storage.born < accesses.start]
 
 
-def version_of(x: Tensor) -> int:
+def _writes(x: Tensor) -> int:
     with torch._C.DisableTorchFunction():
         return 0 if x.is_inference() else x._version
 

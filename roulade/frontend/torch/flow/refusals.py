@@ -12,7 +12,7 @@ class Refusal(BaseException):
         self.reason, self.line = reason, line or users_line()
 
     def __str__(self) -> str:
-        return f"{self.line}: {self.reason}" if self.line else self.reason
+        return f"{self.reason}\n  at {self.line}" if self.line else self.reason
 
 
 class Conflict(Refusal):

@@ -15,23 +15,32 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from ..lines import users_line
 from . import markers, sharing
 from .forms import Form, Scope, columns_of, covering, outline
-from .memory import Accesses, Origin, Storage, version_of
-from .refusals import Conflict
+from .memory import Accesses, Origin, Storage
+from .refusals import Conflict, Refusal
 from .runs import Run, Slots, Spec, Table
 from .session import current
 from .snapshots import Place, Snapshot
 from .symbols import Bool, Facts, Int, fake_mode, is_open, number_of, retraced, settled, shape_env
+
+NESTING_LIMIT = 32
 
 
 class Region:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.session, self.memory = current(), current().memory
         self.before = Snapshot(roots)
+        for x in self.before.tensors:
+            self.memory.catch_up(x)
         self.accesses = Accesses(next(self.memory.clock))
         self.scope = Scope(self.before, set(shape_env().var_to_range))
         self.forms: dict[Place, Form] = {}
         self.result: Any = None  # Of a branch, while it is in no variable.
         self.first_trip_differs = False
+        # Within another's probe nothing is recorded. Running the body again all the same would take
+        # time exponential in the depth of nesting.
+        self.is_recorded = not self.session.probes
+        if len(self.session.regions) >= NESTING_LIMIT:
+            raise Refusal(f"loops and branches on data are nested over {NESTING_LIMIT} deep")
 
     def __enter__(self) -> Any:
         self.session.regions.append(self)
@@ -46,6 +55,7 @@ class Region:
     def probing(self) -> Iterator[None]:
         facts, depth = Facts(fake_mode()), len(markers.scopes())
         stale, modules = set(self.memory.stale), self.session.tracer.module_stack.copy()
+        outer = [(x, dict(x.written)) for x in self.memory.watching[:-1]]
         self.session.probes += 1
         try:
             with disable_proxy_modes_tracing():
@@ -53,6 +63,8 @@ class Region:
         finally:
             self.session.probes -= 1
             self.undo()
+            for accesses, written in outer:
+                accesses.written = written
             facts.restore()
             del markers.scopes()[depth:]
             shape_env().pending_fresh_unbacked_symbols.clear()
@@ -66,11 +78,9 @@ class Region:
     @contextmanager
     def body(self) -> Iterator[None]:
         """Follows a marker that opens a body, and checks there what PyTorch presumes in it."""
-        versions = [(x, version_of(x)) for x, _ in self.before.tensors]
         yield
-        for x, version in versions:  # Scripted code writes unseen.
-            if version_of(x) != version and self.memory.storage(x) not in self.accesses.written:
-                self.memory.note_write(x)
+        for x in self.before.tensors:
+            self.memory.catch_up(x)
         sharing.check()
         presumed = [] if self.session.probes else markers.scopes()[-1].presumed()
         markers.forget()
@@ -151,12 +161,12 @@ def assume(fact: Bool) -> None:
         markers.assume(fact)
 
 
-def table_of(items: Sequence[Any]) -> Table:
-    """All the items of a list, in one table."""
-    if len(items) == 1 and type(items[0]) is Run:
+def table_of(items: Sequence[Any], *others: Any) -> Table:
+    """All the items of a list, in one table whose form covers the others too."""
+    if len(items) == 1 and type(items[0]) is Run and not others:
         return items[0].pack()
     with Region([]) as region, region.probing(), naming("an item of a list"):
-        form = covering(items, region.scope)
+        form = covering([*others, *items], region.scope)
     return Table(form, columns_of(items, form))
 
 

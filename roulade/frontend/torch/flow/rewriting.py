@@ -168,7 +168,10 @@ class _Structured(_Plain):
         definitions, arguments = self._loop(node, "__item__")
         definitions[0].body.insert(len(self._declarations([], node)) + 1, self.visit(assignment))
         call = f"{_FRAME}.for_(ITEMS, {arguments})"
-        return [*definitions, filled(call, node, ITEMS=self.visit(node.iter))]
+        return [
+            *definitions,
+            filled(call, node, ITEMS=hook("iterable", node, self.visit(node.iter))),
+        ]
 
     def visit_While(self, node: Any) -> Any:
         only_counts = _only_counts(node.test)

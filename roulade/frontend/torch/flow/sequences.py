@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .forms import Array, Number, Record
+from ..lines import users_line
+from .forms import Array, Fixed, Number, Record, kind_of
 from .loops import SHORT
-from .refusals import Needless, Refusal
+from .refusals import Conflict, Needless, Refusal
 from .regions import require, table_of
 from .runs import Run, Spec, Table, has_runs, is_listlike, length_of, nearby
 from .session import current, running
 from .snapshots import MISSING
 from .subscripts import sliced
-from .symbols import Int, expr_of, is_open, limits, open_symbols, settled, surely
+from .symbols import Int, both, expr_of, guarded, is_open, limits, open_symbols, settled, surely
 
 
 class Deferred(Generator[Any, Any, Any]):
@@ -25,18 +26,32 @@ class Deferred(Generator[Any, Any, Any]):
         self.pull, self.run, self.push = pull, run, push
         self.born = next(current().memory.clock)
         self.iterator: Any = None
+        self.done = 0  # How many items have been taken from the run.
 
     def taken(self, is_spent: bool = True) -> "Deferred":
         """Itself as it was. Afterwards it is empty, or else it is not known where it stands."""
         self._check_age()
-        copy = Deferred(self.pull, self.run, self.push)
+        copy = Deferred(self.pull, self.rest(), self.push)
         self.run = self.push = None
         self.pull = (lambda: iter(())) if is_spent else _resumed
         return copy
 
+    def rest(self) -> Run | None:
+        if self.run is None or not self.done:
+            return self.run
+        count = None if self.run.count is None else self.run.count - self.done
+        return self.run.take(self.done, count)
+
     def send(self, value: Any) -> Any:
-        iterator = self._started()
-        return next(iterator) if value is None else iterator.send(value)
+        if self.run is None or is_open(self.run.count):
+            iterator = self._started()
+            return next(iterator) if value is None else iterator.send(value)
+        self._check_age()
+        if self.run.count is not None and not guarded(self.run.count > self.done):
+            fixed(self.run.count, Refusal("its items are taken one by one", self.run.line))
+            raise StopIteration
+        self.done += 1
+        return self.run.at(self.done - 1)
 
     def throw(self, *error: Any) -> Any:  # type: ignore[override]
         iterator = self._started()
@@ -72,21 +87,32 @@ def is_long(count: Int) -> bool:
 def count_of(x: Any) -> Int | None:
     """The length of what `run_of` can take. It makes no run, so it costs nothing."""
     if isinstance(x, Deferred):
-        return None if x.run is None else x.run.count
+        return None if x.run is None or x.run.count is None else settled(x.run.count - x.done)
     if type(x) is range:
         return len(x)
     if isinstance(x, Tensor):
         return settled(x.shape[0]) if x.ndim else None
-    return length_of(x) if has_runs(x) else None
+    return length_of(x) if has_runs(x) or is_numbers(x) else None
 
 
-def run_of(x: Any) -> Run:
+def is_endless(x: Any) -> bool:
+    return isinstance(x, Deferred) and x.run is not None and x.run.count is None
+
+
+def is_numbers(x: Any) -> bool:
+    """Whether it is a long list of plain numbers, such as a schedule."""
+    return type(x) in (list, tuple) and len(x) >= SHORT and set(map(type, x)) in ({int}, {float})
+
+
+def run_of(x: Any, is_spent: bool = True) -> Run:
     if isinstance(x, Deferred):
-        return x.taken().run  # type: ignore[return-value]
+        return x.taken(is_spent).run  # type: ignore[return-value]
     if type(x) is range:
         return counting(x.start, len(x), x.step)
     if isinstance(x, Tensor):
         return rows(x, 0)
+    if is_numbers(x):
+        return _numbers(tuple(x))
     return x[0] if len(x) == 1 and type(x[0]) is Run else table_of(x).run(length_of(x))
 
 
@@ -95,6 +121,18 @@ def counting(start: Int, count: Int, step: Int) -> Run:
         return Table(Number(torch.int64), [torch.arange(count) * step + start])
 
     return Run(count, lambda k: settled(start + k * step), pack)
+
+
+def _numbers(values: Sequence[Any]) -> Run:
+    def pack() -> Table:
+        return Table(Number(dtype := kind_of(values[0])), [torch.tensor(values, dtype=dtype)])
+
+    return Run(len(values), lambda k: values[k] if isinstance(k, int) else pack().at(k), pack)
+
+
+def repeated(item: Any, count: Int) -> Run:
+    run = Run(count, lambda _: item, lambda: Table(Fixed(item), []))
+    return run if item is None else table_of([run], item).run(count)
 
 
 def rows(x: Tensor, axis: int) -> Run:
@@ -194,13 +232,25 @@ def item_of(items: Sequence[Any], index: Int) -> Any:
     for key in [index] * isinstance(index, int) + [from_end] * is_near_end:
         if (found := nearby(items, key)) is not MISSING:
             return found
-    inside = settled(
-        (index >= -count) & (index < count) if not surely(index >= 0) else index < count
-    )
-    if inside is False:
+    return run_of(items).at(_inside(items, index))
+
+
+def _inside(items: Sequence[Any], index: Int) -> Int:
+    """The index, counted from the front. It is checked at each call."""
+    count = length_of(items)
+    if (inside := settled(both(settled(index >= -count), settled(index < count)))) is False:
         raise IndexError("list index out of range")
-    require(inside, f"IndexError: list index out of range\n  at {Refusal('').line}")
-    return run_of(items).at(_from_front(index, count))
+    require(inside, f"IndexError: list index out of range\n  at {users_line()}")
+    return _from_front(index, count)
+
+
+def _with_item(items: Sequence[Any], index: Int, item: Any) -> Run:
+    table = table_of(items, item)
+    if any(spec.ragged for spec in table.form.specs()):
+        raise Conflict("an item is replaced in a list whose items differ in shape")
+    pairs = zip(table.columns, table.form.flatten(item), strict=True)
+    columns = [current().memory.link(x.select_scatter(y, 0, index), [x, y]) for x, y in pairs]
+    return Table(table.form, columns).run(length_of(items))
 
 
 def slice_of(items: Sequence[Any], part: slice) -> list[Any]:
@@ -272,10 +322,7 @@ class Subscripted:
             whole(self.items)[key] = value
         else:
             _check_varying(self.items, key)
-            item_of(self.items, key)
-            place = _from_front(key, length_of(self.items))
-            before, after = slice(None, place), slice(place + 1, None)
-            self.items[:] = [*slice_of(self.items, before), value, *slice_of(self.items, after)]
+            self.items[:] = [_with_item(self.items, _inside(self.items, key), value)]
 
     def __delitem__(self, key: Any) -> None:
         if isinstance(key, int) and key in (0, -1) and has_runs(self.items):

@@ -60,8 +60,11 @@ class Session:
 
     def note(self, refusal: Refusal) -> None:
         if not self.probes:
-            text = f"{refusal.line}: the loop was left unrolled, as {refusal.reason}"
-            self.attempt.notes.setdefault(refusal.line, text)
+            self.attempt.notes.setdefault(refusal.line, unrolled(refusal.line, refusal.reason))
+
+
+def unrolled(line: Line | None, reason: str) -> str:
+    return f"a loop was left unrolled, as {reason} [{line}]"
 
 
 _session: ContextVar[Session | None] = ContextVar("session", default=None)

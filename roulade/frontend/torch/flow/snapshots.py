@@ -16,7 +16,6 @@ from torch import Tensor
 from ..heap import _ATOMS, _is_library, _is_machinery, _names_in, _same
 from ..holders import Cell, Elements, Fields, Holder, Items, Name, Slots, holders_of
 from ..streams import is_stream
-from .memory import version_of
 from .refusals import Conflict
 from .symbols import SYMBOLIC
 
@@ -67,7 +66,7 @@ class Snapshot:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.references = Counter[int]()  # By `id`.
         self.holders: dict[int, list[Holder]] = {}
-        self.tensors: list[tuple[Tensor, int]] = []  # With their versions.
+        self.tensors: list[Tensor] = []
         self._kept: list[Any] = []  # So that no `id` is used again.
         self._walk([(root, "") for root in roots])
 
@@ -114,7 +113,7 @@ class Snapshot:
     def _open(self, x: Any, path: str) -> Iterator[tuple[Any, str]]:
         kind = type(x)
         if isinstance(x, Tensor):
-            self.tensors.append((x, version_of(x)))
+            self.tensors.append(x)
         if not is_transparent(x):
             return
         if kind is FunctionType:

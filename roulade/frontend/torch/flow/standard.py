@@ -10,15 +10,17 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import GeneratorType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.utils._sympy.functions import IntTrueDiv
 
 from . import library
 from .branches import tensor_truth
-from .forms import Array, Either, Number, Record, joined, kind_of
+from .forms import Array, Either, Maybe, Number, Record, joined, kind_of
 from .functions import followed
 from .refusals import Conflict, Refusal
 from .regions import require, table_of
@@ -28,7 +30,9 @@ from .sequences import (
     backwards,
     count_of,
     counting,
+    is_endless,
     is_long,
+    is_numbers,
     pieces,
     pop,
     rows,
@@ -128,18 +132,19 @@ def enumerate_(iterable: Any, start: Int = 0) -> Any:
 def zip_(*parts: Any, strict: bool = False) -> Any:
     if any(type(part) is Run for part in parts):
         return _unzip(parts)
-    is_endless = [
-        isinstance(x, Deferred) and x.run is not None and x.run.count is None for x in parts
-    ]
-    counts = [count_of(x) for x, endless in zip(parts, is_endless, strict=True) if not endless]
-    if not counts or any(n is None for n in counts) or not all(map(is_long, counts)):
+    counts = [count_of(x) for x in parts if not is_endless(x)]
+    if not counts or any(n is None for n in counts):
+        return _OWN
+    if all(isinstance(n, int) for n in counts) and not all(map(is_long, counts)):
         return _OWN
     for other in counts[1:] * strict:
         if (equal := settled(other == counts[0])) is False:
             return _OWN
         require(equal, "ValueError: the arguments of zip() differ in length")
     count = functools.reduce(_least, counts)
-    return _walk(zipped([run_of(part) for part in parts], count))
+    # An iterator that is longer than the others is not used up.
+    runs = [run_of(x, (n := count_of(x)) is not None and surely(n <= count)) for x in parts]
+    return _walk(zipped(runs, count))
 
 
 def _least(a: Int, b: Int) -> Int:
@@ -169,7 +174,7 @@ def reversed_(x: Any) -> Any:
 def list_(x: Any = ()) -> Any:
     if isinstance(x, Deferred) and x.push:
         return followed(library.collected)(x)
-    if has_runs(x):
+    if has_runs(x) or is_numbers(x):
         return list(x)
     return [run_of(x)] if count_of(x) is not None and _is_lazy(x) and type(x) is not range else _OWN
 
@@ -181,7 +186,7 @@ def tuple_(x: Any = ()) -> Any:
 
 @_replaces(sum)
 def sum_(items: Any, /, start: Any = 0) -> Any:
-    if not _is_lazy(items) or type(items) is range:
+    if not _is_lazy(items) or type(items) is range or is_numbers(items):
         return _OWN
     items = list_(items) if isinstance(items, Tensor) else items
     if has_runs(items) and guarded(length_of(items) > 0):
@@ -267,6 +272,8 @@ def bool_(x: Any = False) -> Any:
 
 @_replaces(isinstance)
 def isinstance_(x: Any, kinds: Any) -> Any:
+    if type(x) is Deferred and kinds is GeneratorType:
+        return x.push is not None
     if type(x) is Either:
         raise Refusal("which function or module this is depends on data")
     answer = isinstance(x, kinds) or (type(x) in _PLAIN and issubclass(_PLAIN[type(x)], kinds))
@@ -329,16 +336,29 @@ def chunk(input: Tensor, chunks: Int, dim: int = 0) -> Any:
     return (run,) if is_long(run.count) else _OWN
 
 
-@_replaces(Tensor.tolist)
+@_replaces(Tensor.tolist, FakeTensor.tolist)
 def tolist(x: Tensor) -> Any:
-    if x.ndim != 1 or isinstance(settled(x.shape[0]), int):
+    if not x.ndim or not is_long(settled(x.numel())) or current().memory.is_constant(x):
         return _OWN
+    if x.ndim > 1:
+        return followed(library.listed)(x, lambda row: [_listed(row)])
     dtype = torch.float64 if x.is_floating_point() else kind_of(x.dtype == torch.bool or 0)
     return [Table(Number(dtype), [x.to(dtype)]).run()]
 
 
+def _listed(x: Tensor) -> Any:
+    return x.tolist() if (items := tolist(x)) is _OWN else items
+
+
+def _present(table: Table) -> Table:
+    if not isinstance(table.form, Maybe):
+        return table
+    require(negation(tensor_truth(table.columns[0].any())), "TypeError: a list holds None")
+    return Table(table.form.present, table.columns[1:])
+
+
 def _stacked(items: Any) -> Tensor:
-    table = table_of(items)
+    table = _present(table_of(items))
     if not isinstance(table.form, Array) or table.form.spec.ragged:
         raise Conflict("the items of a list are not tensors of one shape")
     return table.columns[0]
@@ -359,7 +379,9 @@ def cat(tensors: Any, dim: int = 0, *, axis: int | None = None) -> Any:
         return _OWN
     dim = dim if axis is None else axis
     require(length_of(tensors) > 0, "ValueError: torch.cat(): expected a non-empty list of Tensors")
-    return torch.cat([_joined(x.pack(), dim) if type(x) is Run else x for x in tensors], dim)
+    return torch.cat(
+        [_joined(_present(x.pack()), dim) if type(x) is Run else x for x in tensors], dim
+    )
 
 
 def _joined(table: Table, dim: int) -> Tensor:
@@ -368,6 +390,13 @@ def _joined(table: Table, dim: int) -> Tensor:
     if table.form.spec.ragged not in ([], [dim % rank]):
         raise Conflict("the items of a list differ along another axis than they are joined on")
     return table.columns[1] if table.form.spec.ragged else joined(table.columns[0], dim % rank)
+
+
+@_replaces(torch.vstack)
+def vstack(tensors: Any) -> Any:
+    if not has_runs(tensors):
+        return _OWN
+    return cat(followed(library.listed)(tensors, lambda x: [torch.atleast_2d(x)]))
 
 
 @_replaces(torch.tensor, torch.as_tensor)
