@@ -65,6 +65,10 @@ def compare(
     if doubted and (steady := _steady(original, taken, expected.results, precision)) is not None:
         pairs = dict(_paired(got.results, steady))
         wrong = _unexcused(original, taken, steady, _apart(pairs.items(), precision), precision)
+    if wrong:
+        second = dict(_paired(got.results, original.second_opinion(taken).results))
+        agreed = second.keys() - _apart(second.items(), precision)
+        wrong = {key: apart for key, apart in wrong.items() if key not in agreed}
     results = [
         _compared(*key, *pair, ok=key not in wrong, doubted=key in doubted)
         for key, pair in pairs.items()
@@ -121,7 +125,7 @@ def _paired(got: list[Results], expected: list[Results]) -> Iterator[tuple[Key, 
 
 
 def _compared(call: int, name: str, got: Any, expected: Any, ok: bool, doubted: bool) -> Compared:
-    remark = "within what rounding can do" if doubted else "ok"
+    remark = "as another run of the original may give" if doubted else "ok"
     if unlike(got, expected):
         remark = remark if ok else f"is {type_of(got)}, and not {type_of(expected)}"
         return Compared(call, name, type_of(got), None, ok, remark)

@@ -62,6 +62,9 @@ class Original(Protocol):
         Runs with different seeds draw different random numbers.
         """
 
+    def second_opinion(self, calls: list[Feeds]) -> Run:
+        """From another engine, for where this one departs from the standard. It may be empty."""
+
     def run_library(self, model: Model, calls: Iterable[Feeds]) -> Run:
         """The same calls, whose results get the same names."""
 

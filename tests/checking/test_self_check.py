@@ -177,6 +177,13 @@ def test_honest_rounding_is_quiet(case, checked):
     checked(model, (x,))
 
 
+def test_a_corner_where_onnx_runtime_departs_from_the_standard_is_quiet(checked):
+    text = """g (float[1, 1, 5] x) => (float[1, 1, ?] y) {
+        y = AveragePool <kernel_shape = [2], dilations = [3], auto_pad = "SAME_LOWER"> (x)
+    }"""
+    assert checked(onnx_model(text))(np.ones((1, 1, 5), "float32")).shape == (1, 1, 5)
+
+
 def test_weights_with_outliers_in_int8_are_quiet(checked):
     layer = nn.Linear(128, 128).requires_grad_(False)
     layer.weight[:, 0] = 20

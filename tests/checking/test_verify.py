@@ -115,7 +115,8 @@ def test_an_onnx_node_is_named(monkeypatch, tmp_path, capsys):
 
 def test_wrong_arguments_are_input_errors(pair):
     model, library = pair
-    for args in (model, model, (X,)), (model, library, X), (model, library, (X,), None, 0):
+    wrong = (model, model, (X,)), (3, library, (X,)), (model, library, X)
+    for args in *wrong, (model, library, (X,), None, 0):
         with pytest.raises(roulade.InputError):
             roulade.verify(*args)
     with pytest.raises(roulade.RouladeError, match="PyTorch cannot run"):

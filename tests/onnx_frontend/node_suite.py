@@ -39,7 +39,7 @@ def _is_plain(graph):
 
 def check(test, executor="auto"):
     """Raises AssertionError if a result is wrong."""
-    compiled = roulade.compile(test.model, executor=executor)
+    compiled = roulade.compile(test.model, executor=executor, check=False)
     for inputs, outputs in test.data_sets:
         names = (entry.name for entry in test.model.graph.input)
         results = compiled.run(dict(zip(names, map(_array, inputs), strict=False)))

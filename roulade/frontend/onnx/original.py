@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from .inputs import declared_inputs, feeds_of
 # Later versions only add types that Roulade lacks, and ONNX Runtime refuses one it has not met.
 _IR_VERSION = 10
 _FLOATS = TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE
+_SMALL_BYTES = 1 << 18
 _SETTING = 8  # A tensor of so few elements may hold scales or bounds, from which shapes follow.
 
 
@@ -52,6 +54,21 @@ class OnnxOriginal:
                 tensor.CopyFrom(numpy_helper.from_array(moved, tensor.name))
         moved_calls = ({name: jitter(x) for name, x in feeds.items()} for feeds in calls)
         return run_each(partial(self._call, _session_of(model)), moved_calls)
+
+    def second_opinion(self, calls: list[Feeds]) -> Run:
+        """ONNX's own evaluator loops in Python, so it is asked only about small models."""
+        fed = sum(x.nbytes for feeds in calls for x in feeds.values())
+        if self.model.ByteSize() + fed > _SMALL_BYTES:
+            return Run()
+        from onnx.reference import ReferenceEvaluator
+
+        def call(feeds: Feeds) -> Results:
+            evaluator = ReferenceEvaluator(self.model)
+            results = map(np.asarray, evaluator.run(None, {**self.constants, **feeds}))
+            return dict(zip(evaluator.output_names, results, strict=True))
+
+        with warnings.catch_warnings(action="ignore"):
+            return run_each(call, calls)
 
     def run_library(self, model: Model, calls: Iterable[Feeds]) -> Run:
         def call(feeds: Feeds) -> Results:

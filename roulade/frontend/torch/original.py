@@ -30,6 +30,8 @@ class TorchOriginal:
 
     def __init__(self, model: Any, call: Call | None) -> None:
         self.model = exported.load(model) if isinstance(model, Path) else model
+        if not callable(self.model) and not isinstance(self.model, ExportedProgram):
+            raise InputError(f"expected a model as compile takes it, got a {type(model).__name__}")
         self.call = call
         self.constants: Feeds = {}
 
@@ -49,6 +51,9 @@ class TorchOriginal:
             Jittering(jitter) if jitter else nullcontext(),
         ):
             return run_each(call, calls)
+
+    def second_opinion(self, calls: list[Feeds]) -> Run:
+        return Run()
 
     def run_library(self, model: Model, calls: Iterable[Feeds]) -> Run:
         return run_each(partial(self._call, model, "cpu"), calls)
