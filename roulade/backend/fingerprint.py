@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -44,8 +43,6 @@ def fingerprint(
     tasks = [
         (task["name"], task["weight"], task["flops"]) for task in description["report"]["tasks"]
     ]
-    # A rule's text numbers the sizes that come from data, and each compile counts on.
-    sites = [s | {"rule": re.sub(r"\?\d+", "?", s.get("rule", ""))} for s in description["sites"]]
-    facts = description | {"report": description["report"] | {"tasks": tasks}, "sites": sites}
+    facts = description | {"report": description["report"] | {"tasks": tasks}}
     parts = source, checksum(constants), facts, kernels, repr(target), versions
     return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()[:32]

@@ -1,6 +1,7 @@
 """Builds the library: kernels, entry code, weights, and the description that a caller reads."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -131,4 +132,5 @@ def _site(node: Node) -> dict[str, Any]:
     if isinstance(node.op, Kernel):
         return {"origin": node.origin, "kernel": node.op.task.name, "task": node.op.task.key}
     rule = node.op.message if isinstance(node.op, Require) else "a size cannot be negative"
-    return {"origin": node.origin, "rule": rule}
+    # Sizes from data and loops' indices are numbered, and each compile counts on.
+    return {"origin": node.origin, "rule": re.sub(r"(?<=\?)\d+|(?<=trip)@\d+", "", rule)}
