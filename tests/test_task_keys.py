@@ -12,7 +12,7 @@ from roulade.ops.expressions import Apply, Literal, Load
 from roulade.ops.formulas import Formula
 from roulade.ops.primitive import Primitive
 from roulade.partition import forms, kernels, partition
-from roulade.scheduler.format_1 import key_in_format_1
+from roulade.scheduler.format_1 import keys_in_format_1
 from roulade.schedules import specialized, template_for
 
 WEIGHT = normal(32, 48)
@@ -181,4 +181,4 @@ STORED_KEYS = [
 def test_keys_are_those_that_records_have(function, inputs, keys):
     """In formats 1 and 2. The first are as the release that wrote that format gave them."""
     tasks = partition(program_of(function, *inputs))
-    assert [(key_in_format_1(task), task.key) for task in tasks] == keys
+    assert [(keys_in_format_1(task)[0], task.key) for task in tasks] == keys

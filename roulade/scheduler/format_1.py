@@ -31,11 +31,14 @@ _NAMES = {
 }
 
 
-def key_in_format_1(task: Task) -> str | None:
-    """Of one specialization. None if it had no key, or if its code is no longer the same."""
+def keys_in_format_1(task: Task) -> list[str]:
+    """Of one specialization: none if it had no key, or if its code is no longer the same.
+
+    An input's size that may now be 0 was at least 1 then, which gives a second.
+    """
     operators = [_operator(node) for node in task.graph.nodes]
     if GENERATOR != 1 or None in operators:
-        return None
+        return []
     graph, names = task.graph, dict[Value, str]()
 
     def kind(x: Value) -> str:
@@ -51,12 +54,11 @@ def key_in_format_1(task: Task) -> str | None:
         call = f"{operator}({', '.join(map(name, node.inputs))})"
         lines.append(f"  {name(node.output)}: {kind(node.output)} = {call}")
     pattern = task.pattern and "Pattern(digest={!r}, density={!r})".format(*task.pattern)
-    lines += [
-        f"  return {', '.join(map(name, graph.outputs))}",
-        f"{[symbol.low for symbol in task.symbols]} {task.parts} {task.packed} {pattern}",
-    ]
-    text = "\n".join(lines) + "".join(f" {operator!r}" for operator in task.operators)
-    return hashlib.sha256(text.encode()).hexdigest()[:20]
+    lines.append(f"  return {', '.join(map(name, graph.outputs))}")
+    rest = f"{task.parts} {task.packed} {pattern}" + "".join(f" {x!r}" for x in task.operators)
+    lows = [symbol.low for symbol in task.symbols], [1] * len(task.symbols)
+    texts = ("\n".join([*lines, f"{low} {rest}"]) for low in lows)
+    return [hashlib.sha256(text.encode()).hexdigest()[:20] for text in texts]
 
 
 def _operator(node: Node) -> str | None:

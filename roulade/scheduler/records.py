@@ -17,7 +17,7 @@ from ..partition import Task
 from ..runtime.cache import cache_root
 from ..runtime.report import printable
 from ..schedules import Knobs, Template
-from .format_1 import key_in_format_1
+from .format_1 import keys_in_format_1
 
 FORMAT = 2
 # Each format has files of its own, so versions that share a cache leave each other's alone.
@@ -175,9 +175,9 @@ class Store:
         task, found = template.task, list[Record]()
         old = [record for record in self.family(task) if record.generator == 0]
         for kernel in task.specializations if old else ():
-            identity = key_in_format_1(kernel), [kernel.sizes[x] for x in kernel.symbols]
+            keys, sizes = keys_in_format_1(kernel), [kernel.sizes[x] for x in kernel.symbols]
             if sizes_of(kernel) == sizes_of(task):
-                found += _latest([r for r in old if (r.task, r.sizes) == identity])
+                found += _latest([r for r in old if r.task in keys and r.sizes == sizes])
         # Specializations were tuned apart. What won for one counts for more than a loss elsewhere.
         found.sort(key=lambda record: (record.confirmed, record.speedup or 0.0))
         return [replace(r, task=task.key, generator=GENERATOR, sizes=sizes_of(task)) for r in found]

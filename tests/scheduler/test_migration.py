@@ -8,8 +8,9 @@ from graphs import normal
 from tuning_cases import TARGET, choose, dense, only_task, others, record_files, save, stored, timed
 
 from roulade import ops
+from roulade.ir import Symbol
 from roulade.scheduler import Choice
-from roulade.scheduler.format_1 import key_in_format_1
+from roulade.scheduler.format_1 import keys_in_format_1
 from roulade.scheduler.records import Store, cpu_model, family_of, new_record
 from roulade.schedules import template_for
 
@@ -24,7 +25,7 @@ def save_in_format_1(template, results, key=None):
     for knobs, speedup, confirmed in [(template.default(), 1.0, True), *results]:
         latency, error = (1 / speedup, None) if speedup else (None, "it crashed")
         record = new_record(template, knobs, latency=latency, speedup=speedup, error=error)
-        line = asdict(replace(record, task=key or key_in_format_1(task), confirmed=confirmed))
+        line = asdict(replace(record, task=key or keys_in_format_1(task)[0], confirmed=confirmed))
         del line["generator"]
         lines.append(json.dumps({"format": 1, **store()._header, **line}) + "\n")
     path = store().folder / f"{family_of(task)}.jsonl"
@@ -110,3 +111,13 @@ def test_the_stored_best_outlives_a_default_and_is_compared_with_the_new_one(sec
     assert choose(dense(), trials=0) == Choice(winner, "tuned", latency)
     speedups = {json.dumps(r.knobs): r.speedup for r in store().of(dense())}
     assert speedups[json.dumps(fair)] == pytest.approx(seconds / 1e-3 * 1.5 / 2)
+
+
+def test_records_still_apply_to_a_size_that_may_now_be_0():
+    def template_at(low):
+        return only_task(lambda x: ops.matmul(x, weight), (Symbol("T", low).size, 32))
+
+    weight = ops.constant(normal(32, 64))
+    best, *_ = others(old := template_at(1))
+    save_in_format_1(old, [(best, 2.0, True)])
+    assert choose(template_at(0)) == Choice(best, "tuned", 0.5)
