@@ -69,7 +69,10 @@ def _end(process):
 
 
 def open_engine(inputs, kind, model, threads=THREADS):
-    """A function that runs the model. `model` is a file, or for torch a workload's name."""
+    """A function that runs the model. `model` is a file, or for torch a workload's name.
+
+    Any other `kind` than those below is the path of a checkout of Roulade.
+    """
     if kind in ("eager", "torch.compile"):
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Or a pool of processes stays behind.
         import torch
@@ -98,6 +101,8 @@ def open_engine(inputs, kind, model, threads=THREADS):
         options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": int(threads)}
         request = openvino.Core().compile_model(model, "CPU", options).create_infer_request()
         return lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
+    if kind != "roulade":
+        sys.path.insert(0, kind)
     import roulade
 
     library = roulade.load(model)

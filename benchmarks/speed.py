@@ -23,7 +23,7 @@ from workloads import FEED_FORWARD, RECURRENT, WORKLOADS, silero_vad, workload
 
 from roulade import Tuning
 from roulade.scheduler import Choice
-from roulade.scheduler.format_1 import key_in_format_1
+from roulade.scheduler.format_1 import keys_in_format_1
 
 JOBS = [*RECURRENT, *FEED_FORWARD, "silero-vad", "lstm-1024:weights"]
 JOBS += ["lstm-512:long", "bilstm-256:long", "lstm-64:long"]
@@ -101,7 +101,9 @@ class Job:
         run = min(runs, key=lambda run: (-run["seconds"], run["seed"]))
         self.facts |= {"budget": run["seconds"], "tuning": run["seconds"]}
         found = {key: Choice(knobs, "tuned", s) for key, (knobs, s) in run["schedules"].items()}
-        return {task: found.get(task.key) or found[key_in_format_1(task)] for task in lowered.tasks}
+        return {
+            task: found.get(task.key) or found[keys_in_format_1(task)[0]] for task in lowered.tasks
+        }
 
     def add(self, label, lowered, choices=None):
         compiled, path = lowered.build(choices or lowered.defaults()), self.folder / f"{label}.so"

@@ -1,0 +1,126 @@
+"""This checkout against another, such as the last release: untuned, side by side.
+
+    git worktree add ../release a2040fa && python benchmarks/release.py ../release
+
+Each version builds its own libraries, and calls them with its own runtime.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import results
+import torch
+from engines import side_by_side, write_case
+from workloads import WORKLOADS, silero_vad, workload
+
+HERE = Path(__file__).parents[1]
+JOBS = [*WORKLOADS, "silero-vad", "cache-row", "growing-cache"]
+
+
+class Cache(torch.nn.Module):
+    """Writes one row of 16,384, and reads another."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(16384, 512))
+
+    def forward(self, row, place):
+        self.rows.index_copy_(0, place, row)
+        return self.rows[place - 1] + row
+
+
+def appending(x):
+    """Appends 512 times to a carried tensor of [batch, heads, time, width], and reads its end."""
+
+    def step(t, keys):
+        return t + 1, torch.cat([keys, keys[:, :, -1:] * 0.5 + x], 2)
+
+    return torch.while_loop(lambda t, _: t < 512, step, (torch.tensor(0), x.clone()))[1]
+
+
+def prepared(name, folder):
+    """The model, its inputs, the options of `compile`, and a function that gives its result."""
+    torch.manual_seed(0)
+    if name == "silero-vad":
+        import onnxruntime
+
+        path, rate = silero_vad(folder), {"sr": np.array(16000)}
+        feeds = {"input": torch.randn(1, 576) / 10, "state": torch.randn(2, 1, 128) / 10}
+        feeds = {key: x.numpy() for key, x in feeds.items()}
+        options = {"shapes": {key: x.shape for key, x in feeds.items()}, "constants": rate}
+        run = onnxruntime.InferenceSession(path).run
+        return path, list(feeds.values()), options, lambda: run(None, feeds | rate)
+    if name == "cache-row":
+        model, inputs = Cache(), (torch.randn(1, 512), torch.tensor([9]))
+    elif name == "growing-cache":
+        model, inputs = appending, (torch.randn(1, 8, 1, 64),)
+    else:
+        model, *inputs = workload(name)
+    return model, inputs, {"args": tuple(inputs)}, lambda: model(*inputs)
+
+
+def build(folder, label, names):
+    """Runs in a process that imports the version to be built with."""
+    import roulade
+
+    for name in names:
+        model, inputs, options, expected = prepared(name, folder)
+        roulade.compile(model, **options).export(folder / f"{name}-{label}.so")
+        if not (folder / f"{name}.npz").exists():
+            write_case(folder / f"{name}.npz", inputs, expected())
+
+
+def compare(folder, name, checkouts, rounds):
+    case = folder / f"{name}.npz"
+    engines = {
+        label: (case, checkout.resolve(), folder / f"{name}-{label}.so")
+        for label, checkout in checkouts.items()
+    }
+    found = side_by_side(engines, rounds)
+    assert all(engine["error"] <= 1e-4 for engine in found.values()), "wrong results"
+    times = {label: engine["times"] for label, engine in found.items()}
+    ratios = sorted(old / new for old, new in zip(*times.values(), strict=True))
+    row = {label: results.milliseconds(statistics.median(x)) for label, x in times.items()}
+    quarter = len(ratios) // 4
+    spread = f"{ratios[quarter]:.2f} to {ratios[-1 - quarter]:.2f}"
+    return {
+        "Workload": name,
+        **row,
+        "Ratio": f"{statistics.median(ratios):.2f}x",
+        "Quartiles": spread,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("jobs", nargs="*", default=JOBS, help=" ".join(JOBS))
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--keep", type=Path, help="a folder whose libraries are not built again")
+    parser.add_argument("--build", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.build:
+        return build(options.keep, options.build, options.jobs)
+    checkouts = {"other": options.checkout, "this": HERE}
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := options.keep or Path(scratch)).mkdir(exist_ok=True)
+        for label, checkout in checkouts.items():
+            if names := [x for x in options.jobs if not (folder / f"{x}-{label}.so").exists()]:
+                command = [sys.executable, __file__, checkout, *names, "--keep", folder]
+                settings = {"PYTHONPATH": str(checkout), "ROULADE_CACHE": scratch}
+                subprocess.run([*command, "--build", label], env=os.environ | settings, check=True)
+        rows = [
+            compare(folder, x, checkouts, options.rounds) for x in options.jobs if options.rounds
+        ]
+    results.show("Milliseconds, and the other's time over this one's", rows)
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    main()
