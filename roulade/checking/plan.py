@@ -66,7 +66,7 @@ class Plan:
 
     def _valid(self, sizes: Sizes) -> Sizes:
         """An empty axis is left out, since ONNX Runtime often mishandles one."""
-        within = {s: int(min(max(n, s.low, 1), s.interval[1])) for s, n in sizes.items()}
+        within = {s: int(np.clip(max(n, 1), *s.interval)) for s, n in sizes.items()}
         repaired = meeting_rules(self.program.graph, within)
         return {symbol: repaired[symbol] for symbol in sizes}
 

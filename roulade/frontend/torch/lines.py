@@ -62,7 +62,8 @@ def users_line(where: BaseException | Node | None = None) -> Line | None:
         frames = _located(traceback.walk_tb(where.__traceback__))
         # Dynamo interprets the bodies of `torch.cond` and its like, and keeps a stack of its own.
         for cause in causes(where):
-            frames += ((x.filename, x.lineno, None) for x in getattr(cause, "real_stack", 0) or ())
+            stack = getattr(cause, "real_stack", None) or ()
+            frames += ((x.filename, x.lineno, None) for x in stack)
     lines = [_line(*frame) for frame in frames if is_users(frame[0])]
     if not lines:
         return _line_of_running_node(where) if isinstance(where, BaseException) else None
