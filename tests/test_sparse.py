@@ -122,7 +122,9 @@ def onnx_product(indices, values):
 def test_onnx_sparse_initializers(indices):
     weight, x = torch.zeros(32, 16), torch.randn(5, 32)
     weight[2, 5], weight[0, 2] = 4, 2
-    agree(roulade.compile(onnx_product(indices, [1, 2, 3]))(x), x @ weight)
+    with pytest.warns(roulade.RouladeWarning):  # ONNX Runtime keeps the last of a repeated index.
+        compiled = roulade.compile(onnx_product(indices, [1, 2, 3]))
+    agree(compiled(x), x @ weight)
 
 
 @pytest.mark.parametrize("indices", [[-1], [512], [[0, 16]], [[1, 2, 3]], [[1]], [1, 2]])
