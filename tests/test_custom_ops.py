@@ -187,7 +187,7 @@ def test_a_template_is_tuned_and_its_records_last_until_the_definition_changes()
     again = task_of(roulade.compile(mixed, (X,)), "mix")
     assert (again.key, again.source, again.latency) == (tuned.key, "tuned", tuned.latency)
     define("mix", lambda x, w, *, gain: mix_te(x, w, gain=-gain), tiled)
-    changed = task_of(roulade.compile(mixed, (X,)), "mix")
+    changed = task_of(roulade.compile(mixed, (X,), check=False), "mix")
     assert (changed.source, changed.latency) == ("user", None)
 
 

@@ -1,5 +1,6 @@
 """Recurrent layers, cells and packed sequences."""
 
+import queue
 import threading
 
 import pytest
@@ -64,17 +65,17 @@ def test_the_graph_does_not_grow_with_the_length():
 
 
 def test_other_threads_run_layers_as_usual_during_a_trace():
-    lstm, x, results = seeded(nn.LSTM, 3, 4), randn(5, 1, 3), []
+    lstm, x, results = seeded(nn.LSTM, 3, 4), randn(5, 1, 3), queue.SimpleQueue()
     others, original = [seeded(nn.LSTM, 3, 4)], nn.LSTM.forward
 
     def model(y):
-        thread = threading.Thread(target=lambda: results.append(others[0](x)))
+        thread = threading.Thread(target=lambda: results.put(others[0](x)))
         thread.start()
         thread.join()
         return lstm(y)
 
     TorchSource(model, Call((x,), {}), {}).convert(None)
-    assert_same(results[0], others[0](x))
+    assert_same(results.get_nowait(), others[0](x))
     assert nn.LSTM.forward is original
 
 

@@ -22,6 +22,7 @@ from .dtypes import name_of
 from .flow.following import follow
 from .guards import Decisions
 from .heap import Heap
+from .holders import Cell, Name
 from .nesting import Arguments, Leaves
 from .nodes import ROOT
 from .plain import made_plain
@@ -257,12 +258,16 @@ class _Flat(nn.Module):
 
 
 def _held(model: Any, heap: Heap) -> nn.Module:
-    """The modules that export is to know of, and to name nodes by."""
+    """The modules that export is to name nodes by: those that a function's variables hold.
+
+    Export puts fakes in them, and another in a container may be serving some other thread.
+    """
     if isinstance(model, nn.Module):
         return model
     held, inner = nn.ModuleDict(), set[nn.Module]()
     for path, module in heap.modules.items():
-        if module not in inner:
+        is_variable = isinstance(heap.parents.get(path), Cell | Name | None)
+        if module not in inner and (is_variable or path.startswith("model.")):
             name = re.sub(r"\W", "_", path.removeprefix("model."))
             held[f"{name}_{len(held)}" if hasattr(held, name) else name] = module
             inner.update(module.modules())
