@@ -170,6 +170,12 @@ def test_a_branch_that_changes_nothing_adds_no_kernel():
     assert len(check(model, randn(1, 4, 8), **options).report.kernels) == len(plain.report.kernels)
 
 
+def test_a_size_of_1_is_stretched_in_a_broadcast():
+    others, shapes = [(randn(4), randn(1)), (randn(1), randn(5))], ({0: T}, {0: B})
+    with pytest.warns(roulade.RouladeWarning, match=r"\((T == B|B == T)\) or \([TB] == 1\)"):
+        check(lambda x, y: x - y * 2, randn(3), randn(3), also=others, dynamic_shapes=shapes)
+
+
 def test_the_guards_that_dynamo_makes_for_a_body_are_its_own():
     check(
         lambda x: torch.cond(x.sum() > 0, lambda x: x + torch.ones(3), torch.sin, (x,)), randn(4, 3)

@@ -260,6 +260,16 @@ def test_state_of_a_symbolic_batch(tmp_path):
         loaded(randn(2, 4, 2))
 
 
+@pytest.mark.filterwarnings("ignore:the library serves only sizes with .*100")
+def test_a_position_that_moves_by_a_symbolic_length():
+    def step(self, x):
+        self.start += x.shape[0]
+        return x + self.table[self.start - x.shape[0] : self.start]
+
+    calls, shapes = [(randn(length, 3),) for length in (5, 1, 2, 9)], (({0: Dim("T")},),)
+    streams(lambda: Net(step, table=randn(100, 3), start=0), calls, dynamic_shapes=shapes)
+
+
 @pytest.mark.parametrize("keep", [slice(None), slice(-5, None)])
 @pytest.mark.parametrize("first", [None, zeros(0, 3)])
 def test_a_cache_that_grows(first, keep):

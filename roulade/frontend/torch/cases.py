@@ -1,5 +1,6 @@
 """Joins the graphs of a phase's cases into one, which picks by the sizes of a call."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
@@ -30,17 +31,22 @@ class Rule(NamedTuple):
         return reduce(lambda a, b: calculate("or_", a, b), map(whole, self.regions))
 
     def text(self, axes: Mapping[str, Size]) -> str:
-        parts = (dict.fromkeys(renamed(g.text, axes) for g in guards) for guards in self.regions)
-        texts = [" and ".join(filter(_says_something, part)) for part in parts]
+        """Each side that has a size of 0 only adds to another, and is left out."""
+        sides = [_clauses(guards, axes) for guards in self.regions]
+        sides = [x for x in sides if not any(re.fullmatch(r"\S+ == 0", c) for c in x)] or sides
+        texts = list(dict.fromkeys(map(" and ".join, sides)))
         return texts[0] if len(texts) == 1 else " or ".join(f"({text})" for text in texts)
 
     def require(self, axes: Mapping[str, Size]) -> None:
         check(self.condition(axes), f"the model was traced for sizes with {self.text(axes)}")
 
 
-def _says_something(text: str) -> bool:
-    left, _, right = text.partition(" == ")
-    return left != right
+def _clauses(guards: Sequence[Guard], axes: Mapping[str, Size]) -> list[str]:
+    """Without those that say nothing, the same as another, or only that a size is not 0."""
+    texts = (renamed(guard.text, axes) for guard in guards)
+    found = {frozenset(text.split(" == ")): text for text in texts}
+    telling = [text for sides, text in found.items() if len(sides) > 1 or " == " not in text]
+    return [text for text in telling if not re.fullmatch(r"\w+ >= 1", text)] or telling
 
 
 class Cases:

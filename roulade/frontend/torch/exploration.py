@@ -5,13 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ...errors import RouladeError
-from ...ir import Graph, building
+from ...ir import Graph, Require, Value, building
+from ...ir.sizes import symbols
 from .capture import Tracer
 from .comparison import fingerprint
 from .guards import Guard
 from .regions import Point, Space
 from .state import State
-from .trace import Trace
+from .trace import Trace, axis_name
 
 CASE_LIMIT = 8  # Other sides that are traced from one state. As many more may fail.
 
@@ -81,9 +82,17 @@ class _Search:
             zeros = self._zeros(point)
             if bool(zeros) == empty and not any(others <= zeros for others in barred):
                 exits = self._exits(point)
-                if all(guard and not guard.is_demand for guard in exits) and exits not in hopeless:
+                if all(self._may_pass(guard, point) for guard in exits) and exits not in hopeless:
                     return point
         return None
+
+    def _may_pass(self, guard: Guard | None, point: Point) -> bool:
+        """PyTorch demands that two sizes which broadcast be equal, though one may also be 1."""
+        if guard is None or not guard.is_demand:
+            return guard is not None
+        named = {axis_name(*key): dim for key, dim in self.first.dimensions.items() if dim.named}
+        dims = [named[side] for side in guard.text.split(" == ") if side in named]
+        return len(dims) == 2 and any(dim.extent(point[dim.name]) == 1 for dim in dims)
 
     def _exits(self, point: Point) -> tuple[Guard | None, ...]:
         return tuple(self.space.broken(trace.guards, point) for trace in self.traces)
@@ -130,12 +139,27 @@ def _serves(space: Space, general: Trace, special: Trace) -> bool:
     if general.form != special.form or general.after.differences(special.after):
         return False
     sources = [special.after.source(variable) for variable in general.after.variables]
-    try:
-        return _fingerprint(space, general, special, general.after.variables) == _fingerprint(
-            space, special, special, sources
-        )
-    except RouladeError:
-        return False
+    with suppress(RouladeError):
+        narrowed = _fingerprint(space, general, special, general.after.variables)
+        same = narrowed == _fingerprint(space, special, special, sources)
+        return same and _meets_checks(space, general, special.sizes)
+    return False
+
+
+def _meets_checks(space: Space, trace: Trace, point: Point) -> bool:
+    """A converter may take any number, and yet require a symbolic size not to be 0 or 1."""
+    dtypes = (x.dtype for x in space.inputs(trace))
+    graph, places = (
+        Graph(list(map(Value, space.shapes, dtypes))),
+        [v.output for v in trace.after.variables],
+    )
+    with building(graph):
+        trace.convert(trace.narrowed(graph.inputs), [k for k in places if k is not None])
+    guards = (node.op.guard for node in graph.nodes if isinstance(node.op, Require))
+    own = set(space.symbols.values())
+    with suppress(ZeroDivisionError):
+        return all(space.value(guard, point) >= 0 for guard in guards if symbols(guard) <= own)
+    return False
 
 
 def _fingerprint(space: Space, trace: Trace, within: Trace, kept: Sequence[object]) -> object:

@@ -30,7 +30,7 @@ def live_nodes(module: GraphModule) -> list[Node]:
     nodes = list(module.graph.nodes)
     live = _ancestors([x for x in nodes if x.op == "output" or writes(x) or x.target in KEPT])
     # Export also asserts the bounds of sizes that depend on data, even in tensors never read.
-    assertions = [node for node in nodes if node.target in ASSERTIONS]
+    assertions = [node for node in nodes if node.target in ASSERTIONS and not _is_layout(node)]
     live |= _ancestors([node for node in assertions if _measured_by(node) <= live])
     return [node for node in nodes if node in live]
 
@@ -90,6 +90,13 @@ def _ancestors(nodes: list[Node]) -> set[Node]:
         found |= fresh
         pending += fresh
     return found
+
+
+def _is_layout(node: Node) -> bool:
+    """Whether a scalar is made from where a tensor lies, as a slice at a place from data does."""
+    scalars = (x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), torch.Tensor))
+    is_place = node.target in (aten.sym_storage_offset.default, aten.sym_stride.int)
+    return is_place or any(map(_is_layout, scalars))
 
 
 def _measured_by(node: Node) -> set[Node]:

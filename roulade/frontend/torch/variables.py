@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 
 class Form(Enum):
@@ -108,7 +108,7 @@ _SYMBOLIC: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.S
 
 def number_variable(path: str, number: Any) -> Variable:
     is_size = isinstance(number, torch.SymInt) and not free_unbacked_symbols(number)
-    if is_size and statically_known_true(number >= 1):
+    if is_size and number.node.expr.is_positive:
         return _variable({path: Member(None, 0)}, torch.empty(number, 0), Form.SIZE, {0})
     scalar = torch.scalar_tensor(number, dtype=_NUMBERS[_SYMBOLIC[type(number)]])
     return _variable({path: Member(None, 0)}, scalar, Form.NUMBER)
