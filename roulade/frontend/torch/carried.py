@@ -40,8 +40,7 @@ class Carried:
         self._reads = cache(self._reads)  # type: ignore[method-assign]
         while (found := self._needed()) != self.live:
             self.live = found
-        if len(phases) > 1 or self.live:
-            self._fold()
+        self._fold()
 
     def stored(self, phase: Phase) -> list[Variable]:
         return [v for v in phase.state.variables if v in self.live and v not in self.constants]
@@ -69,9 +68,9 @@ class Carried:
         found = set(self.live)
         for trace, target in (edge for phase in self.phases for edge in phase.edges()):
             sources = (_source(trace, v) for v in target.state.variables if v in self.live)
-            computed = set()
-            for source in (x for x in sources if isinstance(x, Variable)):
-                found.add(source.origin) if source.origin else computed.add(source.output or 0)
+            kept = [x for x in sources if isinstance(x, Variable)]
+            found |= {x.origin for x in kept if x.origin}
+            computed = (x for x in kept if not x.origin)
             found |= self._reads(trace, frozenset(computed)) if trace.variables else set()
         for phase in self.phases:
             texts = " ".join(g.text for case in phase.cases for r in case.regions for g in r)
@@ -79,10 +78,8 @@ class Carried:
                 found |= {v for axis in v.varying if axis_name(place, axis) in texts}
         return found
 
-    def _reads(self, trace: Trace, outputs: frozenset[int]) -> set[Variable]:
-        graph = Graph(Space(trace).inputs(trace))
-        with building(graph):
-            graph.outputs = list(trace.convert(trace.narrowed(graph.inputs), outputs).values())
+    def _reads(self, trace: Trace, kept: frozenset[Variable]) -> set[Variable]:
+        graph = trace.graph(Space(trace).inputs(trace), kept)
         live, values = needed(graph), graph.inputs[len(trace.input_names) :]
         pairs = zip(trace.variables, values, strict=True)
         return {v for v, x in pairs if x in live or not live.isdisjoint(symbols(*x.shape))}

@@ -1,11 +1,10 @@
 """Traces the other side of each guard on sizes, so that one library serves both."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ...errors import RouladeError
-from ...ir import Graph, Require, Value, building
+from ...ir import Require, Value
 from ...ir.sizes import symbols
 from .capture import Tracer
 from .comparison import fingerprint
@@ -13,6 +12,7 @@ from .guards import Guard
 from .regions import Point, Space
 from .state import State
 from .trace import Trace, axis_name
+from .variables import Variable
 
 CASE_LIMIT = 8  # Other sides that are traced from one state. As many more may fail.
 
@@ -114,7 +114,7 @@ class _Search:
         if self.space.broken(trace.guards, trace.sizes):
             return False
         try:
-            _fingerprint(self.space, trace, trace, [])
+            trace.graph(self.space.inputs(trace))
         except RouladeError:
             return False
         if case := next((c for c in self.cases if _serves(self.space, c.trace, trace)), None):
@@ -139,34 +139,22 @@ def _serves(space: Space, general: Trace, special: Trace) -> bool:
     if general.form != special.form or general.after.differences(special.after):
         return False
     sources = [special.after.source(variable) for variable in general.after.variables]
+    if general.written.keys() != special.written.keys() or not all(
+        isinstance(x, Variable) for x in sources
+    ):
+        return False
     with suppress(RouladeError):
-        narrowed = _fingerprint(space, general, special, general.after.variables)
-        same = narrowed == _fingerprint(space, special, special, sources)
+        narrowed = general.graph(space.inputs(special), general.after.variables)
+        same = fingerprint(narrowed) == fingerprint(special.graph(space.inputs(special), sources))
         return same and _meets_checks(space, general, special.sizes)
     return False
 
 
 def _meets_checks(space: Space, trace: Trace, point: Point) -> bool:
     """A converter may take any number, and yet require a symbolic size not to be 0 or 1."""
-    dtypes = (x.dtype for x in space.inputs(trace))
-    graph, places = (
-        Graph(list(map(Value, space.shapes, dtypes))),
-        [v.output for v in trace.after.variables],
-    )
-    with building(graph):
-        trace.convert(trace.narrowed(graph.inputs), [k for k in places if k is not None])
+    inputs = list(map(Value, space.shapes, (x.dtype for x in space.inputs(trace))))
+    graph, own = trace.graph(inputs, trace.after.variables), set(space.symbols.values())
     guards = (node.op.guard for node in graph.nodes if isinstance(node.op, Require))
-    own = set(space.symbols.values())
     with suppress(ZeroDivisionError):
         return all(space.value(guard, point) >= 0 for guard in guards if symbols(guard) <= own)
     return False
-
-
-def _fingerprint(space: Space, trace: Trace, within: Trace, kept: Sequence[object]) -> object:
-    """Of a trace on the sizes that `within` has. `kept` are variables that it leaves."""
-    graph, places = Graph(space.inputs(within)), [getattr(x, "output", None) for x in kept]
-    with building(graph):
-        outputs = trace.convert(within.narrowed(graph.inputs), [k for k in places if k is not None])
-    order = [*trace.results.values(), *trace.written.values(), *places]
-    graph.outputs = [outputs[place] for place in order if place is not None]
-    return fingerprint(graph), list(trace.written), [place is None for place in places]

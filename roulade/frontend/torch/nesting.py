@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections import deque, namedtuple
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum
 from itertools import count
 from types import MappingProxyType, ModuleType, SimpleNamespace
@@ -47,7 +47,7 @@ class Leaves:
             return self.known[id(item)]
         if isinstance(item, _TENSORS):
             self.tensors.append(item)
-            self.names.append(self.unused(path))
+            self.names.append(unused(path, self.names))
             return len(self.tensors) - 1
         if isinstance(item, _LITERALS):
             return {"kind": "literal", "value": item}
@@ -99,8 +99,9 @@ class Leaves:
             self.names = [name.removeprefix("output.") for name in self.names]
         return tree
 
-    def unused(self, name: str) -> str:
-        return self.unused(f"{name}_") if name in self.names else name
+
+def unused(name: str, taken: Collection[str]) -> str:
+    return unused(f"{name}_", taken) if name in taken else name
 
 
 class Arguments(Leaves):

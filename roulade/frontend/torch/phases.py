@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ...errors import RouladeError, UnsupportedError, some, warn
-from ...ir import Graph, building
 from .capture import Tracer
 from .comparison import fingerprint, needed
 from .exploration import Case, explore
@@ -101,11 +100,8 @@ def _settled(tracer: Tracer, chain: _Chain) -> _Chain:
         is_steady = len(chain) - steady >= _STEADY_CALLS and _stays(tracer, *chain[-1], moving)
     else:
         is_steady = steady <= (cycle or 0)
-    first = next(
-        k
-        for k in range(steady, len(chain))
-        if set(changes[k]) <= set(moving) or k == len(chain) - 1
-    )
+    only_moving = (k for k in range(steady, len(chain)) if set(changes[k]) <= set(moving))
+    first = next(only_moving, len(chain) - 1)
     if not is_steady:
         raise UnsupportedError(
             f"the model keeps state in {names}, which changes what it computes from call to call "
@@ -147,14 +143,8 @@ def _behaviour(trace: Trace) -> object:
     """Equal for traces that compute the same results, and keep the same under the same paths."""
     read: dict[str, Variable] = {}
     while True:
-        graph, count = Graph(Space(trace).inputs(trace)), len(trace.input_names)
         kept = [trace.after.source(variable) for variable in read.values()]
-        places = [x.output for x in kept if isinstance(x, Variable) and x.output is not None]
-        with building(graph):
-            outputs = trace.convert(trace.narrowed(graph.inputs), places)
-        graph.outputs = [
-            outputs[k] for k in (*trace.results.values(), *trace.written.values(), *places)
-        ]
+        graph, count = trace.graph(Space(trace).inputs(trace), kept), len(trace.input_names)
         live, values = needed(graph), dict(zip(trace.variables, graph.inputs[count:], strict=True))
         found = {v.path: v for v in sorted(values, key=lambda v: v.path) if values[v] in live}
         if found.keys() <= read.keys():

@@ -17,6 +17,7 @@ from .cases import Cases
 from .comparison import fingerprint
 from .inputs import Inputs
 from .interpreter import with_shape
+from .nesting import unused
 from .phases import Phase
 from .regions import Point, Space, axes_of
 from .trace import Trace
@@ -56,9 +57,8 @@ class Machine:
 
     def _emptiable(self) -> tuple[set[str], set[str]]:
         """The sizes that every phase serves at 0, and those of them that are wanted so."""
-        possible = {
-            d.name for d in self.traces[0].dimensions.values() if d.low == 0
-        } & self.example.keys()
+        dimensions = self.traces[0].dimensions.values()
+        possible = {dim.name for dim in dimensions if dim.low == 0 and dim.name in self.example}
         for phase in self.phases:
             possible -= {name for name in possible if not Cases(phase.cases).serve_empty(name)}
         wanted = possible & self.traces[0].caches
@@ -85,13 +85,7 @@ class _Builder:
         starting = {slot_of(v): v for v in self.carried.stored(self.phases[0])}
         names = list(first.results)
         for place in self.written:
-            names.append(
-                next(
-                    n
-                    for k in range(len(names) + 1)
-                    if (n := first.input_names[place] + "_" * k) not in names
-                )
-            )
+            names.append(unused(first.input_names[place], names))
         program = Program(
             graph,
             first.input_names,

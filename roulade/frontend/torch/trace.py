@@ -1,6 +1,6 @@
 """One call of a model, exported, and its conversion to the graph."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from ...errors import UnsupportedError
-from ...ir import Value
+from ...ir import Graph, Value, building
 from ...runtime.signature import Signature
 from .decompose import refuse_unsupported
 from .dimensions import Dimensions
@@ -162,6 +162,17 @@ class Trace:
         if any(isinstance(outputs[place], Complex) for place in places):
             raise UnsupportedError("a result cannot be complex: return torch.view_as_real of it")
         return {place: as_tensor(outputs[place]) for place in sorted(places)}
+
+    def graph(self, inputs: list[Value], kept: Iterable[object] = ()) -> Graph:
+        """A graph of its own, to look at. It also gives those of `kept` that the call computes."""
+        computed = (x.output for x in kept if isinstance(x, Variable))
+        graph, places = Graph(inputs), [place for place in computed if place is not None]
+        with building(graph):
+            outputs = self.convert(self.narrowed(inputs), places)
+        graph.outputs = [
+            outputs[k] for k in (*self.results.values(), *self.written.values(), *places)
+        ]
+        return graph
 
     @contextmanager
     def _only(self, places: Collection[int]) -> Iterator[None]:
