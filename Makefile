@@ -3,7 +3,7 @@ VENV ?= .venv
 TARGET ?= opencl
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint onnx gpu real package bench docs soak
+.PHONY: demo test lint loops onnx gpu real package bench docs soak
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# More random Python loops than `make test` has time for.
+loops: $(VENV)/installed
+	SEEDS=200 $(BIN)/pytest -q tests/torch_frontend/test_random_loops.py
 
 # ONNX's own node tests.
 onnx: $(VENV)/installed
@@ -34,6 +38,7 @@ soak: $(VENV)/installed
 # Published models, which are downloaded.
 real: $(VENV)/installed
 	$(BIN)/pip install -q -e '.[real]'
+	$(BIN)/pip install -q --no-deps ncps pytorch-crf snntorch torchaudio torchdiffeq
 	$(BIN)/pytest -q tests/real
 
 # Installs from a wheel and from a git URL, and compiles and tunes outside the checkout.

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
         "docs/interface.md",
         "docs/checking.md",
         "docs/state.md",
+        "docs/loops.md",
         "docs/sparse.md",
         "docs/te.md",
         "docs/custom_ops.md",

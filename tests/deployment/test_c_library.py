@@ -308,3 +308,12 @@ def test_the_code_on_the_page_runs(tmp_path, monkeypatch):
     runpy.run_path("export.py")
     (tmp_path / "main.c").write_text(blocks["c"])
     assert len(run(tmp_path, "sh", "-ec", blocks["sh"]).splitlines()) == 3
+
+
+def test_the_transducer_example(tmp_path):
+    example = runpy.run_path(str(ROOT / "examples/greedy_rnnt.py"))
+    example["main"](tmp_path / "rnnt.so")
+    source, frames = ROOT / "examples/greedy_rnnt.c", torch.randn(50, 20)
+    run(tmp_path, "cc", *STRICT, *SANITIZED, "-I.", source, "./rnnt.so", "-o", "rnnt")
+    tokens = list(map(int, run(tmp_path, "./rnnt", input=frames.numpy().tobytes()).split()))
+    assert tokens and tokens == example["untrained"]()(frames)

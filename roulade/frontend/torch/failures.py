@@ -13,7 +13,7 @@ from .scripts import scripted_in, scripted_refusal
 
 _BRANCH = (
     "Python cannot branch on a tensor's values, or count or index with them",
-    "Use torch.where, torch.cond or torch.while_loop, and keep the value a tensor.",
+    "Move the test into a function of the model that has a source file, or use torch.where.",
 )
 _LEAVES = (
     "the tensor leaves PyTorch here, and has no values while it is traced",

@@ -63,9 +63,9 @@ class Inputs:
                 line = line_that_fixed(self.first.fakes[place], int(traced))
                 raise ModelError(
                     f"axis {axis} of {self.first.input_names[place]!r} is the dynamic size "
-                    f"{dim.name}, but the model fixes it to {traced}, as len(), a Python loop over "
-                    "the axis or a weight of that size does: use .shape or scan, or leave the axis "
-                    "out of dynamic_shapes" + (f"\n  at {line}" if line else "")
+                    f"{dim.name}, but the model fixes it to {traced}, as a weight of that size "
+                    "does, or code that needs it as a plain number: change that, or leave the "
+                    "axis out of dynamic_shapes" + (f"\n  at {line}" if line else "")
                 )
             return int(traced)
         if not dim.named and (extent := self._derived(place, axis)) is not None:

@@ -13,9 +13,10 @@ from torch.fx.node import map_arg
 
 from ... import ops
 from ...errors import ModelError, UnsupportedError
-from ...ir import Shape, Value, originating
+from ...ir import Expr, Shape, Value, originating
 from .dtypes import Complex, name_of
 from .flow import markers
+from .flow.symbols import is_open
 from .nodes import converting, live_nodes, module_path
 from .registry import CONVERTERS, converter_of
 from .scalars import Number
@@ -68,6 +69,8 @@ class _Scope:
             held = attrgetter(str(node.target))(self.module)
             is_body = isinstance(held, GraphModule)
             return partial(interpret, held) if is_body else weight_of(held, node.name)
+        if node.target in markers.OPENING:
+            raise UnsupportedError("a value is used outside the loop or branch that made it")
         if _overwrites(node):  # What was there before may be out of reach, in another body.
             return self.read(node.args[1])
         converter = converter_of(node)
@@ -88,6 +91,11 @@ class _Scope:
     def _body(self, start: Node, nodes: list[Node], token: Any) -> Any:
         scope = _Scope(self.module, {start: token}, self)
         scope.run(nodes[:-1])
+        # PyTorch measures a size once, even one of the inputs' that it first meets in a body.
+        for node, size in scope.values.items():
+            is_outer = isinstance(size, int | Expr) and not is_open(node.meta.get("val"))
+            if node.target is torch.ops.aten.sym_size.int and is_outer:
+                self.values.setdefault(node, size)
         return scope.read(nodes[-1].args[1])
 
 
@@ -103,11 +111,8 @@ def _up_to_marker(nodes: Iterator[Node]) -> Iterator[Node]:
 
 
 def _overwrites(node: Node) -> bool:
-    if node.target is not torch.ops.aten.copy.default:
-        return False
-    old, new = (getattr(x, "meta", {}).get("val") for x in node.args[:2])
-    is_alike = isinstance(new, torch.Tensor) and str(new.shape) == str(old.shape)
-    return is_alike and new.dtype == old.dtype
+    is_copy = node.target is torch.ops.aten.copy.default
+    return is_copy and getattr(node.args[1], "target", None) is markers.contents
 
 
 def _copied(x: Any) -> Any:

@@ -14,7 +14,7 @@ from ...ops.flow import choose
 from ..outline import outline_of
 from .carried import Carried, Slot, first_value, slot_of, value_of
 from .cases import Cases
-from .comparison import fingerprint
+from .comparison import fingerprint, needed
 from .inputs import Inputs
 from .interpreter import with_shape
 from .nesting import unused
@@ -135,6 +135,8 @@ class _Builder:
         graph, is_chain = program.graph, all(len(set(p.targets)) == 1 for p in self.phases)
         keys: list[object] = list(range(len(graphs)))
         if len(graphs) > 1 and is_chain and len(self.machine.forms) == 1:
+            for g in graphs:  # The copies share their nodes, whose dead results `fingerprint` cuts.
+                needed(g)
             keys = [fingerprint(Graph(graph.inputs, g.nodes, g.outputs[:-1])) for g in graphs]
             while self.phases[-1].targets[0] is self.phases[-1] and keys[-2:-1] == keys[-1:]:
                 del keys[-2], graphs[-2]

@@ -28,6 +28,8 @@ Bodies: TypeAlias = Sequence[Callable[[Token], Sequence[Value]]]
 def loop(
     trips: Any, conditional: bool, first: Sequence[Value], *, bodies: Bodies, node: Node
 ) -> Token:
+    if isinstance(trips, int) and trips == 0:
+        return Token(first)
     varying = {user.args[1:] for user in node.users if user.target is markers.size}
 
     def alike(slot: int, new: Value, old: Value) -> Value:
@@ -61,7 +63,7 @@ def size(token: Token, slot: int, axis: int) -> Size | Number:
     return token.index if slot == markers.INDEX else token.slots[slot].shape[axis]
 
 
-@converts(markers.tensor)
+@converts(markers.tensor, markers.contents)
 def tensor(token: Token, slot: int, shape: Sequence[Size], *, dtype: str) -> Value:
     return with_shape(token.slots[slot], tuple(shape))
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from ....errors import RouladeError, UnsupportedError
+from ....errors import RouladeError, RouladeWarning, UnsupportedError
 from ...source import Call
 from ..tracing import replacing
 from . import hooks, sharing
@@ -38,7 +38,9 @@ def with_fallbacks(convert: Callable[[], T], may_fix_sizes: bool) -> tuple[T, li
     attempt, notes = Attempt(may_fix_sizes), list[str]()
     try:
         return _attempted(convert, attempt, notes)
-    except RouladeError as error:
+    except RouladeWarning:
+        raise
+    except Exception as error:
         is_fixed = attempt.fixings and "the model fixes it" in str(error)
         failure = _refused(attempt.fixings[0]) if is_fixed else error
     reason = str(failure).partition("\n")[0]

@@ -78,6 +78,12 @@ def tensor(token: Tensor, slot: int, shape: list[Any], dtype: torch.dtype) -> Te
     return token.new_empty(shape, dtype=dtype)
 
 
+@_marker("(Tensor token, int slot, SymInt[] shape, ScalarType dtype) -> Tensor")
+def contents(token: Tensor, slot: int, shape: list[Any], dtype: torch.dtype) -> Tensor:
+    """Like `tensor`, for what is copied over the whole of a tensor that the body writes to."""
+    return token.new_empty(shape, dtype=dtype)
+
+
 @_marker("(SymInt size) -> SymInt")
 def hidden(size: Any) -> Any:
     """The same size, of which PyTorch knows nothing, and so cannot make guards."""
@@ -103,4 +109,4 @@ def check(condition: Any, message: str) -> None:
 
 OPENING, CLOSING = (loop, branch), (end_loop, end_branch)
 KEPT = (*OPENING, *CLOSING, otherwise, check)  # Even if nothing reads them.
-ALL = (*KEPT, size, tensor, hidden, assume, forget)
+ALL = (*KEPT, size, tensor, contents, hidden, assume, forget)

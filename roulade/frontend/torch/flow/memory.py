@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..dtypes import is_supported
 from . import markers
 from .constants import READERS, Call, Constant, Unknown, evaluate
 from .refusals import Refusal
@@ -24,6 +25,7 @@ from .symbols import SYMBOLIC
 
 _QUESTIONS = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_floating_point}
 _QUESTIONS |= {getattr(Tensor, x).__get__ for x in ("shape", "dtype", "device", "ndim", "_version")}
+_CASTS = {Tensor.to, Tensor.type, Tensor.float}
 _RESHAPING = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "set_"}
 _RESHAPING |= {"resize_", "resize_as_", "as_strided_", "__set__"}
 STALE = "a tensor is used that may be the same as one that was written in place: clone one of them"
@@ -136,6 +138,9 @@ class Memory(TorchFunctionMode):
         if call and func in READERS:
             with suppress(Unknown):
                 return evaluate(call)
+        if call and func in _CASTS and not is_supported(args[0].dtype):
+            with suppress(Unknown):  # A constant of bfloat16, say, is fine once it is widened.
+                return evaluate(call).clone()
         counts = list(map(_writes, tensors))
         result = SUBSCRIPTS.get(func, func)(*args, **kwargs)
         written = [x for x, old in zip(tensors, counts, strict=True) if _writes(x) != old]

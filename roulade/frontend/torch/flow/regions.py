@@ -119,20 +119,18 @@ class Outputs(Slots):
         self.token, self.sources, self.taken = token, sources, 0
 
     def take(self, spec: Spec) -> Tensor:
-        x = self._next(spec)
-        return current().memory.link(x, self.sources[self.taken - 1])
-
-    def overwrite(self, storages: Iterable[Storage]) -> None:
-        for owner in (storage.owner for storage in storages):
-            owner.copy_(self._next(Spec(owner.dtype, tuple(owner.shape))))
-
-    def _next(self, spec: Spec) -> Tensor:
         slot, self.taken = self.taken, self.taken + 1
         extents = enumerate(spec.shape)
         shape = [
             markers.size(self.token, slot, k) if n is None else retraced(n) for k, n in extents
         ]
-        return markers.tensor(self.token, slot, shape, spec.dtype)
+        x = markers.tensor(self.token, slot, shape, spec.dtype)
+        return current().memory.link(x, self.sources[slot])
+
+    def overwrite(self, storages: Iterable[Storage]) -> None:
+        for owner in (storage.owner for storage in storages):
+            owner.copy_(markers.contents(self.token, self.taken, list(owner.shape), owner.dtype))
+            self.taken += 1
 
 
 @contextmanager
@@ -161,12 +159,12 @@ def assume(fact: Bool) -> None:
         markers.assume(fact)
 
 
-def table_of(items: Sequence[Any], *others: Any) -> Table:
+def table_of(items: Sequence[Any], *others: Any, form: Form | None = None) -> Table:
     """All the items of a list, in one table whose form covers the others too."""
-    if len(items) == 1 and type(items[0]) is Run and not others:
+    if len(items) == 1 and type(items[0]) is Run and not others and not form:
         return items[0].pack()
     with Region([]) as region, region.probing(), naming("an item of a list"):
-        form = covering([*others, *items], region.scope)
+        form = covering([*others, *items], region.scope, form)
     return Table(form, columns_of(items, form))
 
 

@@ -1,5 +1,6 @@
 """The lists that outlast the call, in its result or in the model, once they hold runs."""
 
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -8,12 +9,14 @@ from torch import Tensor, nn
 from ....runtime.signature import Tree
 from ..holders import Elements, Fields, holders_of
 from ..nesting import Leaves, Rows
-from .forms import Array, Fixed, Form, Number, Record, Stretch
-from .refusals import Refusal
-from .runs import Run, has_runs
+from .forms import Array, Fixed, Form, Number, Record, Stretch, kind_of
+from .refusals import Conflict, Refusal
+from .regions import table_of
+from .runs import Run, Table, has_runs, length_of
 from .sequences import whole
 from .session import absence, current
 from .snapshots import is_transparent
+from .symbols import SYMBOLIC
 
 
 class _Unkept:
@@ -32,6 +35,9 @@ vars(UNKEPT).update(count=_Unkept(), ends={}, wanted=set(), whole=None, line=Non
 def finished(result: Any, arguments: Any, model: Any) -> Any:
     """A run of a fixed length gives way to its items, and one in the result to `Rows`."""
     session = current()
+    if session.attempt.result is None:
+        session.attempt.result = _outline(result)
+    result = _conformed(result, session.attempt.result)
     if not session.has_runs and not session.optional:
         return result
     seen: dict[int, Any] = {}
@@ -39,6 +45,39 @@ def finished(result: Any, arguments: Any, model: Any) -> Any:
     _settled(arguments, seen, lambda run: whole([run], "it grows an argument"))
     _settled(model, seen, lambda run: [UNKEPT])
     return result
+
+
+def _outline(x: Any) -> Any:
+    """Which numbers in the result are symbolic, and which lists are so in length."""
+    if isinstance(x, SYMBOLIC):
+        return Number(kind_of(x))
+    if has_runs(x) and not isinstance(length_of(x), int):
+        with suppress(Conflict):
+            return Table(table_of(x).form, [])
+    return {key: _outline(item) for key, item in _parts(x).items()}
+
+
+def _conformed(x: Any, outline: Any) -> Any:
+    """At other sizes they may be constants. One library serves all only if they come out alike."""
+    if isinstance(outline, Number):
+        return outline.flatten(x)[0] if type(x) in (bool, int, float) else x
+    if isinstance(outline, Table) and type(x) in (list, tuple):
+        form = outline.form
+        is_plain = all(isinstance(n, int | None) for spec in form.specs() for n in spec.shape)
+        with suppress(Conflict):
+            table = table_of(x, form=form if is_plain else None)
+            return type(x)([Rows(table.columns, _rows(table.form))])
+    parts = _parts(x)
+    if not isinstance(outline, dict) or parts.keys() != outline.keys():
+        return x
+    new = {key: _conformed(item, outline[key]) for key, item in parts.items()}
+    if all(new[key] is item for key, item in parts.items()):
+        return x
+    return new if type(x) is dict else type(x)(new.values())
+
+
+def _parts(x: Any) -> dict[Any, Any]:
+    return x if type(x) is dict else dict(enumerate(x)) if type(x) in (list, tuple) else {}
 
 
 def _settled(x: Any, seen: dict[int, Any], replace: Any) -> Any:

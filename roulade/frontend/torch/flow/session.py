@@ -22,6 +22,7 @@ class Attempt:
     notes: dict[Line | None, str] = field(default_factory=dict)
     fixed_loops: dict[Line | None, None] = field(default_factory=dict)  # Those that were captured.
     fixings: list[Refusal] = field(default_factory=list)  # Why symbolic sizes were fixed.
+    result: Any = None  # The outline of the first trace's result. See `results`.
     is_hopeless: bool = False  # Whether no other attempt can do better.
 
 

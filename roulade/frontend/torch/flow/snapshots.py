@@ -16,6 +16,7 @@ from torch import Tensor
 from ..heap import _ATOMS, _is_library, _is_machinery, _names_in, _same
 from ..holders import Cell, Elements, Fields, Holder, Items, Name, Slots, holders_of
 from ..streams import is_stream
+from .expressions import HOOKS
 from .refusals import Conflict
 from .symbols import SYMBOLIC
 
@@ -118,6 +119,8 @@ class Snapshot:
             return
         if kind is FunctionType:
             yield from zip(x.__closure__ or (), x.__code__.co_freevars, strict=True)
+            if HOOKS in x.__code__.co_freevars:  # The body itself.
+                self.add_globals(x)
         for base in kind.__mro__:
             if -id(base) not in self.holders and not _is_library(base.__module__):
                 data = (k for k, v in vars(base).items() if k[:2] != "__" and not callable(v))

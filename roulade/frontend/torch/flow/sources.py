@@ -8,16 +8,21 @@ import dis
 import inspect
 import linecache
 import sys
+import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any, TypeAlias
 
+from ..lines import is_users
+
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
+_MOST_SEARCHED = 100  # Items of a list, for the text of a function.
 # How a method is called depends on what the rest of its file imports.
 _CALLING = {"PUSH_NULL", "EXTENDED_ARG", "NOP"}
 
@@ -25,13 +30,15 @@ _CALLING = {"PUSH_NULL", "EXTENDED_ARG", "NOP"}
 def definition_of(function: FunctionType) -> Definition | None:
     """A copy of the tree. None if there is no source, or it has changed since it was imported."""
     code = function.__code__
-    for tree in _definitions(_text_of(function)).get(code.co_firstlineno, ()):
-        if getattr(tree, "name", "<lambda>") != code.co_name:
-            continue
-        rebuilt = compiled_like(code, tree)
-        # pytest compiles a test's assertions to other code, which means the same.
-        if list(_meaning(rebuilt)) == list(_meaning(code)) or "@pytest_ar" in code.co_names:
-            return copy.deepcopy(tree)
+    meaning = list(_meaning(code))
+    for tree in _candidates(function):
+        with suppress(SyntaxError):  # Another function of that name may not fit this closure.
+            # pytest compiles a test's assertions to other code, which means the same.
+            if (
+                "@pytest_ar" in code.co_names
+                or list(_meaning(compiled_like(code, tree))) == meaning
+            ):
+                return ast.increment_lineno(copy.deepcopy(tree), code.co_firstlineno - _start(tree))
     return None
 
 
@@ -51,17 +58,30 @@ def compiled_like(code: CodeType, tree: Definition, free: Sequence[str] = ()) ->
     return found
 
 
-def _text_of(function: FunctionType) -> str:
-    file = function.__code__.co_filename
-    if file == "<string>" and "-c" in sys.orig_argv[:-1]:
-        return sys.orig_argv[sys.orig_argv.index("-c") + 1]
-    linecache.checkcache(file)
-    return "".join(linecache.getlines(file, function.__globals__))
+def _candidates(function: FunctionType) -> Iterator[Definition]:
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    word = "lambda" if code.co_name == "<lambda>" else f"def {code.co_name}"
+    for source in [text] if text else (x for x in _held_texts() if word in x):
+        named = _definitions(source).get(code.co_name, ())
+        yield from (tree for tree in named if not text or _start(tree) == code.co_firstlineno)
+
+
+def _held_texts() -> Iterator[str]:
+    """What was given to `python -c`, or to `exec` if a running function still has it."""
+    frames = [
+        frame for frame, _ in traceback.walk_stack(None) if is_users(frame.f_code.co_filename)
+    ]
+    tables = {id(x): x for frame in frames for x in (frame.f_locals, frame.f_globals)}
+    for held in sys.orig_argv, *(x for table in tables.values() for x in table.values()):
+        parts = held if type(held) in (list, tuple) else [held]
+        yield from (x for x in parts[:_MOST_SEARCHED] if type(x) is str)
 
 
 @lru_cache(maxsize=64)
-def _definitions(text: str) -> dict[int, list[Definition]]:
-    """By their first line, which is that of the first decorator."""
+def _definitions(text: str) -> dict[str, list[Definition]]:
+    """By name."""
     try:
         with warnings.catch_warnings(action="ignore"):
             module = ast.parse(text)
@@ -70,8 +90,12 @@ def _definitions(text: str) -> dict[int, list[Definition]]:
     found = defaultdict(list)
     for node in ast.walk(module):
         if isinstance(node, ast.FunctionDef | ast.Lambda):
-            found[[*getattr(node, "decorator_list", ()), node][0].lineno].append(node)
+            found[getattr(node, "name", "<lambda>")].append(node)
     return found
+
+
+def _start(tree: Definition) -> int:
+    return min(node.lineno for node in (tree, *getattr(tree, "decorator_list", ())))
 
 
 def _class_of(code: CodeType) -> str:
