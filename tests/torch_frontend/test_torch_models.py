@@ -171,7 +171,7 @@ def test_training_mode_is_taken_where_it_does_not():
 @pytest.mark.parametrize(
     ("model", "argument", "error", "words"),
     [
-        (lambda x: x if x.sum() > 0 else -x, randn(3), roulade.ModelError, "torch.cond"),
+        (lambda x: x if x.sum() > 0 else x[0], randn(3), roulade.UnsupportedError, "rank 0"),
         (nn.Linear(4, 2), randn(3), roulade.ModelError, "could not trace"),
         (nn.LSTM(4, 2), randn(5, 3), roulade.ModelError, r"the last of 4; got \[5, 3\]"),
         (lambda x, y: x, randn(3), roulade.InputError, "'y'"),

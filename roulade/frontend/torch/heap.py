@@ -20,7 +20,7 @@ from .holders import Fields, Holder, Name, Namespace, Wrapped, holders_of
 from .streams import is_stream, position, spare
 
 TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device}
+ATOMS = {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device}
 # Code whose own variables are not the model's, and objects whose insides are not.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "sympy", "roulade", "_pytest"}
 _LIBRARIES -= {"__main__"}
@@ -66,11 +66,13 @@ class Heap:
                 return (replaced or {}).get(path, x)
             if id(x) not in tuples:
                 contents = wanted(fields := self._tuples[id(x)])
-                tuples[id(x)] = x if _same(contents, fields.contents) else fields.rebuilt(contents)
+                tuples[id(x)] = (
+                    x if same_contents(contents, fields.contents) else fields.rebuilt(contents)
+                )
             return tuples[id(x)]
 
         for holder in self.holders:
-            if not _same(contents := wanted(holder), holder.read()):
+            if not same_contents(contents := wanted(holder), holder.read()):
                 holder.write(contents)
         for function, misses in self._caches:  # What it has learned since may be a fake tensor.
             if function.cache_info().misses != misses:
@@ -108,7 +110,7 @@ class _Walk:
         heap, kind = self.heap, type(x)
         if issubclass(kind, TRACED):
             heap.traced[path] = x
-        elif kind in _ATOMS or issubclass(kind, np.generic) or (kind is tuple and not x):
+        elif kind in ATOMS or issubclass(kind, np.generic) or (kind is tuple and not x):
             heap.values[path] = _atom(x)
         elif is_stream(kind):
             heap._streams[path], heap.values[path] = x, position(x)
@@ -124,7 +126,7 @@ class _Walk:
             heap.values[path] = id(x)
             self.code.append(lambda: self._namespace(x))
             return
-        holders = [] if _is_machinery(kind) else list(holders_of(x, path))
+        holders = [] if is_machinery(kind) else list(holders_of(x, path))
         heap.values[path] = kind, _identity(x, holders)
         if issubclass(kind, torch.nn.Module):
             heap.modules[path] = x
@@ -145,7 +147,7 @@ class _Walk:
         heap.holders.append(holder)
         if isinstance(holder, Fields):
             heap._tuples[id(holder.owner)] = holder
-        if len(holder.contents) > 1000 and set(map(type, holder.contents.values())) <= _ATOMS:
+        if len(holder.contents) > 1000 and set(map(type, holder.contents.values())) <= ATOMS:
             heap.values[self._unused(f"{holder.path}[...]")] = tuple(holder.contents.items())
             return
         paths = heap._paths[holder] = {}
@@ -167,10 +169,10 @@ class _Walk:
             if self.first_paths.setdefault(id(cell), path) == path:
                 self._hold(next(holders_of(cell, name)))
         table = function.__globals__
-        if _is_library(table.get("__name__", "__main__")):
+        if is_library(table.get("__name__", "__main__")):
             return
         is_installed = "site-packages" in function.__code__.co_filename
-        for name in _names_in(function.__code__):
+        for name in names_in(function.__code__):
             # A package keeps its models' state with them, and not in the packages that it imports.
             if not (is_installed and _is_imported(table.get(name), table.get("__name__", ""))):
                 self.code.append(partial(self._follow, table, "", name))
@@ -181,7 +183,7 @@ class _Walk:
         is_module = isinstance(x, ModuleType)
         for space in [x] if is_module else x.__mro__:
             home = vars(space).get("__name__" if is_module else "__module__")
-            if _is_library(home) or (id(space), "") in self.followed:
+            if is_library(home) or (id(space), "") in self.followed:
                 continue
             self.followed.add((id(space), ""))
             owner, prefix = (vars(space), home) if is_module else (space, space.__name__)
@@ -199,8 +201,8 @@ class _Walk:
 
 
 @lru_cache(maxsize=1 << 12)
-def _names_in(code: CodeType) -> tuple[str, ...]:
-    inner = (name for x in code.co_consts if isinstance(x, CodeType) for name in _names_in(x))
+def names_in(code: CodeType) -> tuple[str, ...]:
+    inner = (name for x in code.co_consts if isinstance(x, CodeType) for name in names_in(x))
     return tuple(dict.fromkeys([*code.co_names, *inner]))
 
 
@@ -211,11 +213,11 @@ def _is_imported(x: Any, module: str) -> bool:
     return str(home).rpartition(".")[0] != module.rpartition(".")[0]
 
 
-def _is_library(module: Any) -> bool:
+def is_library(module: Any) -> bool:
     return not isinstance(module, str) or module.partition(".")[0] in _LIBRARIES
 
 
-def _is_machinery(kind: type) -> bool:
+def is_machinery(kind: type) -> bool:
     module = str(kind.__module__)
     if module in ("threading", "_thread") and "local" in kind.__name__:
         return False
@@ -239,7 +241,7 @@ def _identity(x: Any, holders: list[Holder]) -> Any:
     return x if isinstance(x, slice | frozenset | np.dtype | PurePath) else id(x)
 
 
-def _same(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
+def same_contents(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
     return len(a) == len(b) and all(
         (j is k or j == k) and (x is y or (type(x) is type(y) is bytes and x == y))
         for (j, x), (k, y) in zip(a.items(), b.items(), strict=True)

@@ -113,6 +113,10 @@ class Expressions(ast.NodeTransformer):
         node.left, node.right = (hook("present", x, x) for x in (node.left, node.right))
         return node
 
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
+        node.value = hook("operand", node, self.visit(node.value))
+        return node
+
     def visit_withitem(self, node: ast.withitem) -> ast.withitem:
         self.generic_visit(node)
         node.context_expr = hook("context", node.context_expr, node.context_expr)
@@ -172,7 +176,7 @@ def _compared(op: ast.cmpop, a: ast.expr, b: ast.expr) -> ast.expr:
 def _binding(target: ast.expr, body: ast.expr) -> ast.expr:
     """A function of one item, which it assigns to `target`."""
     if isinstance(target, ast.Name):
-        return thunk(body, target.id)
+        return thunk(hook("present", target, body), target.id)
     item = unpackable(filled(_ITEM, target).value, target)
     return thunk(filled("[B for T in [I]][0]", target, B=body, T=target, I=item).value, _ITEM)
 

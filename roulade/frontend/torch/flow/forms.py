@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ..heap import _ATOMS
+from ..heap import ATOMS
 from ..holders import Elements, Fields, Holder, Items, holders_of
 from ..holders import Slots as SlotHolder
 from . import markers, sharing
@@ -369,7 +369,7 @@ def same(a: Any, b: Any) -> bool:
         return True
     if _is_int(a) and _is_int(b):
         return same_number(a, b)
-    is_plain = type(a) is type(b) and (type(a) in _ATOMS or type(a) is MethodType)
+    is_plain = type(a) is type(b) and (type(a) in ATOMS or type(a) is MethodType)
     return is_plain and a == b and repr(a) == repr(b)
 
 
@@ -389,7 +389,7 @@ def described(value: Any) -> str:
         return f"a {str(value.dtype).removeprefix('torch.')} tensor of rank {value.ndim}"
     if isinstance(value, NUMBERS):
         return "a number"
-    return repr(value) if type(value) in _ATOMS else f"a {type(value).__name__}"
+    return repr(value) if type(value) in ATOMS else f"a {type(value).__name__}"
 
 
 def _is_int(x: Any) -> bool:

@@ -33,8 +33,6 @@ hooks: dict[str, ModuleType] = {}  # The module that rewritten code calls, which
 
 
 def is_followed(code: CodeType) -> bool:
-    if HOOKS in code.co_freevars and code.co_name != "<lambda>":
-        return False
     return _is_followed(code.co_filename, code.co_qualname.partition(".<locals>")[0])
 
 

@@ -222,7 +222,8 @@ def present(x: Any) -> Any:
 
 def operand(x: Any) -> Any:
     present(x)
-    return whole(x, "a list that it makes is compared") if is_listlike(x) else x
+    is_needed = is_listlike(x) and (session := running()) and not session.describes
+    return whole(x, "a list that it makes is compared or printed") if is_needed else x
 
 
 def times(items: list[Any], count: Any) -> Any:

@@ -35,6 +35,7 @@ def rewritten(code: CodeType, tree: Definition, pushing: bool = False) -> CodeTy
         function.body = _Structured(first, code, body).function(tree)
     else:
         function.body = _Plain(first).visit(ast.Module(body, [])).body
+    function.body.insert(0, filled(f"nonlocal {HOOKS}", tree))  # Marks the code as rewritten.
     like = code.replace(co_name=function.name)
     return _named(compiled_like(like, function, [HOOKS, CONSUMER]), code)
 
@@ -203,7 +204,10 @@ class _Structured(_Plain):
 
     def _definition(self, body: Sequence[ast.stmt], at: ast.AST, parameter: str = "") -> Any:
         definition = filled(f"def {_BLOCK}{next(self.serial)}__({parameter}): pass", at)
-        definition.body = [*self._declarations(self.outer + self.locals, at), *self.block(body)]
+        definition.body = [
+            *self._declarations([HOOKS, *self.outer, *self.locals], at),
+            *self.block(body),
+        ]
         return definition
 
     def _declarations(self, outer: list[str], at: ast.AST) -> list[ast.stmt]:

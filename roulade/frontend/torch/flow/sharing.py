@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterable
 from typing import Any
 
-from ..heap import _same
+from ..heap import same_contents
 from ..holders import holders_of
 from .expressions import HOOKS
 from .refusals import Refusal
@@ -37,7 +37,7 @@ def taken_apart(form: Any, container: Any) -> None:
 
 def check() -> None:
     for holder in current().frozen:
-        if not _same(holder.contents, holder.read()):
+        if not same_contents(holder.contents, holder.read()):
             raise Refusal(
                 f"a {type(holder.owner).__name__} is changed that two variables may share, after a "
                 "loop or a branch has chosen it: copy it first"

@@ -1,7 +1,7 @@
 """The Python objects that a body can reach, as they were before it ran.
 
 Unlike a `Heap`, a snapshot is taken for every loop and branch. So it leaves out the globals of a
-function until that function is called.
+method, or of an imported function, until that is called.
 """
 
 from collections import Counter
@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..heap import _ATOMS, _is_library, _is_machinery, _names_in, _same
+from ..heap import ATOMS, is_library, is_machinery, names_in, same_contents
 from ..holders import Cell, Elements, Fields, Holder, Items, Name, Slots, holders_of
+from ..lines import is_users
 from ..streams import is_stream
-from .expressions import HOOKS
 from .refusals import Conflict
 from .symbols import SYMBOLIC
 
@@ -75,7 +75,7 @@ class Snapshot:
         return id(x) in self.references
 
     def add_globals(self, function: FunctionType) -> None:
-        names = _names_in(function.__code__)
+        names = names_in(function.__code__)
         spaces = [function.__globals__]
         for space in spaces:
             table = vars(space) if isinstance(space, type) else space
@@ -94,7 +94,7 @@ class Snapshot:
 
     def _changed(self) -> list[Holder]:
         holders = (x for found in self.holders.values() for x in found if type(x) is not Fields)
-        return [x for x in holders if not _same(x.contents, x.read())]
+        return [x for x in holders if not same_contents(x.contents, x.read())]
 
     def _named(self, space: Any, names: Iterable[str]) -> list[tuple[Any, str]]:
         known = self.holders.setdefault(-id(space), [])
@@ -104,7 +104,7 @@ class Snapshot:
 
     def _walk(self, pending: list[tuple[Any, str]]) -> None:
         for x, path in pending:
-            if type(x) in _ATOMS:
+            if type(x) in ATOMS:
                 continue
             self.references[id(x)] += 1
             if self.references[id(x)] == 1:
@@ -119,10 +119,10 @@ class Snapshot:
             return
         if kind is FunctionType:
             yield from zip(x.__closure__ or (), x.__code__.co_freevars, strict=True)
-            if HOOKS in x.__code__.co_freevars:  # The body itself.
+            if is_users(x.__code__.co_filename):
                 self.add_globals(x)
         for base in kind.__mro__:
-            if -id(base) not in self.holders and not _is_library(base.__module__):
+            if -id(base) not in self.holders and not is_library(base.__module__):
                 data = (k for k, v in vars(base).items() if k[:2] != "__" and not callable(v))
                 yield from self._named(base, data)
         for holder in holders_of(x, path):
@@ -138,14 +138,14 @@ class Snapshot:
 def is_transparent(x: Any) -> bool:
     """Whether the model can keep something in it."""
     kind = type(x)
-    if kind in _ATOMS or issubclass(kind, (Tensor, *SYMBOLIC, type, ModuleType, torch.Size)):
+    if kind in ATOMS or issubclass(kind, (Tensor, *SYMBOLIC, type, ModuleType, torch.Size)):
         return False
-    return issubclass(kind, Reachable) or not (_is_machinery(kind) or is_stream(kind))
+    return issubclass(kind, Reachable) or not (is_machinery(kind) or is_stream(kind))
 
 
 def _is_space(x: Any) -> bool:
     home = vars(x).get("__name__") if isinstance(x, ModuleType) else None
-    return not _is_library(x.__module__ if isinstance(x, type) else home)
+    return not is_library(x.__module__ if isinstance(x, type) else home)
 
 
 def _places(holder: Holder) -> list[Place]:
