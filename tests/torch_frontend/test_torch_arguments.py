@@ -168,3 +168,14 @@ def test_a_model_that_names_a_gpu_is_traced_on_the_cpu():
 
     compiled = roulade.compile(model, (randn(3),))
     assert_same(compiled(randn(3)), randn(3) + 1)
+
+
+def test_an_argument_has_the_type_that_the_caller_gave_it():
+    linear = nn.Linear(3, 3).eval()
+
+    def step(x):
+        is_plain = type(x) in {torch.Tensor, list} and type(linear.weight) is nn.Parameter
+        return linear(x) if is_plain else x
+
+    x = randn(2, 3)
+    assert_same(roulade.compile(step, (x,))(x), linear(x))

@@ -284,6 +284,8 @@ def isinstance_(x: Any, kinds: Any) -> Any:
 
 @_replaces(type)
 def type_(*args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and isinstance(args[0], FakeTensor):
+        return torch.nn.Parameter if isinstance(args[0], torch.nn.Parameter) else Tensor
     return _PLAIN[type(args[0])] if len(args) == 1 and is_open(args[0]) else _OWN
 
 
