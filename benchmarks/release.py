@@ -14,6 +14,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import results
 import torch
 from engines import side_by_side, write_case
@@ -35,31 +37,39 @@ class Cache(torch.nn.Module):
         return self.rows[place - 1] + row
 
 
-def appending(x):
-    """Appends 512 times to a carried tensor of [batch, heads, time, width], and reads its end."""
-
-    def step(t, keys):
-        return t + 1, torch.cat([keys, keys[:, :, -1:] * 0.5 + x], 2)
-
-    return torch.while_loop(lambda t, _: t < 512, step, (torch.tensor(0), x.clone()))[1]
+# Appends 512 times to a carried tensor of [batch, heads, time, width], and reads its end.
+APPENDING = """
+<ir_version: 8, opset_import: ["": 17]>
+appending (float[1, 8, 1, 64] x) => (float[1, 8, N, 64] y)
+<int64 trips = {512}, int64[1] last = {-1}> {
+    y = Loop(trips, "", x) <body = step (int64 t, bool on, float[1, 8, ?, 64] keys)
+    => (bool more, float[1, 8, ?, 64] longer) {
+        more = Identity(on)
+        end = Gather<axis = 2>(keys, last)
+        mixed = Add(end, x)
+        row = Tanh(mixed)
+        longer = Concat<axis = 2>(keys, row)
+    }>
+}
+"""
 
 
 def prepared(name, folder):
     """The model, its inputs, the options of `compile`, and a function that gives its result."""
     torch.manual_seed(0)
     if name == "silero-vad":
-        import onnxruntime
-
         path, rate = silero_vad(folder), {"sr": np.array(16000)}
         feeds = {"input": torch.randn(1, 576) / 10, "state": torch.randn(2, 1, 128) / 10}
         feeds = {key: x.numpy() for key, x in feeds.items()}
         options = {"shapes": {key: x.shape for key, x in feeds.items()}, "constants": rate}
         run = onnxruntime.InferenceSession(path).run
         return path, list(feeds.values()), options, lambda: run(None, feeds | rate)
+    if name == "growing-cache":
+        model, x = onnx.parser.parse_model(APPENDING), torch.randn(1, 8, 1, 64).numpy()
+        run = onnxruntime.InferenceSession(model.SerializeToString()).run
+        return model, [x], {}, lambda: run(None, {"x": x})
     if name == "cache-row":
         model, inputs = Cache(), (torch.randn(1, 512), torch.tensor([9]))
-    elif name == "growing-cache":
-        model, inputs = appending, (torch.randn(1, 8, 1, 64),)
     else:
         model, *inputs = workload(name)
     return model, inputs, {"args": tuple(inputs)}, lambda: model(*inputs)
