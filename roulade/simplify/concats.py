@@ -72,10 +72,18 @@ def _joined(a: Value, b: Value, axis: int, may_divide: bool) -> Value | None:
         first = source_of(a, with_axis(index, axis, index[axis] % period))
         return tuple(i + index[axis] // period * d for i, d in zip(first, shift or (), strict=True))
 
+    def earlier(index: Index) -> Index:
+        return source_of(b, with_axis(index, axis, index[axis] - period))
+
     second = any_index(b.shape)
     second = with_axis(second, axis, second[axis] + period)
     for source in [continued] if shift is None else [continued, repeated]:
         even = may_divide or strides(flatten(source(any_index(shape)), base.shape), shape)
         if even and source(second) == source_of(b):
             return ops.view(base, shape, lambda *index: source(index))  # noqa: B023
+    # A single row has no stride to go on with, but what follows it may have one to go back by.
+    first = with_axis(any_index(a.shape), axis, 0)
+    fits = period == 1 and earlier(first) == source_of(a, first)
+    if fits and strides(flatten(earlier(any_index(shape)), base.shape), shape):
+        return ops.view(base, shape, lambda *index: earlier(index))
     return None

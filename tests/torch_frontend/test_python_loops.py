@@ -262,6 +262,26 @@ def test_what_cannot_be_captured_is_unrolled_or_refused_in_the_same_words(model,
         assert reason in text and line in text
 
 
+def test_a_buffer_that_is_state_is_tested_and_indexes_at_each_call():
+    class Ring(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("cache", torch.zeros(3, 4))
+            self.register_buffer("place", torch.tensor(0))
+
+        def forward(self, x):
+            for row in x:
+                self.cache[self.place] = row
+                self.place += 1
+                if self.place == 3:
+                    self.place.zero_()
+            return self.cache.clone()
+
+    compiled = roulade.compile(model := Ring(), (randn(6, 4),), dynamic_shapes=ANY_LENGTH)
+    for length in 2, 5, 1:
+        assert_same(compiled(randn(length, 4)), model(randn(length, 4)))
+
+
 def test_a_loop_over_many_layers_just_runs():
     layers = seeded(lambda: nn.ModuleList(nn.Linear(4, 4) for _ in range(17)))
 

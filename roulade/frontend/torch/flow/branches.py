@@ -14,7 +14,7 @@ from torch.utils._sympy import functions
 
 from ..lines import users_line
 from . import markers
-from .forms import Fixed, Form, Number, outline, truth_of
+from .forms import Fixed, Form, Number, outline
 from .refusals import Conflict, Refusal, reason_for
 from .regions import Outputs, Region, assume, naming, require
 from .session import current
@@ -32,6 +32,7 @@ from .symbols import (
     settled,
     shape_env,
 )
+from .values import truth_of
 
 Arm: TypeAlias = Callable[[], Any]
 

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from ....errors import RouladeError, RouladeWarning, UnsupportedError
 from ...source import Call
 from ..tracing import replacing
-from . import hooks, sharing
+from . import calls, hooks, sharing
 from .expressions import HOOKS
 from .functions import twin_of
 from .memory import STALE, Memory
@@ -115,7 +115,7 @@ def _no_open_numbers_in_text() -> Iterator[None]:
             if session and is_open(number):
                 if session.describes:
                     return "?"
-                if HOOKS in caller.co_freevars or caller is hooks._opaque.__code__:
+                if HOOKS in caller.co_freevars or caller is calls.opaque.__code__:
                     raise Refusal("a number that is known only at run time is turned into text")
             return original(number)
 

@@ -8,31 +8,27 @@ import copy
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..heap import ATOMS
-from ..holders import Elements, Fields, Holder, Items, holders_of
-from ..holders import Slots as SlotHolder
+from ..holders import Fields, Holder, holders_of
 from . import markers, sharing
 from .refusals import Conflict, Refusal
 from .runs import Run, Slots, Spec, Table, has_runs, length_of, nearby
 from .session import absence, current
-from .snapshots import MISSING, Snapshot, is_transparent
+from .snapshots import MISSING, Snapshot
 from .symbols import (
     NUMBERS,
-    SYMBOLIC,
     Int,
     is_open,
     open_symbols,
     retraced,
     same_number,
     settled,
-    shape_env,
 )
+from .values import can_open, described, is_int, kind_of, same, scalar, truth_of, unknown
 
 _KINDS = (torch.bool, torch.int64, torch.float64)  # Of Python's numbers. Each holds those before.
 _SEQUENCES = (list, tuple, deque)
@@ -52,7 +48,7 @@ class Scope:
     def is_older(self, x: Any) -> bool:
         if isinstance(x, torch.SymInt) and absence(x) is False:
             return open_symbols(x) <= self.older_symbols
-        return x in self.before or x is MISSING or not _can_open(x)
+        return x in self.before or x is MISSING or not can_open(x)
 
     def apart(self) -> "Scope":
         """For values that do not follow one another from trip to trip."""
@@ -97,7 +93,7 @@ class Fixed(Form):
     value: Any
 
     def build(self, slots: Slots) -> Any:
-        return retraced(self.value) if _is_int(self.value) else self.value
+        return retraced(self.value) if is_int(self.value) else self.value
 
     def _join(self, value: Any, scope: Scope) -> Form:
         if same(self.value, value):
@@ -108,10 +104,10 @@ class Fixed(Form):
             return Maybe(_contents(value, scope.apart()))
         if scope.is_branch and callable(self.value) and callable(value):
             return Callee([self.value, value])
-        may_count = scope.index is not None and _is_int(self.value) and _is_int(value)
+        may_count = scope.index is not None and is_int(self.value) and is_int(value)
         if may_count and scope.is_older(step := settled(value - self.value)):
             return Counter(self.value, step)
-        if not _can_open(self.value) and not isinstance(self.value, NUMBERS):
+        if not can_open(self.value) and not isinstance(self.value, NUMBERS):
             raise self._conflict(value)
         return _opened(self.value, scope, as_before=True).join(value, scope)
 
@@ -132,7 +128,7 @@ class Counter(Form):
         return settled(retraced(self.start) + retraced(self.step) * slots.index)
 
     def _join(self, value: Any, scope: Scope) -> Form:
-        if _is_int(value) and same_number(value, self.start + self.step * (scope.index + 1)):
+        if is_int(value) and same_number(value, self.start + self.step * (scope.index + 1)):
             return self
         return Number(torch.int64).join(value, scope)
 
@@ -157,7 +153,7 @@ class Number(Form):
         return Number(dtype) if wider else self
 
     def _flatten(self, value: Any) -> list[Tensor]:
-        return [_scalar(value, self.dtype)]
+        return [scalar(value, self.dtype)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,7 +180,7 @@ class Array(Form):
         )
 
     def _flatten(self, value: Any) -> list[Tensor]:
-        return [value if isinstance(value, Tensor) else _scalar(value, self.spec.dtype)]
+        return [value if isinstance(value, Tensor) else scalar(value, self.spec.dtype)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,7 +203,7 @@ class Maybe(Form):
 
     def _flatten(self, value: Any) -> list[Tensor]:
         present = self.present.flatten(MISSING if value is None else value)
-        return [_scalar(absence(value), torch.bool), *present]
+        return [scalar(absence(value), torch.bool), *present]
 
 
 @dataclass(frozen=True, eq=False)
@@ -286,7 +282,7 @@ class Record(Form):
 class Stretch(Form):
     """A sequence in which some number of items of one form lie between items that stay."""
 
-    kind: type
+    kind: Any
     first: list[Any]
     last: list[Any]
     item: Form
@@ -350,10 +346,10 @@ class Samples(Slots):
     """Makes up tensors, so that one form can be joined with a value that stands for another."""
 
     def __init__(self, index: Int = None) -> None:
-        self.index = _unknown() if index is None else index
+        self.index = unknown() if index is None else index
 
     def take(self, spec: Spec) -> Tensor:
-        shape = [_unknown() if extent is None else extent for extent in spec.shape]
+        shape = [unknown() if extent is None else extent for extent in spec.shape]
         return markers.tensor(torch.empty(0), 0, shape, spec.dtype)
 
 
@@ -362,62 +358,6 @@ def outline(value: Any, scope: Scope) -> Form:
     value = settled(value)
     is_cleared = id(value) in current().optional and absence(value) is False
     return Fixed(value) if scope.is_older(value) and not is_cleared else _opened(value, scope)
-
-
-def same(a: Any, b: Any) -> bool:
-    if a is b:
-        return True
-    if _is_int(a) and _is_int(b):
-        return same_number(a, b)
-    is_plain = type(a) is type(b) and (type(a) in ATOMS or type(a) is MethodType)
-    return is_plain and a == b and repr(a) == repr(b)
-
-
-def kind_of(number: Any) -> torch.dtype:
-    if isinstance(number, bool | torch.SymBool):
-        return torch.bool
-    return torch.int64 if _is_int(number) else torch.float64
-
-
-def truth_of(x: Tensor) -> Any:
-    """By way of an integer, since PyTorch cannot trace a bool again from its expression."""
-    return settled((x if x.dtype == torch.bool else x != 0).long().item() != 0)
-
-
-def described(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"a {str(value.dtype).removeprefix('torch.')} tensor of rank {value.ndim}"
-    if isinstance(value, NUMBERS):
-        return "a number"
-    return repr(value) if type(value) in ATOMS else f"a {type(value).__name__}"
-
-
-def _is_int(x: Any) -> bool:
-    return type(x) in (int, torch.SymInt) and absence(x) is False
-
-
-def _scalar(number: Any, dtype: torch.dtype) -> Tensor:
-    if isinstance(number, torch.SymBool):
-        number = torch.sym_ite(number, 1, 0)
-    return torch.scalar_tensor(number, dtype=dtype)
-
-
-def _unknown() -> Int:
-    with shape_env().ignore_fresh_unbacked_symbols():
-        symbol = shape_env().create_unbacked_symint()
-    torch._check(symbol >= 0)
-    return symbol
-
-
-def _can_open(x: Any) -> bool:
-    if isinstance(x, (Tensor, Run, torch.Size, *SYMBOLIC)):
-        return True
-    if not is_transparent(x) or isinstance(x, nn.Module | FunctionType):
-        return False
-    holders = list(holders_of(x, ""))
-    return bool(holders) and all(
-        isinstance(h, Elements | Fields | Items | SlotHolder) for h in holders
-    )
 
 
 def _opened(value: Any, scope: Scope, as_before: bool = False) -> Form:
@@ -431,7 +371,7 @@ def _contents(value: Any, scope: Scope, as_before: bool = False) -> Form:
     if isinstance(value, Tensor):
         shape = (settled(n) if scope.is_older(n) else None for n in value.shape)
         return Array(Spec(value.dtype, tuple(shape)))
-    if type(value) is Run or not _can_open(value):
+    if type(value) is Run or not can_open(value):
         raise Conflict(f"is {described(value)}, which cannot be kept in tensors")
     holders: list[Holder] = list(holders_of(value, ""))
     if value in scope.before:
@@ -461,7 +401,8 @@ def _stretch(old: Any, new: Any, scope: Scope) -> Form:
 
 def covering(items: Sequence[Any], scope: Scope, form: Form | None = None) -> Form:
     """A form for each of the items, and for each item of the runs among them."""
-    samples = [x.pack().form.build(Samples()) if type(x) is Run else x for x in items]
+    distinct = {id(x): x for x in items}.values()
+    samples = [x.pack().form.build(Samples()) if type(x) is Run else x for x in distinct]
     for x in sorted(samples, key=lambda x: x is None):
         inner = replace(scope.apart(), promotes=True) if x is None else scope.apart()
         form = form.join(x, inner) if form else _opened(x, inner)
@@ -470,8 +411,14 @@ def covering(items: Sequence[Any], scope: Scope, form: Form | None = None) -> Fo
     return form
 
 
+def copies(item: Any, count: Int) -> Run:
+    return Run(count, lambda _: item, lambda: Table(Fixed(item), []))
+
+
 def columns_of(items: Sequence[Any], form: Form) -> list[Tensor]:
     specs = [column for spec in form.specs() for column in spec.columns()]
+    if len(items) > 1 and all(x is None for x in items):  # Made to be filled in.
+        items = [copies(None, len(items))]
     parts = [_recast(x, form) if type(x) is Run else _row(x, form) for x in items]
     if len(parts) < 2:
         return parts[0] if parts else [spec.blank() for spec in specs]
@@ -482,7 +429,7 @@ def columns_of(items: Sequence[Any], form: Form) -> list[Tensor]:
 def _row(item: Any, form: Form) -> list[Tensor]:
     columns = []
     for spec, x in zip(form.specs(), form.flatten(item), strict=True):
-        lengths = [_scalar(x.shape[axis], torch.int64)[None] for axis in spec.ragged]
+        lengths = [scalar(x.shape[axis], torch.int64)[None] for axis in spec.ragged]
         columns += [*lengths, x] if lengths else [x[None]]
     return columns
 

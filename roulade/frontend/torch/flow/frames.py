@@ -121,10 +121,11 @@ class _Trips(Reachable):
 
     def consume(self, item: Any) -> Bool:
         """Makes a trip, unless the loop has been left. Gives whether it has been now."""
-        self.frame.if_(self.frame.leaving, lambda: None, lambda: self._guarded(item), self.dead)
+        self.frame.if_(self.frame.leaving, lambda: None, lambda: self._only(item), self.dead)
         return self.frame.leaving
 
-    def _guarded(self, item: Any) -> None:
+    def _only(self, item: Any) -> None:
+        """What a branch gives is merged, so this gives nothing."""
         self._trip(item)
 
     def unroll(self, items: Any) -> None:
@@ -149,9 +150,7 @@ class _Trips(Reachable):
     def over(self, run: Run, done: int = 0, failure: Refusal | None = None) -> None:
         while self.frame.leaving is not True:
             left = settled(run.count - done) if run.count is not None else None
-            if isinstance(left, int) and (left < 2 or not _peels(failure, done)):
-                break
-            if not _peels(failure, done):
+            if (isinstance(left, int) and left < 2) or not _peels(failure, done):
                 break
             try:
                 return self._capture(
@@ -213,7 +212,7 @@ class _Trips(Reachable):
                 try:
                     return self._capture(loop)
                 except Counted as counted:
-                    return self._count(settled(counted.trips))
+                    return self.over(counting(0, counted.trips, 1))
                 except Spoiled:
                     raise
                 except Needless:
@@ -229,10 +228,6 @@ class _Trips(Reachable):
             if not starts:
                 return
             self._trip(None)
-
-    def _count(self, trips: Int) -> None:
-        run = counting(0, trips, 1)
-        self.over(run)
 
     def _repeat_if(
         self, starts: Bool, test: Arm, counts: bool, failure: Refusal | None, failures: int

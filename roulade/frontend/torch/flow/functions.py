@@ -70,7 +70,7 @@ def _code_of(function: FunctionType, pushing: bool = False) -> CodeType | None:
     known, key = _twins.setdefault(code, {}), (code.co_filename, code.co_qualname, pushing)
     if key not in known:
         tree = None if code.co_flags & _ASYNCHRONOUS else definition_of(function)
-        known[key] = tree and rewritten(code, tree, pushing)
+        known[key] = rewritten(code, tree, pushing) if tree else None
     return known[key]
 
 

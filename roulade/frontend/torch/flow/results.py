@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ....runtime.signature import Tree
 from ..holders import Elements, Fields, holders_of
 from ..nesting import Leaves, Rows
-from .forms import Array, Fixed, Form, Number, Record, Stretch, kind_of
+from .forms import Array, Fixed, Form, Number, Record, Stretch
 from .refusals import Conflict, Refusal
 from .regions import table_of
 from .runs import Run, Table, has_runs, length_of
@@ -17,6 +17,7 @@ from .sequences import whole
 from .session import absence, current
 from .snapshots import is_transparent
 from .symbols import SYMBOLIC
+from .values import kind_of
 
 
 class _Unkept:
@@ -123,7 +124,7 @@ def _returned(run: Run) -> list[Any]:
 
 def _rows(form: Form) -> dict[str, Any]:
     return {
-        "ragged": [(spec.ragged or [None])[0] for spec in form.specs()],
+        "ragged": [next(iter(spec.ragged), None) for spec in form.specs()],
         "row": _tree(form, count()),
     }
 

@@ -1,7 +1,7 @@
 """Any number of a list's items, as one of them.
 
 A list or a tuple that a loop has grown stays the same Python object, and holds a `Run` among its
-other items. `sequences` makes Python's operations look into it.
+other items. `indexing` makes Python's operations look into it.
 """
 
 from collections import deque

@@ -76,7 +76,7 @@ class Snapshot:
 
     def add_globals(self, function: FunctionType) -> None:
         names = names_in(function.__code__)
-        spaces = [function.__globals__]
+        spaces: list[Any] = [function.__globals__]
         for space in spaces:
             table = vars(space) if isinstance(space, type) else space
             fresh = [x for x in names if x in table or space is function.__globals__]

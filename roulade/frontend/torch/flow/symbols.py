@@ -150,8 +150,9 @@ def learn(env: Any, expr: Any) -> None:
     if not isinstance(expr, sympy.Rel) or isinstance(expr, sympy.Eq):
         return
     env.axioms.update(env.get_implications(env.simplify(expr)))
-    if len(expr.free_symbols) == 1 and symbol_is_type(*expr.free_symbols, SymT.UNBACKED_INT):
-        _narrow(env, expr, *expr.free_symbols)
+    symbols = list(expr.free_symbols)
+    if len(symbols) == 1 and symbol_is_type(symbols[0], SymT.UNBACKED_INT):
+        _narrow(env, expr, symbols[0])
     _refresh(env)
 
 

@@ -1,0 +1,232 @@
+"""Python's iterators, and the methods of its lists, on runs."""
+
+import builtins
+import functools
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import library
+from .forms import Array, Record
+from .functions import followed
+from .indexing import pop
+from .regions import require, table_of
+from .replacements import OWN, number_in, replaces
+from .runs import Run, Table, has_runs, is_listlike, length_of
+from .sequences import (
+    Deferred,
+    backwards,
+    count_of,
+    counting,
+    is_endless,
+    is_long,
+    is_numbers,
+    run_of,
+    whole,
+    zipped,
+)
+from .symbols import (
+    NUMBERS,
+    Int,
+    guarded,
+    is_open,
+    settled,
+    surely,
+)
+
+
+def _is_lazy(x: Any) -> bool:
+    return isinstance(x, Deferred) or ((count := count_of(x)) is not None and is_long(count))
+
+
+def _walk(run: Run) -> Deferred:
+    return Deferred(lambda: iter(whole([run])), run)
+
+
+@replaces(range)
+def range_(*bounds: Any) -> Any:
+    bounds = tuple(map(number_in, bounds))
+    if not any(isinstance(n, torch.SymInt) for n in bounds):
+        return range(*bounds)
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if is_open(step):
+        require(step != 0, "ValueError: range() arg 3 must not be zero")
+        sign = 1 if surely(step >= 0) else torch.sym_ite(step > 0, 1, -1)
+    elif step == 0:
+        raise ValueError("range() arg 3 must not be zero")
+    else:
+        sign = 1 if step > 0 else -1
+    span, stride = (stop - start) * sign, torch.sym_max(step * sign, 1)
+    span = span if surely(span >= 0) else torch.sym_max(span, 0)
+    return (counting(start, (span + stride - 1) // stride, step),)
+
+
+@replaces(itertools.count)
+def count_(start: Any = 0, step: Any = 1) -> Any:
+    if not all(isinstance(n, int | torch.SymInt) for n in (start, step)):
+        return OWN
+    return Deferred(lambda: itertools.count(start, step), counting(start, None, step))
+
+
+@replaces(len)
+def len_(x: Any) -> Any:
+    if isinstance(x, Tensor) and x.ndim:
+        return x.shape[0]
+    return length_of(x) if has_runs(x) else OWN
+
+
+@replaces(iter)
+def iter_(x: Any, *sentinel: Any) -> Any:
+    if isinstance(x, Deferred) and not sentinel:
+        return x
+    return _walk(run_of(x)) if not sentinel and _is_lazy(x) else OWN
+
+
+@replaces(enumerate)
+def enumerate_(iterable: Any, start: Int = 0) -> Any:
+    if count_of(iterable) is not None and _is_lazy(iterable):
+        run = run_of(iterable)
+        return _walk(zipped([counting(start, run.count, 1), run], run.count))
+    is_pushed = isinstance(iterable, Deferred) or is_open(start)
+    return followed(library.enumerate_)(iterable, start) if is_pushed else OWN
+
+
+@replaces(zip)
+def zip_(*parts: Any, strict: bool = False) -> Any:
+    if any(type(part) is Run for part in parts):
+        return _unzip(parts)
+    counts = [count_of(x) for x in parts if not is_endless(x)]
+    if not counts or any(n is None for n in counts):
+        return OWN
+    if all(isinstance(n, int) for n in counts) and not all(map(is_long, counts)):
+        return OWN
+    for other in counts[1:] * strict:
+        if (equal := settled(other == counts[0])) is False:
+            return OWN
+        require(equal, "ValueError: the arguments of zip() differ in length")
+    count = functools.reduce(_least, counts)
+    # An iterator that is longer than the others is not used up.
+    runs = [run_of(x, (n := count_of(x)) is not None and surely(n <= count)) for x in parts]
+    return _walk(zipped(runs, count))
+
+
+def _least(a: Int, b: Int) -> Int:
+    return a if surely(a <= b) else b if surely(b <= a) else torch.sym_min(a, b)
+
+
+def _unzip(items: Sequence[Any]) -> Any:
+    """`zip(*pairs)`."""
+    table = table_of(items)
+    if not isinstance(table.form, Record) or not is_listlike(table.form.model):
+        return zip(*whole(list(items)), strict=False)
+    columns, count, found = iter(table.columns), length_of(items), []
+    for part in table.form.parts:
+        own = Table(part, [next(columns) for spec in part.specs() for _ in spec.columns()])
+        found.append((own.run(count),))
+    return iter(found)
+
+
+@replaces(reversed)
+def reversed_(x: Any) -> Any:
+    if isinstance(x, Deferred) or not _is_lazy(x):
+        return OWN
+    return _walk(backwards([run_of(x)])[0])
+
+
+@replaces(list)
+def list_(x: Any = ()) -> Any:
+    if isinstance(x, Deferred) and x.push:
+        return followed(library.collected)(x)
+    if has_runs(x) or is_numbers(x):
+        return list(x)
+    return [run_of(x)] if count_of(x) is not None and _is_lazy(x) and type(x) is not range else OWN
+
+
+@replaces(tuple)
+def tuple_(x: Any = ()) -> Any:
+    return OWN if (items := list_(x)) is OWN else tuple(items)
+
+
+@replaces(sum)
+def sum_(items: Any, /, start: Any = 0) -> Any:
+    if not _is_lazy(items) or type(items) is range or is_numbers(items):
+        return OWN
+    items = list_(items) if isinstance(items, Tensor) else items
+    if has_runs(items) and guarded(length_of(items) > 0):
+        table = table_of(items)
+        is_tensor = isinstance(table.form, Array) and not table.form.spec.ragged
+        if is_tensor and (column := table.columns[0]).is_floating_point():
+            return start + column.sum(0)
+    return followed(library.sum_)(items, start)
+
+
+@replaces(any)
+def any_(items: Any) -> Any:
+    return OWN if type(items) is range else followed(library.any_)(items)
+
+
+@replaces(all)
+def all_(items: Any) -> Any:
+    return OWN if type(items) is range else followed(library.all_)(items)
+
+
+@replaces(map)
+def map_(function: Any, *sequences: Any) -> Any:
+    return followed(library.map_)(function, *sequences)
+
+
+@replaces(functools.reduce)
+def reduce_(function: Any, items: Any, *initial: Any) -> Any:
+    return followed(library.reduce_)(function, items, *initial) if _is_lazy(items) else OWN
+
+
+@replaces(itertools.accumulate)
+def accumulate_(iterable: Any, *args: Any, **kwargs: Any) -> Any:
+    return followed(library.accumulate_)(iterable, *args, **kwargs) if _is_lazy(iterable) else OWN
+
+
+def extreme(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """`min` or `max`, which export replaces by functions of its own."""
+    if kwargs or not args:
+        return OWN
+    if len(args) == 1:
+        is_lazy = _is_lazy(args[0]) and not isinstance(args[0], range | Tensor)
+        items = list_(args[0]) if is_lazy else OWN
+        if not has_runs(items):
+            return OWN if items is OWN else original(items)
+        return followed(library.reduce_)(original, items)
+    if all(isinstance(x, NUMBERS) for x in args) and any(map(is_open, args)):
+        return functools.reduce(torch.sym_max if original is builtins.max else torch.sym_min, args)
+    return OWN
+
+
+@replaces(list.extend, deque.extend)
+def extend(items: Any, more: Any) -> Any:
+    more = more if (found := list_(more)) is OWN else found
+    return items.extend(whole(more) if getattr(items, "maxlen", None) else more)
+
+
+@replaces(list.insert)
+def insert(items: Any, index: Int, item: Any) -> Any:
+    return items.insert(0, item) if index is not None and surely(index == 0) else OWN
+
+
+@replaces(list.reverse, deque.reverse)
+def reverse(items: Any) -> None:
+    flipped = backwards(items)
+    items.clear()
+    items.extend(flipped)
+
+
+@replaces(list.pop, deque.pop)
+def pop_(items: Any, index: Int = -1) -> Any:
+    return pop(items, index) if has_runs(items) else OWN
+
+
+@replaces(deque.popleft)
+def popleft(items: Any) -> Any:
+    return pop_(items, 0)
