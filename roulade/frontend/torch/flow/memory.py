@@ -25,6 +25,8 @@ from .symbols import SYMBOLIC
 
 _QUESTIONS = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_floating_point}
 _QUESTIONS |= {getattr(Tensor, x).__get__ for x in ("shape", "dtype", "device", "ndim", "_version")}
+_VIEWS_OR_COPIES = {Tensor.contiguous, Tensor.reshape, Tensor.reshape_as, Tensor.flatten}
+_VIEWS_OR_COPIES |= {Tensor.ravel, torch.reshape, torch.flatten, torch.ravel}
 _CASTS = {Tensor.to, Tensor.type, Tensor.float}
 _RESHAPING = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "set_"}
 _RESHAPING |= {"resize_", "resize_as_", "as_strided_", "__set__"}
@@ -143,6 +145,11 @@ class Memory(TorchFunctionMode):
                 return evaluate(call).clone()
         counts = list(map(_writes, tensors))
         result = SUBSCRIPTS.get(func, func)(*args, **kwargs)
+        if func in _VIEWS_OR_COPIES and tensors and self.storage(tensors[0]).sources:
+            # Which it is in Python depends on strides that a merged tensor does not keep.
+            copy = result.clone()
+            self.storage(copy, is_new=True)
+            return self.link(copy, tensors[:1])
         written = [x for x, old in zip(tensors, counts, strict=True) if _writes(x) != old]
         self._note_results(call, list({id(x): x for x in written}.values()), result)
         return result
