@@ -223,6 +223,18 @@ def test_assertions_are_checked_at_each_call_in_the_users_words():
         compiled(torch.ones(9, 4))
 
 
+def test_an_integer_that_outgrows_64_bits_is_an_error():
+    def model(x):
+        n = 1
+        for t in range(len(x)):
+            n = n * 3 - round(t / 2)
+        return max(x[0, 0], x[-1, 1], 0.5) * x[0], n
+
+    compiled = at_any_length(model, lengths=[1, 30])
+    with pytest.raises(roulade.InputError, match=r"(?s)outgrows 64 bits.*n = n \* 3"):
+        compiled(randn(64, 4))
+
+
 def named_by_step(x):
     h = x[0]
     for t in range(len(x)):

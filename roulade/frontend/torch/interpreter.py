@@ -112,7 +112,7 @@ def _up_to_marker(nodes: Iterator[Node]) -> Iterator[Node]:
 
 def _overwrites(node: Node) -> bool:
     is_copy = node.target is torch.ops.aten.copy.default
-    return is_copy and getattr(node.args[1], "target", None) is markers.contents
+    return is_copy and getattr(node.args[1], "target", None) in (markers.contents, markers.saved)
 
 
 def _copied(x: Any) -> Any:

@@ -68,9 +68,9 @@ def tensor(token: Token, slot: int, shape: Sequence[Size], *, dtype: str) -> Val
     return with_shape(token.slots[slot], tuple(shape))
 
 
-@converts(markers.hidden)
-def hidden(size: Size) -> Size:
-    return size
+@converts(markers.hidden, markers.saved)
+def same(x: Size | Value) -> Size | Value:
+    return x
 
 
 @converts(markers.check)

@@ -11,8 +11,10 @@ from torch.fx import Node
 from .... import ops
 from ....errors import UnsupportedError
 from ....ir import Size, Value
+from ..flow import markers
+from ..lines import users_line
 from ..registry import converts
-from ..scalars import REAL_FUNCTIONS, Number, Operand, Scalar, calculate, check
+from ..scalars import REAL_FUNCTIONS, Number, Operand, Scalar, as_tensor, calculate, check, dtype_of
 
 _FUNCTIONS = {
     **{
@@ -31,9 +33,30 @@ _FUNCTIONS = {
 
 @converts(*_FUNCTIONS)
 def function(*operands: Scalar, node: Node) -> Scalar:
-    if node.target is round and len(operands) > 1:
+    name, operands = _FUNCTIONS[node.target], tuple(x for x in operands if x is not None)
+    if name == "round" and len(operands) > 1:
         raise UnsupportedError("a number can be rounded only to an integer")
-    return calculate(_FUNCTIONS[node.target], *operands)
+    result = calculate(name, *operands)
+    if _may_overflow(name, operands, result) and _has_loop(node):
+        rough = calculate(name, *(Number(as_tensor(x, "float64")) for x in operands))
+        message = f"an integer outgrows 64 bits\n  at {users_line(node)}"
+        check(calculate("lt", calculate("abs", rough), 2.0**63), message)
+    return result
+
+
+def _may_overflow(name: str, operands: Sequence[Scalar], result: Scalar) -> bool:
+    """Python's integers have no limit. Adding a size at each trip would not reach ours."""
+    if not isinstance(result, Number) or dtype_of(result) != "int64":
+        return False
+    if name in ("add", "sub"):
+        return all(
+            isinstance(x, Number) or (isinstance(x, int) and abs(x) > 2**24) for x in operands
+        )
+    return name in ("mul", "pow") and not any(isinstance(x, int) and abs(x) < 2 for x in operands)
+
+
+def _has_loop(node: Node) -> bool:
+    return bool(node.graph.find_nodes(op="call_function", target=markers.loop))
 
 
 @converts(torch.sym_sum)

@@ -161,13 +161,13 @@ class _Branch(Region):
 
     def record(self, yes: _Side, no: _Side) -> Any:
         written = self.written
-        saved = [storage.owner.clone() for storage in written]
+        saved = [markers.saved(storage.owner) for storage in written]
         token = markers.branch(yes.condition)
         first = self._results(yes, [storage.owner for storage in written])
         token = markers.otherwise(token, first)
-        self.undo()
         for storage, old in zip(written, saved, strict=True):
             storage.owner.copy_(old)
+        self.undo()  # What was known about their values holds again.
         second = self._results(no, [storage.owner for storage in written])
         token = markers.end_branch(token, second)
         if self.written != written:

@@ -29,14 +29,15 @@ from .sequences import (
     whole,
     zipped,
 )
+from .session import current
 from .symbols import (
-    NUMBERS,
     Int,
     guarded,
     is_open,
     settled,
     surely,
 )
+from .values import kind_of, scalar
 
 
 def _is_lazy(x: Any) -> bool:
@@ -193,15 +194,27 @@ def extreme(original: Any, *args: Any, **kwargs: Any) -> Any:
     """`min` or `max`, which export replaces by functions of its own."""
     if kwargs or not args:
         return OWN
-    if len(args) == 1:
-        is_lazy = _is_lazy(args[0]) and not isinstance(args[0], range | Tensor)
-        items = list_(args[0]) if is_lazy else OWN
-        if not has_runs(items):
-            return OWN if items is OWN else original(items)
-        return followed(library.reduce_)(original, items)
-    if all(isinstance(x, NUMBERS) for x in args) and any(map(is_open, args)):
-        return functools.reduce(torch.sym_max if original is builtins.max else torch.sym_min, args)
-    return OWN
+    items = args if len(args) > 1 else args[0]
+    if isinstance(items, Deferred):
+        items = list(items) if (found := list_(items)) is OWN else found
+    if not is_listlike(items):
+        return OWN
+    if not has_runs(items) and not any(isinstance(x, Tensor) or is_open(x) for x in items):
+        return original(items) if len(args) == 1 else OWN
+    return followed(library.reduce_)(functools.partial(_better, original is builtins.max), items)
+
+
+def _better(is_max: bool, a: Any, b: Any) -> Any:
+    """The first, unless the second beats it."""
+    if not isinstance(a, Tensor) and not isinstance(b, Tensor):
+        return (torch.sym_max if is_max else torch.sym_min)(a, b)
+    like = a if isinstance(a, Tensor) else b
+    a, b = (x if isinstance(x, Tensor) else scalar(x, _promoted(like, x)) for x in (a, b))
+    return current().memory.link(torch.where(b > a if is_max else b < a, b, a), [a, b])
+
+
+def _promoted(x: Tensor, number: Any) -> torch.dtype:
+    return x.dtype if torch.can_cast(kind_of(number), x.dtype) else kind_of(number)
 
 
 @replaces(list.extend, deque.extend)

@@ -165,7 +165,7 @@ class _Capture(Region):
     def _check_worth(self, goes_on: Bool) -> None:
         loop = self.loop
         if goes_on is False:
-            raise Needless("it makes one trip")
+            raise Conflict("it makes one trip")
         is_fixed = isinstance(loop.trips, int | None) and loop.starts is True and goes_on is True
         if is_fixed and not self.accesses.varies:
             raise Needless("no input affects it")

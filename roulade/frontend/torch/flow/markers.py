@@ -84,6 +84,12 @@ def contents(token: Tensor, slot: int, shape: list[Any], dtype: torch.dtype) -> 
     return token.new_empty(shape, dtype=dtype)
 
 
+@_marker("(Tensor x) -> Tensor")
+def saved(x: Tensor) -> Tensor:
+    """A copy, to be written back over `x` for the second side of a branch."""
+    return torch.empty_like(x)
+
+
 @_marker("(SymInt size) -> SymInt")
 def hidden(size: Any) -> Any:
     """The same size, of which PyTorch knows nothing, and so cannot make guards."""
@@ -109,4 +115,4 @@ def check(condition: Any, message: str) -> None:
 
 OPENING, CLOSING = (loop, branch), (end_loop, end_branch)
 KEPT = (*OPENING, *CLOSING, otherwise, check)  # Even if nothing reads them.
-ALL = (*KEPT, size, tensor, contents, hidden, assume, forget)
+ALL = (*KEPT, size, tensor, contents, saved, hidden, assume, forget)

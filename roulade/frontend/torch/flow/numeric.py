@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.utils._sympy.functions import IntTrueDiv
 
 from .branches import tensor_truth
@@ -78,6 +79,8 @@ def isinstance_(x: Any, kinds: Any) -> Any:
 
 @replaces(type)
 def type_(*args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and isinstance(args[0], FakeTensor):
+        return torch.nn.Parameter if isinstance(args[0], torch.nn.Parameter) else Tensor
     return _PLAIN[type(args[0])] if len(args) == 1 and is_open(args[0]) else OWN
 
 
