@@ -125,12 +125,14 @@ def _weigh(
                 task.constants = {k: x for k, x in enumerate(node.inputs) if x.data is not None}
             task.weight += runs
             task.looped |= looped
-        trips = 1
+        trips, wanted = 1, []
         if isinstance(node.op, Loop):
             trips = GUESSED_FROM_DATA if node.op.trips is None else evaluate(node.op.trips, sizes)
+            if trips < 1 and node.op.trips is not None:
+                trips, wanted = 0, [node.op.trips - 1, node.op.trips - 2]
             trips = min(trips, GUESSED_FROM_DATA) if node.op.conditional else trips
             if node.op.index:  # The middle trip has a whole chunk, and half of what grows.
                 sizes[node.op.index] = max(trips - 1, 0) // 2
         for body in node.bodies:
-            own = meeting_rules(body, sizes)
+            own = meeting_rules(body, sizes, wanted)
             _weigh(body, own, runs * trips, looped or isinstance(node.op, Loop), tasks)

@@ -22,14 +22,20 @@ _VALUES = np.concatenate(
 )
 
 
-def meeting_rules(graph: Graph, sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
+def meeting_rules(
+    graph: Graph, sizes: Mapping[Symbol, int], wanted: Collection[Size] = ()
+) -> dict[Symbol, int]:
     """`sizes`, changed one at a time for as long as that meets more of the graph's own rules.
 
     A size that depends on data is guessed, and follows only the rules that are about it alone.
+    A body that would not run at `sizes` may have negative extents there, so it gets others.
     """
     guards = dict.fromkeys(node.op.guard for node in graph.nodes if isinstance(node.op, Require))
     rules = [g for g in guards if len(sz.symbols(g)) == 1 or sz.symbols(g) <= sizes.keys()]
     sizes = defaultdict(lambda: GUESSED_FROM_DATA, sizes)
+    extents = dict.fromkeys(n for node in graph.nodes for x in node.outputs for n in x.shape)
+    known = (n for n in extents if sz.symbols(n) <= sizes.keys())
+    rules += [*wanted, *(n - 1 for n in known if sz.evaluate(n, sizes) < 0)]
     while broken := [rule for rule in rules if not _holds(rule, sizes)]:
         # Of two that would do, the later one gives way: a mask follows the tokens that it covers.
         involved = [symbol for symbol in reversed(sizes) if symbol in sz.symbols(*broken)]

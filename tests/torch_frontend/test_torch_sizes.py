@@ -218,3 +218,18 @@ def test_a_cache_may_be_empty(example):
 def test_wrong_sizes(shapes, sizes, error, words):
     with pytest.raises(error, match=words):
         program_of(nn.Linear(3, 2), (randn(4, 3),), shapes, **sizes)
+
+
+def test_an_example_that_is_too_short_to_enter_a_loop():
+    gru = seeded(nn.GRU, 4, 4)
+
+    def in_chunks(x):
+        h, outputs = None, []
+        for start in range(0, len(x), 16):
+            y, h = gru(x[start : start + 16], h)
+            outputs.append(y)
+        return torch.cat(outputs)
+
+    longer = [(randn(length, 4),) for length in (1, 16, 17, 70)]
+    options = {"dynamic_shapes": ({0: Dim("T", min=1)},), "tune": roulade.Tuning(trials=0)}
+    check(in_chunks, randn(10, 4), also=longer, **options)
