@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import pairwise
 
 from .control import Require
 from .graph import Program
@@ -22,6 +23,23 @@ def conditions_of(program: Program) -> list[str]:
             found.append(rule.message)
             listed.append(rule.guard)
     return list(dict.fromkeys(found))
+
+
+def as_range(guard: Size) -> str | None:
+    """Such as "T <= 512", if the rule only bounds one size. Whether 0 is served is not told."""
+    if len(found := symbols(guard)) != 1:
+        return None
+    (symbol,) = found
+    values = sorted(filter(None, probes(1, symbol, [str(guard)])))
+    turns = [
+        (a, b)
+        for a, b in pairwise(values)
+        if _holds(guard, {symbol: a}) != _holds(guard, {symbol: b})
+    ]
+    bounds = [f"<= {a}" if _holds(guard, {symbol: a}) else f">= {b}" for a, b in turns]
+    is_range = [bound[0] for bound in bounds] in (["<"], [">"], [">", "<"])
+    is_exact = all(b == a + 1 for a, b in turns)
+    return " and ".join(f"{symbol} {x}" for x in bounds) if is_range and is_exact else None
 
 
 def _ranges(program: Program) -> Iterator[str]:

@@ -123,7 +123,8 @@ def test_minilm_at_several_lengths_from_one_library(tmp_path):
 
     model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     shapes = dict.fromkeys(tokens(1, 1), (Dim("B"), Dim("T")))
-    compiled = roulade.compile(model, (), tokens(1, 128), dynamic_shapes=shapes, executor="graph")
+    with pytest.warns(roulade.RouladeWarning, match="serves only sizes with T <= 512, and"):
+        compiled = roulade.compile(model, (), tokens(1, 128), dynamic_shapes=shapes)
     compiled.export(tmp_path / "minilm.so")
     loaded = roulade.load(tmp_path / "minilm.so")
     for shape in (1, 1), (1, 7), (3, 33), (1, 128), (1, 512):

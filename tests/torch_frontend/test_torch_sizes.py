@@ -233,3 +233,12 @@ def test_an_example_that_is_too_short_to_enter_a_loop():
     longer = [(randn(length, 4),) for length in (1, 16, 17, 70)]
     options = {"dynamic_shapes": ({0: Dim("T", min=1)},), "tune": roulade.Tuning(trials=0)}
     check(in_chunks, randn(10, 4), also=longer, **options)
+
+
+def test_a_table_of_positions_is_told_as_a_bound():
+    positions = randn(300)
+    with pytest.warns(roulade.RouladeWarning, match="serves only sizes with T <= 300, and"):
+        compiled = roulade.compile(
+            lambda x: x + positions[: len(x)], (randn(9),), dynamic_shapes=({0: Dim("T")},)
+        )
+    assert compiled.report.conditions == ["the model was traced for sizes with T <= 300"]

@@ -9,13 +9,14 @@ from typing import NamedTuple
 from ... import ops
 from ...ir import Graph, Size, Value, building
 from ...ir import sizes as sz
+from ...ir.conditions import as_range
 from ...ir.graph import append
 from ...ops.flow import choose
 from .exploration import Case
 from .guards import Guard, evaluate, renamed
 from .interpreter import with_shape
 from .regions import Point, Space
-from .scalars import Scalar, as_tensor, calculate, check
+from .scalars import Scalar, Truth, as_tensor, calculate, check
 
 
 class Rule(NamedTuple):
@@ -32,6 +33,10 @@ class Rule(NamedTuple):
 
     def text(self, axes: Mapping[str, Size]) -> str:
         """Each side that has a size of 0 only adds to another, and is left out."""
+        with building(Graph()):
+            condition = self.condition(axes)
+        if isinstance(condition, Truth) and (text := as_range(condition.guard)):
+            return text
         sides = [_clauses(guards, axes) for guards in self.regions]
         sides = [x for x in sides if not any(re.fullmatch(r"\S+ == 0", c) for c in x)] or sides
         texts = list(dict.fromkeys(map(" and ".join, sides)))
