@@ -14,6 +14,7 @@ from torch.export import Dim
 from torch.utils._pytree import tree_map
 from torchcrf import CRF
 from torchdiffeq import odeint
+from tqdm import tqdm
 
 import roulade
 
@@ -27,10 +28,10 @@ def inference():
         yield
 
 
-def at_any_length(model, arguments, axis=1, example=24, shortest=1):
+def at_any_length(model, arguments, axis=1, example=24, shortest=1, longest=None):
     """`arguments` makes them for a length, which is that of an axis of the first."""
     first = arguments(example)
-    shapes = {axis: Dim("T", min=shortest)}, *[None] * (len(first) - 1)
+    shapes = {axis: Dim("T", min=shortest, max=longest)}, *[None] * (len(first) - 1)
     compiled = roulade.compile(model, first, dynamic_shapes=shapes)
     assert not compiled.report.notes
     for call in map(arguments, LENGTHS):
@@ -68,7 +69,8 @@ LANGUAGE_MODELS = {
 @pytest.mark.parametrize("kind", LANGUAGE_MODELS)
 def test_a_language_model(kind):
     model = Logits(kind, LANGUAGE_MODELS[kind]).eval()
-    at_any_length(model, lambda length: (torch.randint(3, 50, (1, length)),))
+    longest = getattr(model.model.config, "max_inference_chunksize", None)  # Of xLSTM.
+    at_any_length(model, lambda length: (torch.randint(3, 50, (1, length)),), longest=longest)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +97,16 @@ def test_a_solver_with_fixed_steps():
         return (torch.rand(length) + 0.1).cumsum(0) / 50 * (-1) ** length, torch.randn(2, 3)
 
     at_any_length(solve, arguments, axis=0)
+
+
+def test_a_progress_bar():
+    def model(x):
+        h = x[0]
+        for t, row in enumerate(tqdm(x, disable=True)):
+            h = h / 2 + row * t
+        return h
+
+    at_any_length(model, lambda length: (torch.randn(length, 3),), axis=0)
 
 
 class Spiking(nn.Module):

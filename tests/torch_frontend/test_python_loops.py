@@ -151,9 +151,45 @@ def perhaps_none(x):
     return act(x[0] if found is None else found * 2)
 
 
+def segments(x):
+    found, start = [], None
+    for t, level in enumerate(x[:, 0]):
+        if level > 0.3 and start is None:
+            start = t
+        elif start is not None and level < 0:
+            found.append({"start": start, "end": t})
+            start = None
+    return found
+
+
+def converges(x):
+    y = x.abs() + 1
+    for _ in range(100):
+        z = (y + x.abs() / y) / 2
+        if torch.allclose(y, z, atol=1e-5):
+            return z
+        y = z
+    raise RuntimeError("no convergence")
+
+
+def other_joins(x):
+    repeats = [row.repeat(int(row[0].abs()) + 1, 1) for row in x]
+    return torch.hstack(list(x)), torch.cat(repeats), nn.utils.rnn.pad_sequence(repeats)
+
+
+def other_iterators(x):
+    h, seed = x[0], 1
+    for a, b in itertools.pairwise(x):
+        seed = (seed * 1103515245 + 12345) % (1 << 31)
+        h = h / 2 + a * b * (seed >> 16 & 3)
+    for t, k in itertools.product(range(len(x)), range(2)):
+        h = h / 2 + x[t, k]
+    return h
+
+
 WRITTEN = [
     *(ranges, steps_that_differ, lists, ragged_pieces, written_in_place, objects, generators),
-    *(jumps, whiles, perhaps_none),
+    *(jumps, whiles, perhaps_none, segments, converges, other_joins, other_iterators),
 ]
 
 
@@ -292,6 +328,15 @@ def test_a_buffer_that_is_state_is_tested_and_indexes_at_each_call():
     compiled = roulade.compile(model := Ring(), (randn(6, 4),), dynamic_shapes=ANY_LENGTH)
     for length in 2, 5, 1:
         assert_same(compiled(randn(length, 4)), model(randn(length, 4)))
+
+
+def test_a_function_that_cannot_be_followed_is_given_no_run():
+    def model(x):
+        return torch.block_diag(*sorted([row * 2 for row in x], key=lambda row: 0))
+
+    check(model, randn(17, 4))
+    with pytest.raises(roulade.UnsupportedError, match=r"(?s)given to sorted.*test_python_loops"):
+        roulade.compile(model, (randn(6, 4),), dynamic_shapes=ANY_LENGTH)
 
 
 def test_a_loop_over_many_layers_just_runs():

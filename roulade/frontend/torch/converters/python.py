@@ -36,12 +36,23 @@ def function(*operands: Scalar, node: Node) -> Scalar:
     name, operands = _FUNCTIONS[node.target], tuple(x for x in operands if x is not None)
     if name == "round" and len(operands) > 1:
         raise UnsupportedError("a number can be rounded only to an integer")
+    return _exactly(name, operands, node)
+
+
+def _exactly(name: str, operands: Sequence[Scalar], node: Node) -> Scalar:
     result = calculate(name, *operands)
     if _may_overflow(name, operands, result) and _has_loop(node):
         rough = calculate(name, *(Number(as_tensor(x, "float64")) for x in operands))
         message = f"an integer outgrows 64 bits\n  at {users_line(node)}"
         check(calculate("lt", calculate("abs", rough), 2.0**63), message)
     return result
+
+
+@converts(operator.lshift, operator.rshift)
+def shift(x: Scalar, bits: Scalar, *, node: Node) -> Scalar:
+    check(calculate("ge", bits, 0), f"ValueError: negative shift count\n  at {users_line(node)}")
+    name = "mul" if node.target is operator.lshift else "floordiv"
+    return _exactly(name, (x, _exactly("pow", (2, bits), node)), node)
 
 
 def _may_overflow(name: str, operands: Sequence[Scalar], result: Scalar) -> bool:

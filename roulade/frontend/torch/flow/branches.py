@@ -113,7 +113,8 @@ class _Branch(Region):
             yield
 
     def given(self, side: _Side) -> Any:
-        return self.session.given([*self.outer_conditions, expr_of(side.condition)])
+        parts = sympy.And.make_args(sympy.to_nnf(expr_of(side.condition), simplify=False))
+        return self.session.given([*self.outer_conditions, *parts])
 
     def _try(self, side: _Side, earlier: _Side | None) -> None:
         start = self.accesses.calls

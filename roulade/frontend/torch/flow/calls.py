@@ -2,7 +2,10 @@
 
 import builtins
 import dataclasses
+import inspect
 import random
+import sys
+import warnings
 from collections import deque
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType
@@ -33,6 +36,7 @@ from .symbols import is_open, negation, shape_env
 # These look at their caller, or only pass a list along.
 _HARMLESS = {super, globals, vars, getattr, setattr, hasattr, id, callable, dict, slice, partial}
 _HARMLESS |= {list.append, list.copy, list.clear, deque.append, deque.appendleft, deque.clear}
+_HARMLESS |= {sys._getframe, inspect.currentframe, inspect.stack, warnings.warn}
 _RANDOM = random.Random, np.random.Generator, np.random.RandomState
 
 
@@ -50,6 +54,8 @@ def callee(f: Any) -> Any:
             return MethodType(callee(f.__func__), f.__self__)
     if f is builtins.min or f is builtins.max:
         return partial(_replaced, partial(iteration.extreme, f), f)
+    if kind in (type, FunctionType) and str(f.__module__).partition(".")[0] == "tqdm":
+        return partial(_replaced, partial(iteration.progress, f.__name__), f)
     if kind is partial:
         return partial(callee(f.func), *f.args, **f.keywords)
     owner = f.__self__ if kind in (BuiltinMethodType, MethodType) else None
@@ -79,7 +85,7 @@ def callee(f: Any) -> Any:
             return f
         if is_models(f.__init__):  # type: ignore[misc]
             return partial(_construct, f)
-    return partial(opaque, f) if session.has_runs or session.regions or session.optional else f
+    return partial(opaque, f)  # Its arguments are yet to be computed, and may hold a first run.
 
 
 def _call_either(f: Either, /, *args: Any, **kwargs: Any) -> Any:

@@ -21,6 +21,7 @@ from .session import absence, current
 from .snapshots import MISSING, Snapshot
 from .symbols import (
     NUMBERS,
+    SYMBOLIC,
     Int,
     is_open,
     open_symbols,
@@ -42,10 +43,13 @@ class Scope:
     older_symbols: set[Any]
     index: Int = None  # Of a loop.
     is_branch: bool = False
+    is_item: bool = False  # Of a list, in which every tensor and symbolic number has a column.
     promotes: bool = True  # Whether None, or a number, may be kept in a tensor's place.
     opened: set[int] = field(default_factory=set)  # The older containers that forms look into.
 
     def is_older(self, x: Any) -> bool:
+        if self.is_item and isinstance(x, (Tensor, *SYMBOLIC)):
+            return False
         if isinstance(x, torch.SymInt) and absence(x) is False:
             return open_symbols(x) <= self.older_symbols
         return x in self.before or x is MISSING or not can_open(x)
@@ -369,7 +373,9 @@ def _contents(value: Any, scope: Scope, as_before: bool = False) -> Form:
     if isinstance(value, NUMBERS):
         return Number(kind_of(value))
     if isinstance(value, Tensor):
-        shape = (settled(n) if scope.is_older(n) else None for n in value.shape)
+        shape = (
+            settled(n) if open_symbols(n) <= scope.older_symbols else None for n in value.shape
+        )
         return Array(Spec(value.dtype, tuple(shape)))
     if type(value) is Run or not can_open(value):
         raise Conflict(f"is {described(value)}, which cannot be kept in tensors")
@@ -404,7 +410,7 @@ def covering(items: Sequence[Any], scope: Scope, form: Form | None = None) -> Fo
     distinct = {id(x): x for x in items}.values()
     samples = [x.pack().form.build(Samples()) if type(x) is Run else x for x in distinct]
     for x in sorted(samples, key=lambda x: x is None):
-        inner = replace(scope.apart(), promotes=True) if x is None else scope.apart()
+        inner = replace(scope.apart(), is_item=True, promotes=scope.promotes or x is None)
         form = form.join(x, inner) if form else _opened(x, inner)
     if not form or not form.specs():
         raise Conflict("is a list that holds no tensors or numbers")

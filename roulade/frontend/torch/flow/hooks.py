@@ -129,7 +129,12 @@ def choose(condition: Bool, yes: Arm, no: Arm) -> Any:
 
 
 def and_(x: Any, rest: Arm) -> Any:
-    return branch(truth(x), rest, lambda: False if isinstance(x, torch.SymBool) else x)
+    is_truth = isinstance(x, torch.SymBool)
+    result = branch(truth(x), rest, lambda: False if is_truth else x)
+    # Said once more, so that what the result guards knows that `x` holds.
+    return (
+        both(x, result) if is_truth and is_open(x) and isinstance(result, torch.SymBool) else result
+    )
 
 
 def or_(x: Any, rest: Arm) -> Any:

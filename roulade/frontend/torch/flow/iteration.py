@@ -190,6 +190,49 @@ def accumulate_(iterable: Any, *args: Any, **kwargs: Any) -> Any:
     return followed(library.accumulate_)(iterable, *args, **kwargs) if _is_lazy(iterable) else OWN
 
 
+@replaces(itertools.pairwise)
+def pairwise_(iterable: Any) -> Any:
+    if count_of(iterable) is None or not _is_lazy(iterable):
+        return OWN
+    run = run_of(iterable)
+    count = torch.sym_max(run.count - 1, 0)
+    return _walk(zipped([run, run.take(1, count)], count))
+
+
+@replaces(itertools.chain)
+def chain_(*parts: Any) -> Any:
+    return followed(library.chain_)(*parts) if any(map(_is_lazy, parts)) else OWN
+
+
+@replaces(itertools.product)
+def product_(*parts: Any, repeat: int = 1) -> Any:
+    if not any(map(_is_lazy, parts)) or repeat < 1:
+        return OWN
+    lists = [list(x) if (items := list_(x)) is OWN else items for x in parts]
+    return followed(library.product_)(*lists * repeat)
+
+
+class _Progress(Deferred):
+    """A compiled loop has no progress bar."""
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    close = refresh = set_description = set_postfix = update = write = _ignore
+
+
+def progress(name: str, *args: Any, **options: Any) -> Any:
+    """In place of `tqdm` and `trange`."""
+    items = range_(*args) if name == "trange" else args[0] if args else options.get("iterable")
+    if isinstance(items, Deferred):
+        items = items.taken()
+        return _Progress(items.pull, items.run, items.push)
+    if not _is_lazy(items):
+        return OWN
+    run = run_of(items)
+    return _Progress(lambda: iter(whole([run])), run)
+
+
 def extreme(original: Any, *args: Any, **kwargs: Any) -> Any:
     """`min` or `max`, which export replaces by functions of its own."""
     if kwargs or not args:

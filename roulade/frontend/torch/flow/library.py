@@ -1,7 +1,10 @@
-"""Python's own loops, written out. These are rewritten when they are called, as a model's are."""
+"""Python's and PyTorch's own loops, written out. They are rewritten, as a model's are."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import torch
+from torch import Tensor
 
 
 def listed(items: Iterable[Any], results: Callable[[Any], Any]) -> list[Any]:
@@ -76,3 +79,47 @@ def accumulate_(
     for item in iterable:
         initial = func(initial, item) if func else initial + item
         yield initial
+
+
+def chain_(*parts: Iterable[Any]) -> Iterator[Any]:
+    for part in parts:
+        yield from part
+
+
+def product_(first: Iterable[Any], *others: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+    for item in first:
+        if not others:
+            yield (item,)
+        else:
+            for rest in product_(*others):
+                yield (item, *rest)
+
+
+def vstack(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([torch.atleast_2d(x) for x in tensors])
+
+
+def hstack(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([torch.atleast_1d(x) for x in tensors], int(tensors[0].ndim > 1))
+
+
+def dstack(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([torch.atleast_3d(x) for x in tensors], 2)
+
+
+def column_stack(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([x if x.ndim > 1 else x.reshape(-1, 1) for x in tensors], 1)
+
+
+def pad_sequence(
+    tensors: list[Tensor],
+    batch_first: bool = False,
+    padding_value: float = 0.0,
+    padding_side: str = "right",
+) -> Tensor:
+    longest = max([len(x) for x in tensors])
+    out = tensors[0].new_full((len(tensors), longest, *tensors[0].shape[1:]), padding_value)
+    for k, x in enumerate(tensors):
+        start = 0 if padding_side == "right" else longest - len(x)
+        out[k, start : start + len(x)] = x
+    return out if batch_first else out.transpose(0, 1)

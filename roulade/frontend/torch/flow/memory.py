@@ -25,6 +25,7 @@ from .symbols import SYMBOLIC
 
 _QUESTIONS = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_floating_point}
 _QUESTIONS |= {getattr(Tensor, x).__get__ for x in ("shape", "dtype", "device", "ndim", "_version")}
+_QUESTIONS |= {torch.sym_not, torch.sym_min, torch.sym_max, torch.sym_int, torch.sym_float}
 _VIEWS_OR_COPIES = {Tensor.contiguous, Tensor.reshape, Tensor.reshape_as, Tensor.flatten}
 _VIEWS_OR_COPIES |= {Tensor.ravel, torch.reshape, torch.flatten, torch.ravel}
 _CASTS = {Tensor.to, Tensor.type, Tensor.float}

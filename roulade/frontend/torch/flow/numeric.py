@@ -93,6 +93,16 @@ def ceil(x: Any) -> Any:
     return (a + b - 1) // b if surely(b > 0) else OWN
 
 
+@replaces(torch.allclose, Tensor.allclose)
+def allclose(*args: Any, **kwargs: Any) -> Any:
+    return tensor_truth(torch.isclose(*args, **kwargs).all())
+
+
+@replaces(torch.equal, Tensor.equal)
+def equal(input: Tensor, other: Tensor) -> Any:
+    return input.shape == other.shape and tensor_truth((input == other).all())
+
+
 def _real_function(name: str, x: Any, *more: Any) -> Any:
     if more or not is_open(x := number_in(x)):
         return getattr(math, name)(x, *more)

@@ -6,13 +6,13 @@ other items. `indexing` makes Python's operations look into it.
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from ..lines import Line, users_line
+from ..lines import users_line
 from .refusals import Conflict, Refusal
 from .session import current
 from .snapshots import MISSING
@@ -42,21 +42,23 @@ class Spec:
         return [Spec(self.dtype, (rows, *self.shape))]
 
 
-@dataclass(eq=False, repr=False)
 class Run:
-    count: Int
-    at: Callable[[Int], Any]  # Takes an index from 0 to `count - 1`.
-    pack: Callable[[], "Table"]
-    line: Line | None = field(default_factory=users_line)
-    whole: Callable[[], Sequence[Any]] | None = None  # Python's own way to the items.
-    # A loop can carry the last items of a list, or the first, apart: `ends[-1]` is the one before
-    # what follows the run, even if the run is empty, so long as `neighbours` are still there.
-    ends: dict[int, Any] = field(default_factory=dict)
-    neighbours: Sequence[Any] = ()
-    wanted: set[int] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        current().has_runs, self.count = True, settled(self.count)
+    def __init__(
+        self,
+        count: Int,
+        at: Callable[[Int], Any],
+        pack: Callable[[], "Table"],
+        whole: Callable[[], Sequence[Any]] | None = None,
+    ) -> None:
+        """`at` takes an index from 0 to `count - 1`. `whole` is Python's own way to the items."""
+        self.count, self.at, self.pack, self.whole = settled(count), at, pack, whole
+        self.line = users_line()
+        # A loop can carry the last items of a list, or the first, apart: `ends[-1]` is the one
+        # before what follows the run, even an empty one, so long as `neighbours` are still there.
+        self.ends: dict[int, Any] = {}
+        self.neighbours: Sequence[Any] = ()
+        self.wanted: set[int] = set()
+        current().has_runs = True
 
     def __repr__(self) -> str:
         return "..."

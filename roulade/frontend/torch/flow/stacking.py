@@ -116,11 +116,13 @@ def _joined(table: Table, dim: int) -> Tensor:
     return table.columns[1] if table.form.spec.ragged else joined(table.columns[0], dim % rank)
 
 
-@replaces(torch.vstack)
-def vstack(tensors: Any) -> Any:
-    if not has_runs(tensors):
-        return OWN
-    return cat(followed(library.listed)(tensors, lambda x: [torch.atleast_2d(x)]))
+def _in_python(function: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    return followed(function)(tensors, *args, **kwargs) if has_runs(tensors) else OWN
+
+
+for _name in "vstack", "hstack", "dstack", "column_stack":
+    FUNCTIONS[getattr(torch, _name)] = partial(_in_python, getattr(library, _name))
+FUNCTIONS[torch.nn.utils.rnn.pad_sequence] = partial(_in_python, library.pad_sequence)
 
 
 @replaces(torch.tensor, torch.as_tensor)

@@ -6,6 +6,7 @@ branch or a loop's body shows holds only in there. `Facts` makes it forget.
 """
 
 import math
+import operator
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -92,10 +93,19 @@ def _plain(x: Bool) -> bool | None:
     return x if isinstance(x, bool) else None
 
 
+class _Numbers(PythonReferenceAnalysis):
+    """PyTorch's own leaves these as expressions."""
+
+    int_truediv = staticmethod(operator.truediv)
+    trunc_to_int = staticmethod(lambda x, dtype: math.trunc(x))
+
+
 def number_of(expr: Any) -> Any:
     """The number that a SymPy expression stands for."""
-    given = {x: shape_env().create_symintnode(x, hint=None) for x in expr.free_symbols}
-    return sympy_interp(PythonReferenceAnalysis, given, expr)
+    env = shape_env()
+    makers = {True: env.create_symintnode, False: env.create_symfloatnode}
+    given = {x: makers[bool(x.is_integer)](x, hint=None) for x in expr.free_symbols}
+    return sympy_interp(_Numbers, given, expr)
 
 
 def retraced(n: Int) -> Int:

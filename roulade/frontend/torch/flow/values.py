@@ -34,7 +34,7 @@ def same(a: Any, b: Any) -> bool:
 def kind_of(number: Any) -> torch.dtype:
     if isinstance(number, bool | torch.SymBool):
         return torch.bool
-    return torch.int64 if is_int(number) else torch.float64
+    return torch.int64 if isinstance(number, int | torch.SymInt) else torch.float64
 
 
 def truth_of(x: Tensor) -> Any:
