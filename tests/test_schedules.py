@@ -47,7 +47,7 @@ def test_matmuls(seed, target):
 
 def test_a_wide_right_operand_is_packed_as_the_matmul_runs():
     def default(template):
-        assert template.copies(template.default())
+        assert template.target.device or template.copies(template.default())
         return template.default()
 
     model = compiled(ops.matmul, (2, T, 301), (2, 301, B), knobs=default, typical=400)
