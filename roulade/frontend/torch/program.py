@@ -1,5 +1,6 @@
 """Builds the `Program` of a model's phases and cases: its inputs, state and outputs."""
 
+import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -184,8 +185,9 @@ class _Builder:
                 if "axis_" not in (text := rule.text(axes)):
                     texts[text] = None
         if texts:
+            rules = textwrap.shorten("; ".join(texts), 300, placeholder=" ... (report.conditions)")
             warn(
-                f"the library serves only sizes with {'; '.join(texts)}, and raises InputError for "
+                f"the library serves only sizes with {rules}, and raises InputError for "
                 "others. To say that this is meant, give the Dim a min, a max or a factor"
             )
 
