@@ -18,7 +18,7 @@ lint: $(VENV)/installed
 
 # More random Python loops than `make test` has time for.
 loops: $(VENV)/installed
-	SEEDS=50 $(BIN)/pytest -q tests/torch_frontend/test_random_loops.py
+	SEEDS=50 $(BIN)/pytest -q tests/torch_frontend/test_random_python_loops.py
 
 # ONNX's own node tests.
 onnx: $(VENV)/installed

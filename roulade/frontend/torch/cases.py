@@ -7,6 +7,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from ... import ops
+from ...errors import UnsupportedError
 from ...ir import Graph, Size, Value, building
 from ...ir import sizes as sz
 from ...ir.conditions import as_range
@@ -33,10 +34,10 @@ class Rule(NamedTuple):
 
     def text(self, axes: Mapping[str, Size]) -> str:
         """Each side that has a size of 0 only adds to another, and is left out."""
-        with building(Graph()):
+        with building(Graph()), suppress(UnsupportedError):  # `axes` may lack those of the state.
             condition = self.condition(axes)
-        if isinstance(condition, Truth) and (text := as_range(condition.guard)):
-            return text
+            if isinstance(condition, Truth) and (text := as_range(condition.guard)):
+                return text
         sides = [_clauses(guards, axes) for guards in self.regions]
         sides = [x for x in sides if not any(re.fullmatch(r"\S+ == 0", c) for c in x)] or sides
         texts = list(dict.fromkeys(map(" and ".join, sides)))
