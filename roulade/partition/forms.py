@@ -6,11 +6,11 @@ can be renamed and the printer can change, and the keys of stored records stay w
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
-from ..ir import Expr, Graph, Op, Size, Symbol, Value
+from ..ir import Expr, Graph, Loop, Node, Op, Size, Symbol, Value
 from ..ir.indexing import any_index, is_axis
 from ..ir.sizes import Atom, Binary, symbols, terms
 from ..ops.bits import BitCast
@@ -38,6 +38,7 @@ TAGS: dict[type[Op], str] = {
     Formula: "formula",
     Gather: "gather",
     Iota: "iota",
+    Loop: "loop",
     Reduce: "reduce",
     Scatter: "scatter",
     Scheduled: "scheduled",
@@ -48,15 +49,13 @@ TAGS: dict[type[Op], str] = {
 
 def exact_form(graph: Graph) -> list[Any]:
     """All of the graph but its names."""
-    numbers = {x: k for k, x in enumerate([*graph.inputs, *(n.output for n in graph.nodes)])}
+    defined = (x for node in graph.walk() for x in _defined_by(node))
+    numbers = {x: k for k, x in enumerate([*graph.inputs, *defined])}
 
     def operand(x: Value) -> Any:
         return numbers[x] if x.data is None else [x.type, x.data.tobytes().hex()]
 
-    nodes = [
-        [TAGS[type(n.op)], attributes_of(n.op), [*map(operand, n.inputs)], n.output.type]
-        for n in graph.nodes
-    ]
+    nodes = [_node_form(node, attributes_of(node.op), operand) for node in graph.walk()]
     return [[x.type for x in graph.inputs], nodes, [numbers[x] for x in graph.outputs]]
 
 
@@ -66,21 +65,33 @@ def task_form(graph: Graph) -> list[Any]:
     A view is no node here. Each read says at which positions it finds its elements, so it is all
     one whether they are a whole tensor or a part of a larger one.
     """
-    computing = [node for node in graph.nodes if not isinstance(node.op, View)]
-    values = (x for node in computing for x in (*map(base_of, node.inputs), node.output))
+    computing = [node for node in graph.walk() if not isinstance(node.op, View)]
+    values = (x for n in computing for x in (*map(base_of, n.inputs), *_defined_by(n)))
     numbers = {x: k for k, x in enumerate(dict.fromkeys(x for x in values if x.data is None))}
 
     def read(x: Value) -> Any:
         base, at = base_of(x), position(x, any_index(x.shape))
         if base.data is not None:
             return [x.type]
-        return [x.type, numbers[base], at if base.node else _from_its_start(at)]
+        number = numbers.setdefault(base, len(numbers))
+        return [x.type, number, _from_its_start(at) if base in graph.inputs else at]
 
-    nodes = [
-        [TAGS[type(n.op)], _without_values(n.op), [*map(read, n.inputs)], n.output.type]
-        for n in computing
-    ]
+    nodes = [_node_form(node, _without_values(node.op), read) for node in computing]
     return [nodes, [numbers[x] for x in graph.outputs]]
+
+
+def _defined_by(node: Node) -> list[Value]:
+    return [*node.outputs, *(x for body in node.bodies for x in body.inputs)]
+
+
+def _node_form(node: Node, attributes: list[Any], read: Callable[[Value], Any]) -> list[Any]:
+    """The nodes of its bodies follow it in the list. It says how many of them compute."""
+    bodies = (
+        [sum(not isinstance(n.op, View) for n in body.nodes), *map(read, body.outputs)]
+        for body in node.bodies
+    )
+    types = (x.type for x in node.outputs)
+    return [TAGS[type(node.op)], attributes, [*map(read, node.inputs)], *types, *bodies]
 
 
 def symbols_in(form: Any) -> Iterator[Symbol]:
@@ -115,6 +126,8 @@ def digest_of(form: Any, sizes: Sequence[Symbol]) -> str:
 def attributes_of(op: Op) -> list[Any]:
     if isinstance(op, Formula):
         return [op.shape, op.tree.plain]
+    if isinstance(op, Loop):
+        return [op.trips, op.carried, op.reverse, op.index and op.index.name]
     return [getattr(op, field.name) for field in fields(op) if field.compare]
 
 

@@ -1,14 +1,14 @@
 """Tasks, and the nodes that are left in a graph once it is partitioned."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..codegen import GENERATOR
-from ..ir import Graph, Node, Op, Shape, Size, Symbol, Type, Value
+from ..ir import Graph, Loop, Node, Op, Shape, Size, Symbol, Type, Value
 from ..ir.control import size_symbols
 from ..ir.sizes import evaluate, product, substitute
 from ..ops.contraction import Contract
@@ -27,6 +27,9 @@ class Task:
     Kernels that differ only in where an operand starts, or in a scalar's value, have one `key`. One
     of them stands for all in tuning and in the report. Each is built with its own values, though,
     as one of its `specializations`.
+
+    The graph may hold whole `Loop`s. Their bodies read the task's inputs as they would any outer
+    value, and no weight of theirs is `packed`.
     """
 
     graph: Graph
@@ -72,16 +75,15 @@ class Task:
     @cached_property
     def operators(self) -> list[str]:
         """The names of the custom operators that it computes, in whole or in part."""
-        origins = (node.origin for node in self.graph.nodes)
+        origins = (node.origin for node in self.graph.walk())
         return list(dict.fromkeys(x.operator for x in origins if isinstance(x, Custom)))
 
     @cached_property
     def anchor(self) -> Node:
         """The matmul or the first reduction, or else the last node."""
-        anchors = (
-            node for node in self.graph.nodes if kind_of(node) not in (Kind.FREE, Kind.ELEMENTWISE)
-        )
-        return next(anchors, self.graph.nodes[-1])
+        nodes = [node for node in self.graph.walk() if len(node.outputs) == 1 and not node.bodies]
+        anchors = (node for node in nodes if kind_of(node) not in (Kind.FREE, Kind.ELEMENTWISE))
+        return next(anchors, nodes[-1])
 
     @cached_property
     def name(self) -> str:
@@ -108,7 +110,7 @@ class Task:
 
     @cached_property
     def _work(self) -> Size:
-        return sum(n.op.flops(n) for n in self.graph.nodes if isinstance(n.op, Primitive))
+        return _flops(self.graph)
 
     @property
     def nbytes(self) -> int:
@@ -125,7 +127,7 @@ class Task:
     @property
     def fallible(self) -> Node | None:
         """The first node that some operands make fail."""
-        nodes = (n for n in self.graph.nodes if isinstance(n.op, Primitive) and n.op.may_fail(n))
+        nodes = (n for n in self.graph.walk() if isinstance(n.op, Primitive) and n.op.may_fail(n))
         return next(nodes, None)
 
     def is_transposed(self, output: Value) -> bool:
@@ -192,33 +194,65 @@ def extract(group: Group, outputs: list[Value]) -> tuple[Task, list[Value], Shap
     found = (sorted(size_symbols(node), key=str) for node in nodes)
     symbols = list(dict.fromkeys(symbol for some in found for symbol in some))
     own = [Symbol(f"s{k}", _least(symbol, outputs)) for k, symbol in enumerate(symbols)]
-    renamed = {old: new.size for old, new in zip(symbols, own, strict=True)}
-
-    graph, operands, packed = Graph(), list[Value](), None
-    copies: dict[Value, Value] = {}
-
-    def parameter(x: Value) -> Value:
-        operands.append(x)
-        graph.inputs.append(Value(*_substituted(x, renamed)))
-        return graph.inputs[-1]
-
-    for node in nodes:
-        copy = Node(node.op.substitute(renamed), [], origin=node.origin)
-        for place, x in enumerate(node.inputs):
-            if isinstance(node.op, Contract) and place == 1 and x.data is not None:
-                packed = len(operands)
-                copy.inputs.append(parameter(x))
-                continue
-            if x not in copies:
-                copies[x] = x if x.data is not None and x.count == 1 else parameter(x)
-            copy.inputs.append(copies[x])
-        copy.outputs = [Value(*_substituted(node.output, renamed), copy)]
-        copies[node.output] = copy.output
-        graph.nodes.append(copy)
-    graph.outputs = [copies[x] for x in outputs]
+    copier = _Copier({old: new.size for old, new in zip(symbols, own, strict=True)})
+    graph = Graph(copier.inputs, [copier.node(node, outermost=True) for node in nodes])
+    graph.outputs = [copier.copies[x] for x in outputs]
+    operands, packed = copier.operands, copier.packed
     pattern = None if packed is None else pattern_of(operands[packed])
     task = Task(graph, own, group.kind, group.parts, packed, pattern)
     return task, operands, tuple(symbol.size for symbol in symbols)
+
+
+class _Copier:
+    """Copies nodes into a task, whose inputs are whatever they read from outside, in bodies too."""
+
+    def __init__(self, renamed: dict[Symbol, Size]) -> None:
+        self.renamed, self.copies = renamed, dict[Value, Value]()
+        self.operands, self.inputs = list[Value](), list[Value]()
+        self.packed: int | None = None
+
+    def node(self, node: Node, outermost: bool = False) -> Node:
+        op = node.op.substitute(self.renamed)
+        if isinstance(op, Loop) and op.index:
+            high = None if op.index.high is None else substitute(op.index.high, self.renamed)
+            index = Symbol(f"trip@{len(self.renamed)}", 0, high)
+            self.renamed[op.index], op = index.size, replace(op, index=index)
+        copy = Node(op, [], origin=node.origin)
+        for place, x in enumerate(node.inputs):
+            if outermost and isinstance(op, Contract) and place == 1 and x.data is not None:
+                self.packed = len(self.operands)
+                copy.inputs.append(self._parameter(x))
+            else:
+                copy.inputs.append(self._read(x))
+        for body in node.bodies:
+            inner = Graph([self._define(x) for x in body.inputs], [*map(self.node, body.nodes)])
+            inner.outputs = [self._read(x) for x in body.outputs]
+            copy.bodies.append(inner)
+        copy.outputs = [self._define(x, copy) for x in node.outputs]
+        return copy
+
+    def _define(self, x: Value, node: Node | None = None) -> Value:
+        self.copies[x] = Value(*_substituted(x, self.renamed), node)
+        return self.copies[x]
+
+    def _read(self, x: Value) -> Value:
+        if x not in self.copies:
+            self.copies[x] = x if x.data is not None and x.count == 1 else self._parameter(x)
+        return self.copies[x]
+
+    def _parameter(self, x: Value) -> Value:
+        self.operands.append(x)
+        self.inputs.append(Value(*_substituted(x, self.renamed)))
+        return self.inputs[-1]
+
+
+def _flops(graph: Graph) -> Size:
+    def of(node: Node) -> Size:
+        if isinstance(node.op, Loop):
+            return (node.op.trips or 0) * _flops(node.bodies[0])
+        return node.op.flops(node) if isinstance(node.op, Primitive) else 0
+
+    return sum(map(of, graph.nodes))
 
 
 def _least(symbol: Symbol, outputs: list[Value]) -> int:
@@ -239,7 +273,7 @@ def _with_free_nodes(nodes: list[Node]) -> list[Node]:
     ordered: dict[Node, None] = {}
 
     def add(node: Node) -> None:
-        for x in node.inputs:
+        for x in node.reads():
             if x.node and kind_of(x.node) is Kind.FREE:
                 add(x.node)
         ordered[node] = None
