@@ -58,28 +58,32 @@ class Limits:
         self._step = _CHAINS * target.lanes("float32") * target.threads  # Elements.
         computing, self._reading = bench.build([partial(_probe, target, r) for r in (False, True)])
         self.flops = self._rate(computing, _STEPS, 2 * self._step)
-        self._bandwidths: dict[int, float] = {}
+        self._bandwidths: dict[tuple[int, bool], float] = {}
 
     def floor(self, template: Template, footprint: int) -> float:
         """The seconds of one run at the limit of arithmetic or of reading, whichever is longer."""
         task = template.task
         cold = constant_bytes(task) if footprint > task.nbytes else 0
         reads = (task.nbytes - cold, task.nbytes), (cold, footprint)
-        reading = sum(n / rate for n, within in reads if n and (rate := self.bandwidth(within)))
+        rates = ((n, self.bandwidth(within, task.looped)) for n, within in reads if n)
+        reading = sum(n / rate for n, rate in rates if rate)
         width = max(1, np.dtype(task.anchor.output.dtype).itemsize // 4)
         flops = task.flops * width / template.saving
         return max(reading, flops / self.flops if self.flops else 0.0)
 
-    def bandwidth(self, nbytes: int) -> float:
-        """Bytes a second, when so many are read over and over. Rounding errs towards more."""
+    def bandwidth(self, nbytes: int, looped: bool = False) -> float:
+        """Bytes a second, when so many are read over and over. Rounding errs towards more.
+
+        In a loop every other pass goes backwards, as a kernel's does, and starts in the cache.
+        """
         nbytes = 1 << min(max(nbytes, _SMALLEST), _LARGEST).bit_length() - 1
-        if nbytes not in self._bandwidths:
+        if (nbytes, looped) not in self._bandwidths:
             probe, steps = self._reading, max(1, nbytes // (4 * self._step))
             if isinstance(probe, Candidate):
                 table = OperandFile("c", 4 * self._step * steps)
-                probe = replace(probe, operands=[table, probe.operands[1]])
-            self._bandwidths[nbytes] = self._rate(probe, steps, 4 * self._step)
-        return self._bandwidths[nbytes]
+                probe = replace(probe, operands=[table, probe.operands[1]], looped=looped)
+            self._bandwidths[nbytes, looped] = self._rate(probe, steps, 4 * self._step)
+        return self._bandwidths[nbytes, looped]
 
     def _rate(self, probe: object, steps: int, per_step: int) -> float:
         if not isinstance(probe, Candidate) or not self._bench.budget.left:
@@ -105,7 +109,9 @@ def _probe(target: Target, reads: bool) -> tuple[Any, Candidate]:
         factor = vector(0)
         for k, total in enumerate(totals):
             total.set(vector(k * lanes))
-        with code.loop(steps.size) as step:
+        backwards = code.name(code.trip % 2, 0, 1)
+        with code.loop(steps.size) as i:
+            step = code.name(i + backwards * (steps.size - 1 - 2 * i), 0, steps.size - 1)
             for k, total in enumerate(totals):
                 first = (thread * steps.size + step) * width + k * lanes
                 total.set(total.get() + vector(first) if reads else total.get().fma(factor, factor))

@@ -17,7 +17,6 @@ _HOPE = 0.5  # The share of the way to the limit that a first round is expected 
 _SIMILAR = 2.0  # A task should come within this factor of the best FLOP/s in its family.
 _LEAST_ROOM = 0.05  # The share of its latency that even a task at the limit might lose.
 _UNTRIED_ROOM = 0.4  # The same before its first round, since the limit is only a measurement.
-_NEAR_LIMIT = 0.9
 _PAST_LIMIT = 1.25  # A task this far past its limit, such as a lookup, does less than it counts.
 PATIENCE = 8  # Rounds without a gain.
 
@@ -89,12 +88,9 @@ def finished(history: History, early_stop: bool) -> str | None:
     """Why a task gets no more rounds, if it does not."""
     if history.closed or history.latency is None:
         return history.closed or "not measured"
-    # The limit is a measurement too, and could be low: alone it never denies a task a round.
-    if not early_stop or not history.rounds:
-        return None
-    if (history.efficiency or 0.0) >= _NEAR_LIMIT:
-        return "near the machine's limit"
-    return f"no gain in {PATIENCE} rounds" if history.stale_rounds >= PATIENCE else None
+    # The limit is a measurement too, and could be low. It orders the tasks, and stops none.
+    stale = early_stop and history.stale_rounds >= PATIENCE
+    return f"no gain in {PATIENCE} rounds" if stale else None
 
 
 def expected_gain(history: History, family_speed: float) -> tuple[float, str]:

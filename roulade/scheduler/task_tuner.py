@@ -25,7 +25,6 @@ ROUND_TRIALS = 8
 _PAIRED_TIMINGS = 2  # The most in one round.
 _RETRY = 1.1  # A schedule that an earlier run found this much faster may be tried again.
 _FAILURES_IN_A_ROW = 8
-_ENOUGH_SAMPLES = 9  # To correct the incumbent's latency by.
 _PROPOSING_SECONDS = 0.05  # A trial's share of the search, which is much the same for all tasks.
 
 log = logging.getLogger("roulade.tuning")
@@ -91,7 +90,7 @@ class TaskTuner:
         if best is None or history.closed or not (points or best.default != self._blank.default):
             return
         if self._incumbent is None:
-            self._resume()
+            self._take_up_best()
         if self._incumbent and points:
             self._try(points)
             del history.speedups[:-1]  # It was no round.
@@ -129,7 +128,36 @@ class TaskTuner:
             )
         return records
 
+    def calibrate(self, latency: float) -> None:
+        """Takes the best schedule's latency from elsewhere, such as its place in the model."""
+        self.history.latency = latency
+        self._store.add(self.task, [replace(self.best, latency=latency)])
+
+    def revert(self, speedup: float) -> None:
+        """Goes back to the default. In the model, the best schedule had this `speedup` over it."""
+        history, records = self.history, self._store.of(self.template)
+        assert history.latency
+        history.latency, history.speedups = history.latency * history.speedups[-1], [1.0]
+        lost = {"confirmed": False, "speedup": min(speedup, 1.0)}
+        self._store.add(self.task, [replace(r, **lost) for r in records if r.confirmed])
+        self._store.add(self.task, [self._default_record()])
+        self._incumbent = None
+
+    @property
+    def best(self) -> Record:
+        return best_of(self._store.of(self.template)) or self._default_record()
+
+    def _default_record(self) -> Record:
+        return replace(self._blank, latency=self.history.latency, speedup=1.0, confirmed=True)
+
     def _resume(self) -> None:
+        """Builds the incumbent. Its latency stands: a schedule does not gain by a new timing."""
+        before = self.best
+        self._take_up_best()
+        if self._incumbent and before.latency and self._incumbent.knobs == before.knobs:
+            self.calibrate(before.latency)
+
+    def _take_up_best(self) -> None:
         """Takes up the best stored schedule, unless it proves wrong or slower than the default."""
         (default,) = self._bench.build([self.recipe(self._blank.default)])
         self.start(default, *self._bench.run(self.sample_default, [default]))
@@ -170,10 +198,6 @@ class TaskTuner:
             for candidate, result in zip(built, results, strict=True)
             if isinstance(candidate, Candidate) and isinstance(result, Comparison)
         ]
-        # Latency only falls: what other programs take of the machine is not the model's.
-        samples = [seconds for _, result in timed for seconds in result.incumbent]
-        if history.latency and len(samples) >= _ENOUGH_SAMPLES:
-            history.latency = min(history.latency, median(samples))
         pairs = zip(proposals, results, strict=True)
         records = [self._record(knobs, result) for knobs, result in pairs if result is not None]
         if records:

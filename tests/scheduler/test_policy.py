@@ -68,15 +68,14 @@ def test_rounds_of_earlier_runs_count():
     assert picked(task("old", latency=2e-3, earlier_rounds=5), task("new")) == "new"
 
 
-@pytest.mark.parametrize(
-    ("history", "reason"),
-    [
-        (task(floor=0.95e-3, speedups=[1.0, 1.1]), "near the machine's limit"),
-        (task(speedups=[1.0] * (PATIENCE + 1)), f"no gain in {PATIENCE} rounds"),
-    ],
-)
-def test_early_stop_can_be_turned_off(history, reason):
-    assert finished(history, early_stop=True) == reason
+@pytest.mark.parametrize("floor", [0.95e-3, 1.2e-3, 1.74e-3])
+def test_the_limit_stops_no_task(floor):
+    assert picked(task(floor=floor, speedups=[1.0, 1.1])) == "task"
+
+
+def test_early_stop_can_be_turned_off():
+    history = task(speedups=[1.0] * (PATIENCE + 1))
+    assert finished(history, early_stop=True) == f"no gain in {PATIENCE} rounds"
     assert (picked(history), picked(history, early_stop=False)) == (None, "task")
 
 
