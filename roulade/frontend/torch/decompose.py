@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ...errors import UnsupportedError, some
+from .attention import ATTENTION
 from .autocast import refuse_autocast
 from .custom import definition_of
 from .dtypes import is_supported
@@ -60,7 +61,7 @@ def _refuse_training(nodes: list[Node]) -> None:
 
 def _is_training(node: Node) -> bool:
     """Whether the node drops elements at random, or updates running statistics."""
-    if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace != "aten":
+    if not isinstance(node.target, torch._ops.OpOverload) or not _is_pytorchs(node.target):
         return False
     given = arguments_of(node)
     if not any(given.get(name) for name in ("train", "training", "use_input_stats")):
@@ -68,6 +69,10 @@ def _is_training(node: Node) -> bool:
     if "norm" in str(node.target):
         return given.get("running_mean") is not None
     return bool(given.get("p", given.get("dropout", 1))) and given.get("num_layers") != 1
+
+
+def _is_pytorchs(op: Any) -> bool:
+    return op.namespace == "aten" or op is ATTENTION
 
 
 def _undefined(nodes: list[Node]) -> Iterator[str]:

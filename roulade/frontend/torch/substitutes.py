@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from . import fused_layers, packing
+from .attention import attention
 from .recurrent_layers import MODES, from_aten
 from .sparse import dense
 
@@ -97,6 +98,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch._pad_packed_sequence: packing.unpack,
     torch.as_tensor: _as_tensor,
     torch.where: _where,
+    F.scaled_dot_product_attention: attention,
     Tensor.cuda: lambda x, *args, **kwargs: x,
     Tensor.to: lambda x, *args, **kwargs: x.to(*map(_on_cpu, args), **kwargs),
     **{f: partial(_squeeze, f) for f in (torch.squeeze, Tensor.squeeze, Tensor.squeeze_)},

@@ -6,6 +6,7 @@ import numpy as np
 
 from .... import ops
 from ....ir import Size, Value
+from ..attention import ATTENTION
 from ..registry import converts
 from ..scalars import Operand, as_tensor
 from .arithmetic import scaled
@@ -175,7 +176,7 @@ def batch_norm_by_own_statistics(
     return [batch_norm(x, weight, bias, None, None, training, momentum, eps)]
 
 
-@converts("scaled_dot_product_attention")
+@converts("scaled_dot_product_attention", ATTENTION)
 def attention(
     query: Value,
     key: Value,
