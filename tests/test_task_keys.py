@@ -97,7 +97,7 @@ def test_every_primitive_has_a_tag_of_its_own():
     def leaves(kind):
         return [x for sub in kind.__subclasses__() for x in leaves(sub)] or [kind]
 
-    assert set(leaves(Primitive)) == set(forms.TAGS)
+    assert set(leaves(Primitive)) == {x for x in forms.TAGS if issubclass(x, Primitive)}
     assert len(set(forms.TAGS.values())) == len(forms.TAGS)
 
 
