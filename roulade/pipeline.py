@@ -24,6 +24,7 @@ from .ir import Graph, Loop, Program
 from .ir.conditions import conditions_of
 from .ir.printer import show
 from .ir.verify import verify
+from .ops.generator import thread_generator
 from .partition import Kernel, Task, partition
 from .runtime.cache import Builds
 from .runtime.files import temporary_folder
@@ -76,6 +77,7 @@ def lower(program: Program, weights: str | None = None) -> list[Task]:
         stage(on)
         _checkpoint(f"{next(numbers)}-{stage.__name__}", program.graph)
 
+    run(thread_generator, program)
     for stage in PASSES:
         run(stage, program.graph)
     run(write_in_place, program)

@@ -15,6 +15,8 @@ from torch.fx import GraphModule, Node
 
 from .. import compiler
 from ..errors import InputError, ModelError, RouladeError, UnsupportedError
+from ..ops.generator import refusing_draws
+from .probing import RANDOM
 
 BUILDS = 8  # With weights compiled in, and as many again without.
 
@@ -154,7 +156,8 @@ class Partition:
             for place, x in zip(inputs, examples, strict=True)
         )
         dynamic = (shapes,) if any(shapes) else None
-        return compiler.compile(function, examples, dynamic_shapes=dynamic, **self.options)
+        with refusing_draws(RANDOM):
+            return compiler.compile(function, examples, dynamic_shapes=dynamic, **self.options)
 
 
 def _is_symbolic(x: Any) -> TypeGuard[torch.SymInt]:

@@ -11,8 +11,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..errors import RouladeError
 from ..frontend import open_model
 from ..frontend.source import Call
+from ..ops.generator import refusing_draws
 from .cutting import calls_in, extract, operands_of
 from .propagation import FakeTensorPropagation, tensors_in
+
+RANDOM = "its random numbers must follow torch.manual_seed"
 
 
 def unsupported_nodes(propagation: FakeTensorPropagation) -> dict[Node, str]:
@@ -48,7 +51,8 @@ def _refusal(node: Node, propagation: FakeTensorPropagation) -> str | None:
 
     examples = tuple(torch.empty(x.shape, dtype=x.dtype) for x in tensors_in(operands))
     try:
-        open_model(alone, Call(examples, {}), {}).convert(None)
+        with refusing_draws(RANDOM):
+            open_model(alone, Call(examples, {}), {}).convert(None)
     except RouladeError as error:
         if operators := getattr(error, "operators", None):
             return f"{name_of(node)}, as there is no support for {', '.join(operators)}"

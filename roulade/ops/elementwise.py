@@ -20,6 +20,7 @@ from ..ir.indexing import broadcast_index
 from . import scalar
 from .primitive import Kind, Primitive, constant
 from .terms import Scope, Term, is_float
+from .threefry import threefry
 from .views import base_of, broadcast_shapes, broadcast_to, full, reshape, view
 
 
@@ -89,6 +90,7 @@ FUNCTIONS = {
     "erf": Function(scalar.erf, np.vectorize(math.erf, otypes="d"), flops=24),
     "erfc": Function(scalar.erfc, np.vectorize(math.erfc, otypes="d"), flops=40),
     "sigmoid": Function(scalar.sigmoid, lambda x: 1 / (1 + np.exp(-x.astype("d"))), flops=26),
+    "threefry": Function(threefry, None, "u", flops=120),
     **{name: Function(scalar.libm(name), fold, flops=200) for name, fold in _LIBM.items()},
 }
 

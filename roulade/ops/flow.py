@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from itertools import count
 
 from ..errors import ModelError, UnsupportedError
-from ..ir import DataDim, Graph, If, Size, Symbol, Value, building, emit
+from ..ir import DataDim, Graph, If, Require, Size, Symbol, Value, building, emit
 from ..ir.control import Join
 from ..ir.ranges import if_positive
 from ..ir.sizes import symbols
 from .arithmetic import known_size
 from .checks import require
 from .elementwise import as_value, cast, where
+from .reductions import reduce
 from .views import reshape
 
 _serial = count()
@@ -36,6 +37,11 @@ def cond(
     with building(second):
         second.outputs = list(no())
     return choose(condition, first, second)
+
+
+def require_true(condition: Value, message: str) -> None:
+    """Ends the call with `message` unless every element is true."""
+    cond(reduce("min", cast(condition, "bool")), list, lambda: emit(Require(-1, message), []))
 
 
 def check_branches(yes: Graph, no: Graph) -> None:

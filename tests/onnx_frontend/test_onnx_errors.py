@@ -13,16 +13,16 @@ def refusal(kind, body, **options):
 
 def test_all_that_is_unsupported_is_listed_at_once():
     body = """
-        [first] a = RandomNormalLike(x)
-        [second] b = RandomNormalLike(a)
+        [first] a = StringSplit(x)
+        [second] b = StringSplit(a)
         [mine] c = acme.Fancy(b)
         [odd] d = Relu <slope = 2> (c)
-        [choice] y = If (flag) <then_branch = p () => (float[] u) { [deep] u = Multinomial(d) },
+        [choice] y = If (flag) <then_branch = p () => (float[] u) { [deep] u = RegexFullMatch(d) },
                                 else_branch = q () => (float[] v) { v = Neg(d) }>
     """
     assert refusal(roulade.UnsupportedError, body).splitlines()[1:5] == [
-        "  Multinomial: node 'deep' (Multinomial) in node 'choice' (If)",
-        "  RandomNormalLike: node 'first' (RandomNormalLike), node 'second' (RandomNormalLike)",
+        "  RegexFullMatch: node 'deep' (RegexFullMatch) in node 'choice' (If)",
+        "  StringSplit: node 'first' (StringSplit), node 'second' (StringSplit)",
         "  acme::Fancy: node 'mine' (Fancy)",
         "  the attribute 'slope' of Relu: node 'odd' (Relu)",
     ]

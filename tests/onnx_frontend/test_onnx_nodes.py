@@ -22,5 +22,5 @@ def test_supported_operators_are_converters_and_function_bodies():
     names = supported_operators()
     assert names == sorted(set(names))
     assert {"LSTM", "Loop", "Conv", "Attention", "HardSwish"} <= set(names)
-    assert not {"RandomNormal", "Bernoulli", "StringConcat"} & set(names)
+    assert not {"SequenceMap", "StringConcat"} & set(names)
     assert all(map(onnx.defs.has, names))

@@ -12,7 +12,7 @@ from .registry import CONVERTERS, EXPERIMENTAL, Converter
 
 OLDEST = 7
 # Operators that have a function body, but one that cannot be compiled.
-_NOT_EXPANDED = ("Bernoulli", "SequenceMap")
+_NOT_EXPANDED = ("SequenceMap",)
 
 Opsets: TypeAlias = Mapping[str, int]
 Schema: TypeAlias = Any  # An OpSchema, whose stubs leave out all about functions.

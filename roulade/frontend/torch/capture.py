@@ -27,6 +27,7 @@ from .nesting import Arguments, Leaves
 from .nodes import ROOT
 from .plain import made_plain
 from .recurrent_layers import whole_layers
+from .seeding import noting_seeds, refuse_seeded
 from .state import State
 from .storages import is_ordinary, is_real, storage_of
 from .substitutes import Substitutes
@@ -119,7 +120,7 @@ class _Call:
                 hints[place][axis] = Dim.AUTO(min=max(dim.extent(max(dim.low, 1)), 0), max=high)
         examples = tuple(torch.empty(shape, dtype=dtype) for shape, dtype in types)
         spec = (tuple(hints),) if any(hints) else None
-        with whole_layers(), Substitutes():
+        with whole_layers(), Substitutes(), noting_seeds() as self.seeds:
             return torch.export.export(self.flat, examples, dynamic_shapes=spec, strict=False)
 
     def run(self, *inputs: Tensor) -> tuple[Any, ...]:
@@ -214,7 +215,10 @@ class _Call:
         names = list(map(str, program.graph_signature.user_inputs))
         graph, first = program.graph, names[: len(arguments.names)]
         self.signature.contiguous = self.writes.sees_strides or depends_on_strides(graph, first)
-        with_layout, lowered = bool(ambiguous_views(graph)), decompose(program)
+        in_eval = {module.training for module in self.first.modules.values()} == {False}
+        with_layout, lowered = bool(ambiguous_views(graph)), decompose(program, in_eval)
+        if self.seeds:
+            refuse_seeded(lowered.graph_module)
         specs = lowered.graph_signature.output_specs
         places = [k for k, spec in enumerate(specs) if spec.kind is OutputKind.USER_OUTPUT]
         for variable, place in zip(self.after.variables, places[count:], strict=True):

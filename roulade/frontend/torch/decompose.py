@@ -21,12 +21,16 @@ from .tracing import tracing
 
 # PyTorch has rules for these too, but its default table leaves them out.
 _BEYOND_CORE = ("dist", "ldexp", "narrow_copy", "_weight_norm_interface")
+_DROPOUTS = torch.ops.aten.dropout.default, torch.ops.aten.native_dropout.default
 
 
-def decompose(program: ExportedProgram) -> ExportedProgram:
-    """Tracing again also turns writes into new values. It is slow, so it is done only if needed."""
+def decompose(program: ExportedProgram, in_eval: bool = False) -> ExportedProgram:
+    """Tracing again also turns writes into new values. It is slow, so it is done only if needed.
+
+    A model that is known to be `in_eval` mode means its dropout, as Tacotron's decoder does.
+    """
     nodes = list(operations(program.graph_module))
-    _refuse_training(nodes)
+    _refuse_training([node for node in nodes if not (in_eval and node.target in _DROPOUTS)])
     refuse_autocast(program.graph_module)
     if any(converter_of(node) is None for node in nodes):
         first_write = next(filter(None, map(users_line, filter(writes, nodes))), None)

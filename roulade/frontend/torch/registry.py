@@ -162,6 +162,14 @@ def arguments_of(node: Node) -> dict[str, Any]:
     return given | dict(zip(given, node.args, strict=False)) | dict(node.kwargs)
 
 
+def is_random(node: Node) -> bool:
+    """Attention, recurrent layers and dropout have the tag even when they drop nothing."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    given = arguments_of(node)
+    return all(given.get(name, True) for name in ("train", "training", "dropout_p", "dropout"))
+
+
 def operator_name(target: Any) -> str:
     if isinstance(target, torch._ops.OpOverload):
         return str(target).removesuffix(".default")

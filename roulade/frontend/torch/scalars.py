@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ... import ops
-from ...ir import Expr, Require, Size, Value, emit
+from ...ir import Expr, Size, Value
 from ...ir import sizes as sz
+from ...ops.flow import require_true
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ def check(condition: Operand, message: str) -> None:
     if isinstance(condition, Truth | bool):
         ops.require(0, _guard(condition), message)
     else:
-        ops.cond(as_tensor(condition), list, lambda: emit(Require(-1, message), []))
+        require_true(as_tensor(condition), message)
 
 
 def _symbolic(function: str, *operands: Any) -> Scalar | None:

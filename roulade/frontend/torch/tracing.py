@@ -71,7 +71,7 @@ def _quietly() -> Iterator[None]:
 
 
 @contextmanager
-def replacing(owner: type, name: str, method: object) -> Iterator[None]:
+def replacing(owner: object, name: str, method: object) -> Iterator[None]:
     original = vars(owner)[name]
     setattr(owner, name, method)
     try:

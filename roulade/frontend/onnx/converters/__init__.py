@@ -15,6 +15,7 @@ from . import (
     recurrent,
     reductions,
     resampling,
+    sampling,
     sequences,
     sources,
     spectral,

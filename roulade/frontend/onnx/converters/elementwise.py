@@ -7,10 +7,9 @@ from functools import reduce
 import numpy as np
 
 from .... import ops
-from ....errors import ModelError, UnsupportedError
+from ....errors import ModelError
 from ....ir import Value
 from ....ops.bits import bit_cast
-from ..partial_evaluation import array_of
 from ..registry import Anything, converts, one_of
 from ..tensors import dtype_of
 
@@ -67,20 +66,6 @@ def identity(x: Anything) -> Anything:
 @converts("Dropout", before=10)
 def dropout_with_mask_of_numbers(data: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
     return data, ops.full(data.shape, 1, data.dtype)
-
-
-@converts("Dropout", since=10)
-def dropout(
-    data: Value,
-    ratio: Value | float = 0.5,
-    training_mode: Value | None = None,
-    *,
-    seed: int = 0,
-) -> tuple[Value, Value]:
-    is_training = training_mode is not None and array_of(training_mode).any()
-    if is_training and array_of(ops.as_value(ratio, "float32")).any():
-        raise UnsupportedError("dropout in training mode is random")
-    return data, ops.full(data.shape, True, "bool")
 
 
 @converts("Cast")

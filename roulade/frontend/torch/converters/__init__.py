@@ -12,6 +12,7 @@ from . import (
     python,
     recurrent,
     reductions,
+    sampling,
     spectra,
     views,
     windows,

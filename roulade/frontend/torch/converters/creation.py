@@ -16,15 +16,10 @@ def identity(x: Value) -> Value:
     return x
 
 
-@converts("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+@converts("feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 def dropout(x: Value, p: float, train: bool) -> Value:
-    """Dropout that has an effect is refused before any converter runs."""
+    """One of these that has an effect is refused before any converter runs."""
     return x
-
-
-@converts("native_dropout")
-def native_dropout(x: Value, p: float, train: bool) -> list[Value]:
-    return [x, ops.full(x.shape, True, "bool")]
 
 
 @converts("_to_copy", "to.dtype", "to.dtype_layout", "to.device", "to.other", "type_as")
