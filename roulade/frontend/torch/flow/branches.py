@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -61,6 +61,13 @@ def branch(condition: Bool, yes: Arm, no: Arm, tidy: Arm = lambda: None) -> Any:
     taken, refused = sides if failures[1] else sides[::-1]
     fail_if(refused.condition, failures[1] or failures[0])
     return taken.arm()
+
+
+def is_false(arm: Arm) -> bool:
+    """Whether it gives False and does nothing else, so that it need not run at all."""
+    with Region([arm]) as region, region.probing(), suppress(Exception, Refusal):
+        return arm() is False and not region.accesses.calls and not region.before.changes()
+    return False
 
 
 def fail_if(condition: Bool, error: Any) -> None:

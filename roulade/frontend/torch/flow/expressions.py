@@ -1,6 +1,7 @@
 """Rewrites expressions, so that they ask `hooks` wherever Python would need a concrete value."""
 
 import ast
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -53,17 +54,20 @@ class Expressions(ast.NodeTransformer):
     def test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""
         if isinstance(node, ast.BoolOp) and _can_defer(node):
-            return self._logical(node.op, [self.test(x) for x in node.values])
+            return self._logical(node, self.test)
         return hook("truth", node, self.visit(node))
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         if _can_defer(node):
-            return self._logical(node.op, [self.visit(x) for x in node.values])
+            return self._logical(node, self.visit)
         node.values = [hook("whole", x, self.visit(x)) for x in node.values]
         return node
 
-    def _logical(self, op: ast.boolop, operands: list[ast.expr]) -> ast.expr:
-        name = "and_" if isinstance(op, ast.And) else "or_"
+    def _logical(self, node: ast.BoolOp, rewrite: Callable[[ast.expr], ast.expr]) -> ast.expr:
+        name = "and_" if isinstance(node.op, ast.And) else "or_"
+        if name == "and_" and all(map(_is_flag, node.values[1:])):
+            name = "and_flags"
+        operands = list(map(rewrite, node.values))
         return reduce(lambda rest, x: hook(name, x, x, thunk(rest)), reversed(operands))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
@@ -185,6 +189,16 @@ def _depth(target: ast.expr) -> int:
     if not isinstance(target, ast.Tuple | ast.List):
         return 0
     return 1 + max(map(_depth, target.elts), default=0)
+
+
+def _is_flag(node: ast.expr) -> bool:
+    """Whether it only looks something up, as `mask is None` and `not is_compiling()` do."""
+    match node:
+        case ast.UnaryOp(ast.Not(), x) | ast.Attribute(x) | ast.Call(ast.Name() as x, [], []):
+            return _is_flag(x)
+        case ast.Compare(x, [ast.Is() | ast.IsNot()], [ast.Constant()]):
+            return _is_flag(x)
+    return isinstance(node, ast.Name | ast.Constant)
 
 
 def _can_defer(node: ast.expr) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from . import iteration, library, numeric
-from .branches import Arm, branch, fail_if
+from .branches import Arm, branch, fail_if, is_false
 from .calls import callee, is_models, present, special
 from .expressions import HOOKS
 from .frames import Frame as Frame
@@ -135,6 +135,16 @@ def and_(x: Any, rest: Arm) -> Any:
     return (
         both(x, result) if is_truth and is_open(x) and isinstance(result, torch.SymBool) else result
     )
+
+
+def and_flags(x: Any, flags: Arm) -> Any:
+    """`length > 1 and is_causal` does not set a length of 1 apart if the flag is False.
+
+    That would take another trace of the whole model.
+    """
+    if isinstance(x, torch.SymBool) and not is_open(x) and running() and is_false(flags):
+        return False
+    return and_(x, flags)
 
 
 def or_(x: Any, rest: Arm) -> Any:

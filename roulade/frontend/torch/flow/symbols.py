@@ -207,7 +207,11 @@ class Facts:
 
     def restore(self) -> None:
         """Guards on the inputs' sizes hold for the whole call, and stay."""
+        self.mode.epoch += 1  # A tensor remembers the symbol of its `.item()`.
         env = self.env
+        is_same = all(getattr(env, name) == table for name, table in self.tables.items())
+        if is_same and len(env.guards) == self.guards and not self.presumed():
+            return  # PyTorch's caches hold, and spare it much work in the next layer.
         ranges, renamings = env.var_to_range, env.unbacked_renamings
         for name, table in self.tables.items():
             setattr(env, name, table.copy())
@@ -220,7 +224,6 @@ class Facts:
             env._maybe_guard_rel(guard.expr)
             env.axioms.update(env.get_implications(env.simplify(guard.expr)))
         _refresh(env)
-        self.mode.epoch += 1  # A tensor remembers the symbol of its `.item()`.
 
 
 def _refresh(env: Any) -> None:
