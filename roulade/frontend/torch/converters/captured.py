@@ -30,7 +30,7 @@ def loop(
 ) -> Token:
     if isinstance(trips, int) and trips == 0:
         return Token(first)
-    varying = {user.args[1:] for user in node.users if user.target is markers.size}
+    varying = {user.args[1:3] for user in node.users if user.target is markers.size}
 
     def alike(slot: int, new: Value, old: Value) -> Value:
         pairs = enumerate(zip(new.shape, old.shape, strict=True))
@@ -59,7 +59,7 @@ def end(token: Token, results: Sequence[Value]) -> None:
 
 
 @converts(markers.size)
-def size(token: Token, slot: int, axis: int) -> Size | Number:
+def size(token: Token, slot: int, axis: int, least: int) -> Size | Number:
     return token.index if slot == markers.INDEX else token.slots[slot].shape[axis]
 
 

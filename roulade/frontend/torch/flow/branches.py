@@ -66,7 +66,8 @@ def branch(condition: Bool, yes: Arm, no: Arm, tidy: Arm = lambda: None) -> Any:
 def is_false(arm: Arm) -> bool:
     """Whether it gives False and does nothing else, so that it need not run at all."""
     with Region([arm]) as region, region.probing(), suppress(Exception, Refusal):
-        return arm() is False and not region.accesses.calls and not region.before.changes()
+        calls = region.memory.calls
+        return arm() is False and region.memory.calls == calls and not region.before.changes()
     return False
 
 
@@ -124,9 +125,9 @@ class _Branch(Region):
         return self.session.given([*self.outer_conditions, *parts])
 
     def _try(self, side: _Side, earlier: _Side | None) -> None:
-        start = self.accesses.calls
+        start = self.memory.calls
         self.result = side.arm()
-        self.calls += self.accesses.calls - start
+        self.calls += self.memory.calls - start
         side.tidy()
         changes = self.before.changes()
         values = [self.result, *(place.read() for place in changes)]

@@ -28,6 +28,7 @@ from .symbols import (
     retraced,
     same_number,
     settled,
+    surely,
 )
 from .values import can_open, described, is_int, kind_of, same, scalar, truth_of, unknown
 
@@ -179,8 +180,10 @@ class Array(Form):
             raise self._conflict(value)
         pairs = zip(shape, value.shape, strict=True)
         common = tuple(a if a is not None and same_number(a, b) else None for a, b in pairs)
+        filled = (self.spec.filled | _filled(shape, common)) & _filled(value.shape, common)
+        wider = Spec(dtype, common, filled)
         return (
-            self if Spec(dtype, common).ragged == self.spec.ragged else Array(Spec(dtype, common))
+            self if (wider.ragged, filled) == (self.spec.ragged, self.spec.filled) else Array(wider)
         )
 
     def _flatten(self, value: Any) -> list[Tensor]:
@@ -353,7 +356,7 @@ class Samples(Slots):
         self.index = unknown() if index is None else index
 
     def take(self, spec: Spec) -> Tensor:
-        shape = [unknown() if extent is None else extent for extent in spec.shape]
+        shape = spec.extents(lambda _, least: unknown(least))
         return markers.tensor(torch.empty(0), 0, shape, spec.dtype)
 
 
@@ -373,10 +376,10 @@ def _contents(value: Any, scope: Scope, as_before: bool = False) -> Form:
     if isinstance(value, NUMBERS):
         return Number(kind_of(value))
     if isinstance(value, Tensor):
-        shape = (
+        shape = tuple(
             settled(n) if open_symbols(n) <= scope.older_symbols else None for n in value.shape
         )
-        return Array(Spec(value.dtype, tuple(shape)))
+        return Array(Spec(value.dtype, shape, _filled(value.shape, shape)))
     if type(value) is Run or not can_open(value):
         raise Conflict(f"is {described(value)}, which cannot be kept in tensors")
     holders: list[Holder] = list(holders_of(value, ""))
@@ -388,6 +391,12 @@ def _contents(value: Any, scope: Scope, as_before: bool = False) -> Form:
         return _stretch(value, value, scope.apart())
     model = value if isinstance(value, tuple) else copy.copy(value)
     return Record(model, [list(h.contents) for h in holders], [outline(x, scope) for x in items])
+
+
+def _filled(shape: Sequence[Int | None], common: Sequence[Int | None]) -> frozenset[int]:
+    """Of the axes that differ, those along which a tensor of this shape is sure not to be empty."""
+    differing = ((k, n) for k, n in enumerate(shape) if common[k] is None)
+    return frozenset(k for k, n in differing if n is not None and surely(n >= 1))
 
 
 def _stretch(old: Any, new: Any, scope: Scope) -> Form:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import torch
 
 from .branches import Arm, branch
-from .loops import Counted, Loop, Spoiled, capture
+from .loops import Counted, Loop, Spoiled, capture, is_heavy
 from .refusals import Conflict, Needless, Refusal
 from .runs import Run
 from .sequences import Deferred, count_of, counting, fixed, is_endless, is_long, run_of, whole
@@ -81,6 +81,8 @@ class Frame(Reachable):
             items.taken(not leaves).push(trips.consume)
         elif is_endless(items) or (length is not None and (is_long(length) or leaves)):
             trips.over_sequence(items, leaves)
+        elif type(items) is range and items:
+            trips.over_short(items)
         else:
             trips.unroll(whole(items))
         self._end_loop(orelse)
@@ -136,6 +138,21 @@ class _Trips(Reachable):
             unsure += left is not False
             if unsure > _MOST_GUARDED:
                 raise Refusal("where this loop ends depends on data, and its items are Python's")
+
+    def over_short(self, items: range) -> None:
+        """The first trip shows what the others would cost to trace one by one."""
+        memory, rest = current().memory, items[1:]
+        calls = memory.calls
+        self.consume(items[0])
+        if is_heavy(len(rest), memory.calls - calls):
+            trip = _shifted(self, run_of(rest), 0)
+            try:
+                return self._capture(Loop(len(rest), trip, [self], is_peeled=True))
+            except Spoiled:
+                raise
+            except Refusal:
+                pass
+        self.unroll(rest)
 
     def over_sequence(self, items: Any, leaves: bool) -> None:
         length = len(items) if isinstance(items, list) else None

@@ -20,6 +20,7 @@ from .memory import STALE, Origin
 from .refusals import Conflict, Needless, Refusal, reason_for
 from .regions import Outputs, Region, index_below
 from .runs import has_runs
+from .session import current
 from .snapshots import MISSING, Place
 from .symbols import (
     Bool,
@@ -37,6 +38,7 @@ from .symbols import (
 
 SHORT = 16  # A loop with fewer trips is unrolled, and left to `roll`.
 _MOST_PROBES = 12
+_HEAVY, _FEW = 150, 4  # Calls of PyTorch's in a trip, and trips. Capturing traces 3 of them.
 
 
 @dataclass
@@ -48,6 +50,11 @@ class Loop:
     test: Callable[[], Bool] | None = None  # Of a `while`, if it may only be counting.
     is_peeled: bool = False
     insists: bool = False  # Whether to capture it even though Python could run it.
+
+
+def is_heavy(trips: int, calls: int) -> bool:
+    """Whether even a short loop is captured: each trip calls a whole model."""
+    return trips >= _FEW and calls >= _HEAVY and not current().attempt.unrolls
 
 
 class Counted(Refusal):
@@ -83,6 +90,7 @@ class _Capture(Region):
         self.loop, self.scope.promotes = loop, loop.is_peeled
         self.leaves = loop.trips is None or loop.starts is not True
         self.origins: list[Origin] = []  # For each slot, what earlier trips may have left in it.
+        self.calls = 0  # Of PyTorch's, in the latest probe.
         self.test: Any = None  # At the head of the latest probe, as a line in its index.
 
     def settle(self) -> None:
@@ -100,7 +108,8 @@ class _Capture(Region):
         self._enter(first)
         versions = {storage: storage.version for storage in written}
         with self.body():
-            goes_on = self._trip()
+            calls, goes_on = self.memory.calls, self._trip()
+            self.calls = self.memory.calls - calls
             # A variable that is written and then bound anew is carried in its storage's place.
             for storage in (x for x in written if x.version == versions[x]):
                 storage.version = self.accesses.written.pop(storage)
@@ -180,7 +189,8 @@ class _Capture(Region):
             raise Counted(torch.sym_max(rest // step + 1, 0))
         if trips is None and self.is_plain:
             raise Needless("Python can run it")
-        if isinstance(trips, int) and trips < SHORT and not self.leaves:
+        is_short = isinstance(trips, int) and trips < SHORT and not is_heavy(trips, self.calls)
+        if is_short and not self.leaves:
             raise Needless("it is short")
         if trips is None or self.loop.is_peeled or is_open(trips):
             return

@@ -68,9 +68,9 @@ def end_branch(token: Tensor, results: list[Tensor]) -> Tensor:
     return torch.empty(0)
 
 
-@_marker("(Tensor token, int slot, int axis) -> SymInt")
-def size(token: Tensor, slot: int, axis: int) -> Any:
-    return torch.library.get_ctx().new_dynamic_size()
+@_marker("(Tensor token, int slot, int axis, int least=0) -> SymInt")
+def size(token: Tensor, slot: int, axis: int, least: int = 0) -> Any:
+    return torch.library.get_ctx().new_dynamic_size(min=least)
 
 
 @_marker("(Tensor token, int slot, SymInt[] shape, ScalarType dtype) -> Tensor")

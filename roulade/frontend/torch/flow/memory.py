@@ -63,7 +63,6 @@ class Accesses:
     read: set[Storage] = field(default_factory=set)
     written: dict[Storage, int] = field(default_factory=dict)  # With the version before.
     varies: bool = False  # Whether an input affects any of them.
-    calls: int = 0
 
 
 class Memory(TorchFunctionMode):
@@ -71,6 +70,7 @@ class Memory(TorchFunctionMode):
         """`weights` has the fake that stands for each constant."""
         super().__init__()
         self.clock = count(1)
+        self.calls = 0  # Of PyTorch's, so far.
         self.watching: list[Accesses] = []
         self.stale: set[Storage] = set()
         self._storages: dict[int, Storage] = {}
@@ -133,8 +133,7 @@ class Memory(TorchFunctionMode):
         leaves = list(_leaves([args, kwargs]))
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         constants = {id(x): self._read(x, func) for x in tensors}
-        for accesses in self.watching:
-            accesses.calls += 1
+        self.calls += 1
         call = None
         if all(constants.values()) and func not in markers.ALL and all(map(_is_fixed, leaves)):
             call = Call(func, tree_map_only(Tensor, lambda x: constants[id(x)], (args, kwargs)))

@@ -6,6 +6,7 @@ that. It settles the forms of those values, so that the body needs recording onl
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from .refusals import Conflict, Refusal
 from .runs import Run, Slots, Spec, Table
 from .session import current
 from .snapshots import Place, Snapshot
-from .symbols import Bool, Facts, Int, fake_mode, is_open, number_of, retraced, settled, shape_env
+from .symbols import Bool, Facts, Int, fake_mode, is_open, number_of, settled, shape_env
 
 NESTING_LIMIT = 32
 
@@ -120,10 +121,7 @@ class Outputs(Slots):
 
     def take(self, spec: Spec) -> Tensor:
         slot, self.taken = self.taken, self.taken + 1
-        extents = enumerate(spec.shape)
-        shape = [
-            markers.size(self.token, slot, k) if n is None else retraced(n) for k, n in extents
-        ]
+        shape = spec.extents(partial(markers.size, self.token, slot))
         x = markers.tensor(self.token, slot, shape, spec.dtype)
         return current().memory.link(x, self.sources[slot])
 

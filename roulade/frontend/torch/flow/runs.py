@@ -21,24 +21,33 @@ from .symbols import Int, retraced, settled, surely
 
 @dataclass(frozen=True, eq=False)
 class Spec:
-    """The type of a tensor. An extent is None if it differs from one time to another."""
+    """The type of a tensor. An extent is None if it differs from one time to another.
+
+    Those among them that are never 0 are `filled`. Only then does `tokens[-1:]` have a known shape.
+    """
 
     dtype: torch.dtype
     shape: tuple[Int | None, ...] = ()
+    filled: frozenset[int] = frozenset()
 
     @property
     def ragged(self) -> list[int]:
         return [axis for axis, extent in enumerate(self.shape) if extent is None]
 
     def blank(self) -> Tensor:
-        return torch.zeros([0 if n is None else retraced(n) for n in self.shape], dtype=self.dtype)
+        return torch.zeros(self.extents(lambda _, least: least), dtype=self.dtype)
+
+    def extents(self, unknown: Callable[[int, int], Int]) -> list[Int]:
+        """`unknown` gives one that differs, for its axis and the least that it may be."""
+        pairs = enumerate(self.shape)
+        return [unknown(k, int(k in self.filled)) if n is None else retraced(n) for k, n in pairs]
 
     def columns(self, rows: Int | None = None) -> list["Spec"]:
         """Many such tensors are stacked. If an extent differs, it is kept and they are joined."""
         if len(self.ragged) > 1:
             raise Conflict("the items of a list differ in more than one extent")
         if self.ragged:
-            return [Spec(torch.int64, (rows,)), self]
+            return [Spec(torch.int64, (rows,)), Spec(self.dtype, self.shape)]
         return [Spec(self.dtype, (rows, *self.shape))]
 
 

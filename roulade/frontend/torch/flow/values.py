@@ -60,10 +60,10 @@ def scalar(number: Any, dtype: torch.dtype) -> Tensor:
     return torch.scalar_tensor(number, dtype=dtype)
 
 
-def unknown() -> Int:
+def unknown(least: int = 0) -> Int:
     with shape_env().ignore_fresh_unbacked_symbols():
         symbol = shape_env().create_unbacked_symint()
-    torch._check(symbol >= 0)
+    torch._check(symbol >= least)
     return symbol
 
 
