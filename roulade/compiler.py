@@ -23,6 +23,7 @@ from .frontend.te.source import from_te as from_te
 from .runtime.cache import Builds
 from .runtime.model import Model
 from .scheduler import Tuning, choose_schedules
+from .schedules.packings import share_packings
 from .simplify import STORAGES
 from .stages import Stages
 from .variants import Libraries, Variants
@@ -103,6 +104,7 @@ class _Recipe:
             provenance = Provenance.of_original(original, plan.precision).to_json()
         with stage("optimizing the graph"):
             tasks = pipeline.lower(program, self.weights)
+            share_packings([program.graph], machine)
             executor = choose_executor(program, self.executor)
         choices = choose_schedules(tasks, machine, self.tuning, self.cache_dir)
         with stage(f"building {len(tasks)} kernel(s)"):

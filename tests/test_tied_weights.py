@@ -52,3 +52,23 @@ def test_a_language_models_embedding_is_stored_once(tmp_path):
     close(built(tokens), model(tokens).detach().numpy())
     assert stored_bytes(built, tmp_path) < 1.2 * head.weight.nbytes
     assert {kernel.task for kernel in built.profile(tokens)} == {x.key for x in built.report.tasks}
+
+
+@pytest.mark.parametrize("weights, share", [(None, 1), ("int8", 1 / 4)])
+def test_a_prompt_and_its_steps_read_one_copy_of_each_weight(weights, share, tmp_path):
+    gate, up, both, down = (nn.Linear(384, n, bias=False) for n in (384, 384, 768, 384))
+
+    def model(prompt):
+        h = both(gate(prompt).sigmoid() * up(prompt))
+        h = down(h[:, 384:].cumsum(0) + h[:, :384]).mean(0)
+        for _ in range(20):
+            a, b = both(gate(h).sigmoid() * up(h)).chunk(2)
+            h = down(a + b.tanh()) + h / 2
+        return h
+
+    shapes = ({0: torch.export.Dim("T", min=2)},)
+    built = roulade.compile(model, (torch.randn(48, 384),), dynamic_shapes=shapes, weights=weights)
+    for prompt in torch.randn(2, 384), torch.randn(61, 384):
+        want = model(prompt).detach()
+        assert (built(prompt) - want).norm() < (0.1 if weights else 1e-4) * want.norm()
+    assert stored_bytes(built, tmp_path) < (5 * share + 0.2) * gate.weight.nbytes + 150_000

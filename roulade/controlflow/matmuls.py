@@ -28,9 +28,16 @@ def split_matmuls(graph: Graph) -> None:
 
 
 def merge_matmuls(graph: Graph) -> None:
-    """Matmuls of one operand with weights of one shape, one for each gate, become one."""
+    """Matmuls of one operand with weights of one shape, one for each gate, become one.
+
+    That is for loops. Elsewhere it is done to the same weights, which are then stored once.
+    """
+    merged: dict[tuple[Value, ...], Value] = {}
     for loop in _loops(graph):
-        _merge_siblings(loop.bodies[0])
+        for inner in _within(loop.bodies[0]):
+            _merge_siblings(inner, merged, is_looped=True)
+    for outer in _within(graph) if merged else ():
+        _merge_siblings(outer, merged, is_looped=False)
 
 
 def sink_matmuls(graph: Graph) -> None:
@@ -90,6 +97,12 @@ def _loops(graph: Graph) -> list[Node]:
     return [node for node in graph.walk() if isinstance(node.op, Loop)]
 
 
+def _within(graph: Graph) -> list[Graph]:
+    """A graph, and the sides of its branches."""
+    sides = (x for node in graph.nodes if not isinstance(node.op, Loop) for x in node.bodies)
+    return [graph, *(inner for side in sides for inner in _within(side))]
+
+
 def _by_matrix(node: Node) -> bool:
     return node.op == Contract(0) and node.inputs[1].data is not None and node.inputs[1].rank == 2
 
@@ -117,20 +130,24 @@ def _split(node: Node, carried: set[Value]) -> list[Value] | None:
     return [result]
 
 
-def _merge_siblings(body: Graph) -> None:
+def _merge_siblings(body: Graph, merged: dict[tuple[Value, ...], Value], is_looped: bool) -> None:
+    """`merged` has the weights that are side by side already."""
     families = defaultdict[Hashable, list[Node]](list)
     for node in filter(_by_matrix, body.nodes):
         families[node.inputs[0], node.inputs[1].shape].append(node)
-    siblings = {
-        n: family for family in families.values() if 1 < len(family) <= PART_LIMIT for n in family
-    }
+    siblings: dict[Node, tuple[list[Node], Value]] = {}
+    for family in (x for x in families.values() if 1 < len(x) <= PART_LIMIT):
+        weights = tuple(node.inputs[1] for node in family)
+        if is_looped and weights not in merged:
+            merged[weights] = ops.concat(weights, 1)
+        siblings |= dict.fromkeys(family, (family, merged[weights])) if weights in merged else {}
     results: dict[Node, Value] = {}
 
     def rule(node: Node) -> list[Value] | None:
         if node in siblings and node not in results:
-            family = siblings[node]
-            merged = ops.matmul(node.inputs[0], ops.concat([n.inputs[1] for n in family], 1))
-            results.update(zip(family, ops.split(merged, -1, len(family)), strict=True))
+            family, weight = siblings[node]
+            whole = ops.matmul(node.inputs[0], weight)
+            results.update(zip(family, ops.split(whole, -1, len(family)), strict=True))
         return [results[node]] if node in results else None
 
     rewrite(body, rule)

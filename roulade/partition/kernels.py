@@ -43,10 +43,17 @@ class Task:
     looped: bool = False  # Whether it runs in a loop, and so finds its operands in the cache.
     constants: dict[int, Value] = field(default_factory=dict)  # By input, at the first call site.
     examples: dict[int, np.ndarray] = field(default_factory=dict)  # By input, to tune on.
+    pinned: dict[str, int] = field(default_factory=dict)  # Knobs that it shares with other tasks.
     specializations: list["Task"] = field(default_factory=list)  # Itself among them.
 
     def __repr__(self) -> str:
         return self.name
+
+    def split_into(self, parts: int) -> None:
+        """A multiple of a matmul's parts serves its epilogue too."""
+        self.parts = parts
+        for name in "key", "digest":
+            vars(self).pop(name, None)
 
     @cached_property
     def key(self) -> str:

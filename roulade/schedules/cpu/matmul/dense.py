@@ -50,6 +50,9 @@ class Matmul(Geometry):
             "balance": [0, 1] if self.target.threads > 1 else [0],
         }
 
+    def space(self) -> dict[str, list[int]]:
+        return super().space() | {name: [n] for name, n in self.task.pinned.items()}
+
     @property
     def panel_shares(self) -> list[int]:
         """Into how many shares the forms that copy their rows may cut the panels."""
@@ -109,7 +112,8 @@ class Matmul(Geometry):
             return knobs
         cached = self.task.looped and weight_bytes <= CACHE_BYTES * knobs["threads"]
         if not reused:  # Each weight is used once or so: all depends on reading them.
-            return best({"streams": n} for n in ((2, 3, 1) if cached else (4, 3, 2, 1)))
+            streams = (2, 3, 1) if cached else (4, 3, 2, 1)
+            return best({"streams": n} for n in (*streams, knobs["streams"]))
         if cached:
             return knobs
         return knobs | {"fetch_weights": int(not knobs["rows_first"] or weight_bytes > CACHE_BYTES)}

@@ -44,6 +44,8 @@ class Integers(Matmul):
     def guess(self) -> Knobs:
         """Many rows share a weight's conversion. Then integers win only if one step also sums."""
         floats, integers = self.seeds()
+        if "integers" in self.task.pinned:
+            return integers if self.task.pinned["integers"] else floats
         few = self.task.typical(self.m) < 2 * floats["rows"]
         return integers if few or self.saving > 1 else floats
 
