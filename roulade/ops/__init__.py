@@ -73,6 +73,7 @@ from .recurrent import Weights, gru_cell, lstm_cell, recur, rnn_cell
 from .reductions import arg_reduce, max_of, mean, min_of, reduce, sum_of, widened
 from .sequences import cumulative, nonzero, sort
 from .terms import is_float
+from .transposed import conv_transpose
 from .views import (
     broadcast_shapes,
     broadcast_to,
@@ -93,4 +94,4 @@ from .views import (
     unsqueeze,
     view,
 )
-from .windows import Window, average_pool, conv, conv_transpose, max_pool, patches, sum_pool
+from .windows import Window, average_pool, conv, max_pool, patches, sum_pool

@@ -15,7 +15,7 @@ from .concatenation import pad
 from .contraction import contract
 from .elementwise import cast
 from .reductions import identity, max_of, sum_of, widened
-from .views import flip, full, move_axis, narrow, reshape, swap_axes, transpose, unsqueeze, view
+from .views import full, move_axis, reshape, select, transpose, view
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,8 @@ def conv(x: Value, weight: Value, bias: Value | None, window: Window, groups: in
     kernel = transpose(widened(weight), [*range(2, x.rank), 1, 0])
     if groups == 1:
         y = contract(taps, kernel)
-    elif inputs == 1:  # Depthwise: nothing is summed across channels.
-        each = outputs // groups
-        taps = view(taps, (*taps.shape[:-1], outputs), lambda *i: (*i[:-1], i[-1] // each))
-        terms = move_axis(taps, -1, rank + 1) * reshape(widened(weight), (outputs, *window.size))
-        y = sum_of(terms, range(-rank, 0))
+    elif inputs == 1 and outputs == groups:  # Depthwise: nothing is summed across channels.
+        y = sum_of(taps * select(kernel, -2, 0), range(-rank - 1, -1))
     else:
         taps, kernel = (
             move_axis(reshape(v, (*v.shape[:-1], groups, v.shape[-1] // groups)), -2, 0)
@@ -86,32 +83,6 @@ def conv(x: Value, weight: Value, bias: Value | None, window: Window, groups: in
         y = move_axis(contract(taps, kernel, batch=1), 0, -2)
         y = reshape(y, (*y.shape[:-2], outputs))
     return move_axis(cast(y if bias is None else y + widened(bias), x.dtype), -1, 1)
-
-
-def conv_transpose(
-    x: Value, weight: Value, bias: Value | None, window: Window, groups: int = 1
-) -> Value:
-    """The weight is [in, out / groups, *window.size]. The padding is cut from the result.
-
-    To add to the result's end, as `output_padding` does, give that end less padding.
-    """
-    window.steps([n + 2**30 for n in x.shape[2:]])  # Checks the window alone.
-    widths = []
-    for k, stride in enumerate(window.stride):
-        axis, extent = k + 2, x.shape[k + 2]
-        gaps = [(0, 0)] * (axis + 1) + [(0, stride - 1)]
-        spread = pad(unsqueeze(x, axis + 1), gaps)
-        x = reshape(spread, (*x.shape[:axis], extent * stride, *x.shape[axis + 1 :]))
-        x = narrow(x, axis, 0, (extent - 1) * stride + 1)
-        reach = (window.size[k] - 1) * window.dilation[k]
-        widths.append((reach - window.padding[k][0], reach - window.padding[k][1]))
-    inputs, each, *size = weight.shape
-    grouped = swap_axes(reshape(weight, (groups, inputs // groups, each, *size)), 1, 2)
-    kernel = flip(reshape(grouped, (groups * each, inputs // groups, *size)), range(2, x.rank))
-    ones = [1] * len(size)
-    x = pad(x, [(0, 0), (0, 0), *((maximum(a, 0), maximum(b, 0)) for a, b in widths)])
-    cuts = [(minimum(a, 0), minimum(b, 0)) for a, b in widths]
-    return conv(x, kernel, bias, Window(size, ones, cuts, window.dilation), groups)
 
 
 def max_pool(x: Value, window: Window) -> Value:
