@@ -14,7 +14,7 @@ from .checks import axis_of, require, require_equal
 from .elementwise import as_value
 from .primitive import Primitive
 from .terms import Scope, Term
-from .views import broadcast_shapes, broadcast_to, flip, narrow, reshape, unsqueeze, view
+from .views import base_of, broadcast_shapes, broadcast_to, flip, narrow, reshape, unsqueeze, view
 
 # The most operands of one node. More are joined in stages, to keep each kernel small.
 FAN_IN = 32
@@ -47,6 +47,12 @@ class Concat(Primitive):
     def lift(self, operands: list[Value]) -> Value:
         trips = broadcast_shapes(*(x.shape[:1] for x in operands))
         return concat([broadcast_to(x, trips + x.shape[1:]) for x in operands], self.axis + 1)
+
+
+def is_padding(node: Node) -> bool:
+    """Whether a node joins one tensor with constants."""
+    given = sum(base_of(x).data is None for x in node.inputs)
+    return isinstance(node.op, Concat) and given == 1
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:

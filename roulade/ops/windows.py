@@ -17,6 +17,9 @@ from .elementwise import cast
 from .reductions import identity, max_of, sum_of, widened
 from .views import full, move_axis, reshape, select, transpose, view
 
+# The longest stride along a line that lies in vectors. Its phases are shuffled apart.
+PLANAR_STRIDE = 8
+
 
 @dataclass(frozen=True)
 class Window:

@@ -7,7 +7,7 @@ import networkx as nx
 
 from ..ir import Node, Shape, Size, Value
 from ..ir.sizes import at_most, product
-from ..ops.concatenation import Concat
+from ..ops.concatenation import Concat, is_padding
 from ..ops.elementwise import Pointwise
 from ..ops.expressions import Reduction
 from ..ops.formulas import Formula
@@ -92,6 +92,9 @@ def _worth_inlining(group: Group, reader: Group) -> bool:
         return False
     if any(isinstance(n.op, Formula) and isinstance(n.op.tree, Reduction) for n in group.nodes):
         return False  # Its loops need the lanes along its own last axis.
+    if reader.kind is Kind.REDUCE and any(map(is_padding, group.nodes + reader.nodes)):
+        # Padding is a test where it is read. Windows read each element often, so that is all.
+        return all(map(is_padding, group.nodes))
     # For each value, how many elements are read through each view of it.
     reads = defaultdict[Value, dict[Value, Size]](dict)
     for node in reader.nodes:

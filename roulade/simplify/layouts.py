@@ -17,12 +17,14 @@ from ..ops.contraction import Contract
 from ..ops.elementwise import Pointwise
 from ..ops.patterns import is_sparse
 from ..ops.views import base_of, position
+from .stencils import choose_form, planar_results
 
 _FAR = 256  # Elements.
 
 
 def choose_layouts(graph: Graph) -> None:
-    rewrite(graph, _sink_transpose)
+    wanted_planar = planar_results(graph)
+    rewrite(graph, lambda node: _sink_transpose(node) or choose_form(node, wanted_planar))
     rewrite(graph, _straighten_product)
 
 

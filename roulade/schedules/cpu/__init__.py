@@ -9,6 +9,7 @@ from ..template import Template
 from .matmul import matmul_template
 from .opaque import InPlace, Opaque
 from .rows import Rows
+from .stencil import stencil_template
 from .transpose import Transpose
 from .user import User
 
@@ -20,5 +21,7 @@ def cpu_template(task: Task, target: Target) -> Template:
         return InPlace(task, target)
     if task.kind is Kind.OPAQUE:
         return (User if isinstance(task.anchor.op, Scheduled) else Opaque)(task, target)
+    if stencil := stencil_template(task, target):
+        return stencil
     transpose = Transpose(task, target)
     return transpose if transpose.axes else Rows(task, target)

@@ -4,16 +4,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 from tvm import tirx
 
 from ...codegen import Builder
-from ...codegen.statements import Divergent, Variable, sequence
+from ...codegen.statements import Divergent, Memory, Variable, sequence
 from ...ir import Shape, Size
-from ...ir.sizes import at_most, ceildiv, minimum, product
+from ...ir.sizes import at_most, ceildiv, maximum, minimum, product
 from ...ops.terms import Term
 
 # What a loop that runs in scalars counts for, in gathers.
 _SCALAR_COST = 100
+LINE = 64  # Bytes.
 _COUNTER_GAP = 16  # In int64: two cache lines.
 
 
@@ -30,7 +32,7 @@ def shared(code: Builder, units: Size, threads: int, alternate: bool = False) ->
     With `alternate`, every other run goes backwards, and starts on what is still in the cache.
     """
     with code.loop(1 if units == 1 else threads, parallel=True) as thread:
-        begin, count = _portion(code, units, thread, 1 if units == 1 else threads)
+        begin, count = portion(code, units, thread, 1 if units == 1 else threads)
         with code.loop(count) as i:
             if alternate:
                 i += code.name(code.trip % 2, 0, 1) * (count - 1 - 2 * i)
@@ -68,16 +70,22 @@ def sweep(
     body: Callable[[Lanes], None],
     share: tuple[Size, int] = (0, 1),
     low: Size = 0,
+    within: tuple[Size, Size] | None = None,
 ) -> None:
     """Runs `body` over `range(low, extent)` in vectors, or over one of so many shares of it.
 
     There is no loop for a remainder: the last vector moves back to end at the end. The range is
     cut where a concatenation changes its source, and runs in scalars if it still diverges.
+    `within` is a range outside of which vectors are skipped. Two on each side of it may still run.
     """
     length = extent - low
 
     def run(width: int) -> None:
-        begin, count = _portion(code, ceildiv(length, width), *share)
+        begin, count = portion(code, ceildiv(length, width), *share)
+        if within:
+            begin = code.name(maximum(within[0] - low, 0) // width, 0, 1 << 48)
+            count = ceildiv(maximum(minimum(within[1], extent) - low, 0), width) - begin
+            count = code.name(maximum(count, 0), 0, 1 << 48)
         with code.loop(count) as i:
             first, exact = low + (begin + i) * width, length % width == 0
             start = first if exact else minimum(first, extent - width)
@@ -96,8 +104,8 @@ def sweep(
             code.gathers += _SCALAR_COST
             run(1)
         else:
-            sweep(code, cut, width, body, share, low)
-            sweep(code, extent, width, body, share, cut)
+            sweep(code, cut, width, body, share, low, within)
+            sweep(code, extent, width, body, share, cut, within)
 
 
 def longest_run(
@@ -132,7 +140,13 @@ def _gathers(code: Builder, count: Size, run: Size, touch: Callable[[Size], obje
     return code.gathers - before
 
 
-def _portion(code: Builder, units: Size, share: Size, shares: int) -> tuple[Size, Size]:
+def aligned_stack(code: Builder, dtype: str, count: int) -> Memory:
+    """Room that starts on a cache line. TVM aligns it to 16 bytes, unless it is of vectors."""
+    lines = code.stack("float32x16", -(-count * np.dtype(dtype).itemsize // LINE))
+    return code.retyped(lines, dtype)
+
+
+def portion(code: Builder, units: Size, share: Size, shares: int) -> tuple[Size, Size]:
     """The first unit of a share, and how many it has."""
     if units % shares == 0:
         return share * (units // shares), units // shares

@@ -19,7 +19,7 @@ from ..template import Knobs, Template
 from .loops import Lanes, longest_run, shared, sweep
 
 _KEPT_BYTES = 1 << 17  # The most stack for computed rows that a later pass reads again.
-_FLOAT32_LENGTH = 256  # The most elements that one lane adds in float32. More take float64.
+FLOAT32_LENGTH = 256  # The most elements that one lane adds in float32. More take float64.
 
 
 class Rows(Template):
@@ -157,5 +157,5 @@ class Rows(Template):
 
 def _accumulator(node: Node, length: Size) -> str:
     assert isinstance(node.op, Reduce)
-    drifts = node.op.function == "sum" and not at_most(length, _FLOAT32_LENGTH)
+    drifts = node.op.function == "sum" and not at_most(length, FLOAT32_LENGTH)
     return "float64" if drifts and node.output.dtype == "float32" else node.output.dtype

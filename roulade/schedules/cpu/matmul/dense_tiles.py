@@ -8,7 +8,8 @@ from ....ir.indexing import unflatten
 from ....ir.sizes import ceildiv, minimum
 from ....ops.terms import Term
 from ...segments import SEGMENT, Segments, Span
-from .panels import LINE, Loads, Panels, Unit
+from ..loops import LINE
+from .panels import Loads, Panels, Unit
 
 
 class Tiles(Panels):

@@ -18,10 +18,8 @@ from ....ir.indexing import unflatten
 from ....ir.sizes import ceildiv, minimum, product, symbols
 from ....ops.terms import Term, literal
 from ...template import Knobs
-from ..loops import balanced, shared
+from ..loops import aligned_stack, balanced, shared
 from .geometry import Geometry
-
-LINE = 64  # Bytes.
 
 Loads: TypeAlias = Sequence[Callable[[], Term]]
 
@@ -63,13 +61,11 @@ class Panels:
             yield self.named(unflatten(number, grid), grid)
 
     def stack(self, count: int) -> Memory:
-        """Room that starts on a cache line. TVM aligns it to 16 bytes, unless it is of vectors."""
-        lines = self.code.stack("float32x16", -(-count * self.matmul.itemsize // LINE))
-        return self.code.retyped(lines, self.matmul.dtype)
+        return aligned_stack(self.code, self.matmul.dtype, count)
 
     def wide_stack(self, count: int) -> Memory:
         """Room in float64, in which the segments of a long sum are added up."""
-        return self.code.retyped(self.stack(count * 8 // self.matmul.itemsize), "float64")
+        return aligned_stack(self.code, "float64", count)
 
     def add_wide(self, wide: Memory, first: Size, segment: Term) -> Term:
         """Adds a segment's sums to those before it. Returns the total, in the matmul's dtype."""

@@ -21,9 +21,9 @@ from ....codegen import Builder
 from ....ops.reductions import SHORT
 from ....ops.terms import is_float
 from ...template import Knobs
+from ..loops import LINE
 from ..shuffles import pick_widths
 from .dense import CACHE_BYTES, STACK_BYTES, Matmul
-from .panels import LINE
 from .sparse_packing import SparseSteps, chained, windowed
 from .sparse_tiles import Blocking, SparseTiles
 

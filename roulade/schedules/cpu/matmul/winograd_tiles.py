@@ -13,8 +13,9 @@ from ....ir.indexing import flatten, unflatten
 from ....ir.sizes import ceildiv, minimum, product
 from ....ops.terms import Term
 from ....ops.views import base_of
+from ..loops import LINE
 from ..shuffles import shuffled
-from .panels import LINE, Loads, Panels, Unit
+from .panels import Loads, Panels, Unit
 from .winograd_transforms import transforms
 
 
