@@ -133,12 +133,10 @@ class Store:
 
     def family(self, task: Task) -> list[Record]:
         """The records of the task and of similar ones, oldest first."""
-        return self.named(family_of(task))
-
-    def named(self, family: str) -> list[Record]:
-        if family not in self._families:
-            self._families[family] = [x for n in _SUFFIXES for x in self._read(family, n)]
-        return self._families[family]
+        name = family_of(task)
+        if name not in self._families:
+            self._families[name] = [x for format_ in _SUFFIXES for x in self._read(name, format_)]
+        return self._families[name]
 
     def of(self, template: Template) -> list[Record]:
         """The last record of each schedule of the task, if it still applies."""
@@ -153,16 +151,13 @@ class Store:
         return [record for record in records if tuned or record.default == template.default()]
 
     def add(self, task: Task, records: Sequence[Record]) -> None:
-        self.append(family_of(task), records)
-
-    def append(self, family: str, records: Sequence[Record]) -> None:
         """If they cannot be written, they still serve this call."""
-        self.named(family).extend(records)
+        self.family(task).extend(records)
         header = {"format": FORMAT, **self._header}
         lines = "".join(json.dumps(header | asdict(record)) + "\n" for record in records)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            _append(self.folder / f"{family}{_SUFFIXES[FORMAT]}", lines.encode())
+            _append(self.folder / f"{family_of(task)}{_SUFFIXES[FORMAT]}", lines.encode())
         except OSError as error:
             self._warn(f"cannot store tuning records in {self.folder}: {error.strerror}")
 
