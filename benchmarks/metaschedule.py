@@ -28,12 +28,12 @@ import numpy as np
 import results
 import tvm
 from builds import TARGET, Lowered, endless_bench
-from tensor_expressions import module_of
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 from tvm_ffi import libinfo
+from tvm_tasks import module_of
 from workloads import WORKLOADS, workload
 
 from roulade import Tuning

@@ -1,80 +1,77 @@
-"""Writes a task as TVM's tensor expressions, as TVM's own importers would give it to the search.
+"""Reductions that are no matmul and have twice its arithmetic, against a matmul of their extents.
 
-Views are folded into their readers. A constant weight's layout is left to the search, and tanh and
-sigmoid are TOPI's approximation, since the exact ones do not vectorise.
+They are bare tensor expressions, with no schedule. Each should end within 3 times the matmul, which
+is the faster of Roulade's untuned one and PyTorch's.
 """
 
-import operator
-from functools import cache
+import argparse
+import logging
+import tempfile
+from functools import partial
 
-import tvm
-from tvm import te, topi
+import numpy as np
+import results
+import torch
+from results import milliseconds
+from scheduler import in_turns
+from tvm import te
 
-from roulade.ir import sizes
-from roulade.ir.indexing import axis_symbols
-from roulade.ops.views import View
+import roulade
 
-ALGEBRA = sizes.ALGEBRA | {"min": te.min, "max": te.max}
-BINARY = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "maximum": te.max}
-REDUCTIONS = {"max": te.max, "sum": te.sum}
+# The term and the reduction: as tensor expressions, and for NumPy.
+REDUCTIONS = {
+    "L1 distance": (lambda a, b: te.abs(a - b), te.sum, lambda a, b: abs(a - b).sum(-1)),
+    "Squared distance": (
+        lambda a, b: (a - b) * (a - b),
+        te.sum,
+        lambda a, b: ((a - b) ** 2).sum(-1),
+    ),
+    "Max-plus": (lambda a, b: a + b, te.max, lambda a, b: (a + b).max(-1)),
+}
 
 
-def module_of(task):
-    """Its function takes the task's inputs and then its outputs, and has its key as `task`."""
-    graph = task.graph
+def pairwise(term, reduce, m, k, n):
+    a, b = te.placeholder((m, k), name="a"), te.placeholder((n, k), name="b")
+    axis = te.reduce_axis((0, k))
+    result = te.compute((m, n), lambda i, j: reduce(term(a[i, axis], b[j, axis]), axis))
+    return roulade.from_te([a, b], result)
 
-    def read(x, index):
-        if x.data is not None:
-            return tvm.tirx.const(x.data.item(), x.dtype)
-        index = [0 if extent == 1 else i for i, extent in zip(index, x.shape, strict=True)]
-        if x.node is None or not isinstance(x.node.op, View) or x in graph.outputs:
-            return tensor(x)(*index)
-        return viewed(x.node, index)
 
-    def viewed(node, index):
-        axes = dict(zip(axis_symbols(node.output.shape), index, strict=True))
-        source = [sizes.fold(i, lambda leaf: axes.get(leaf, leaf), ALGEBRA) for i in node.op.source]
-        return read(node.inputs[0], source)
+def row(name, extents, seconds):
+    (m, k, n), (term, reduce, reference) = extents, REDUCTIONS[name]
+    a, b = torch.randn(m, k).numpy(), torch.randn(n, k).numpy()
+    with tempfile.TemporaryDirectory() as cache:
+        build = partial(roulade.compile, cache_dir=cache)
+        ours = {"Untuned": build(pairwise(term, reduce, *extents))}
+        ours["Tuned"] = build(
+            pairwise(term, reduce, *extents), tune=roulade.Tuning(seconds=seconds)
+        )
+        matmul = build(pairwise(lambda a, b: a * b, te.sum, *extents))
+    expected = np.array([reference(x, b) for x in a])
+    for compiled in ours.values():
+        np.testing.assert_allclose(compiled(a, b), expected, rtol=1e-4, atol=1e-4)
+    engines = {key: lambda x, f=f: f(*x) for key, f in (ours | {"matmul": matmul}).items()}
+    times = in_turns(engines, (a, b), 1)
+    times |= in_turns({"torch": lambda x: x[0] @ x[1].T}, tuple(map(torch.from_numpy, (a, b))), 0.3)
+    yardstick = min(np.median(times[key]) for key in ("matmul", "torch"))
+    task = max(ours["Tuned"].report.tasks, key=lambda task: task.flops)
+    cells = {"Work": f"{name}, {m}x{k}x{n}", "Matmul": milliseconds(yardstick)}
+    for key in ours:
+        own = np.median(times[key])
+        cells[key] = f"{milliseconds(own)} ({own / yardstick:.2f}x)"
+    return cells | {"Trials": str(task.trials), "Found by": task.search or "-"}
 
-    def summed(node, index):
-        (a, b), (batch, _, depth, _) = node.inputs, node.op.extents(node)
-        terms = [te.reduce_axis((0, extent)) for extent in depth]
-        left, right = [*index[:-1], *terms], [*index[: len(batch)], *terms, index[-1]]
-        return te.sum(read(a, left) * read(b, right), terms)
 
-    def reduced(node, index):
-        (x,), depth = node.inputs, node.op.depth
-        terms = [te.reduce_axis((0, extent)) for extent in x.shape[-depth:]]
-        return REDUCTIONS[node.op.name](read(x, [*index[:-depth], *terms]), terms)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=20, help="of tuning for each")
+    parser.add_argument("--extents", type=int, nargs=3, default=(512, 256, 512), help="m, k and n")
+    options = parser.parse_args()
+    logging.getLogger("roulade").setLevel(logging.WARNING)
+    torch.manual_seed(0)
+    rows = [row(name, options.extents, options.seconds) for name in REDUCTIONS]
+    results.show("Milliseconds, and times the matmul's.", rows)
 
-    def joined(node, index, first=0, start=0):
-        x, axis = node.inputs[first], node.op.axis
-        own = read(x, [*index[:axis], index[axis] - start, *index[axis + 1 :]])
-        if first + 1 == len(node.inputs):
-            return own
-        end = start + x.shape[axis]
-        return te.if_then_else(index[axis] < end, own, joined(node, index, first + 1, end))
 
-    def mapped(node, index):
-        return BINARY[node.op.name](*(read(x, index) for x in node.inputs))
-
-    elements = {"view": viewed, "matmul": summed, "concat": joined}
-    elements |= dict.fromkeys(REDUCTIONS, reduced) | dict.fromkeys(BINARY, mapped)
-
-    @cache
-    def tensor(x):
-        if (node := x.node) is None:
-            return te.placeholder(x.shape, x.dtype, f"input{graph.inputs.index(x)}")
-        name = f"{node.op.name}{graph.nodes.index(node)}"
-        if node.op.name in ("tanh", "sigmoid"):
-            scale = 1.0 if node.op.name == "tanh" else 0.5
-            y = topi.fast_tanh(te.compute(x.shape, lambda *i: read(*node.inputs, i) * scale, name))
-            return y if scale == 1 else y * 0.5 + 0.5
-        if node.op.name not in elements:
-            raise NotImplementedError(f"{task.name}: no tensor expression for {node.op.name}")
-        packed = node is task.anchor and task.packed is not None
-        attrs = {"layout_free_placeholders": [tensor(node.inputs[1])]} if packed else None
-        return te.compute(x.shape, lambda *i: elements[node.op.name](node, i), name, attrs=attrs)
-
-    function = te.create_prim_func([tensor(x) for x in (*graph.inputs, *graph.outputs)])
-    return tvm.IRModule({"main": function.with_attr("task", task.key)})
+if __name__ == "__main__":
+    main()

@@ -121,7 +121,7 @@ def report_of(
     report = Report(*executor, [], [], [], program.graph.notes, program.conditions)
     for task, c in choices.items():
         facts = task.name, task.key, task.weight, task.flops
-        report.tasks.append(TaskReport(*facts, c.latency, c.trials, c.source))
+        report.tasks.append(TaskReport(*facts, c.latency, c.trials, c.source, c.search))
     for node in program.graph.walk():
         if isinstance(node.op, Kernel):
             report.kernels.append(KernelReport(node.op.task.name, node.op.task.key, node.origin))

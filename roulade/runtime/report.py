@@ -14,6 +14,7 @@ class TaskReport:
     latency: float | None  # Of one run, in seconds, if it has been measured.
     trials: int  # Measured by this call of `compile`.
     source: str  # Of its schedule: "default", "tuned" or "transferred".
+    search: str | None = None  # That found it: "template" or "metaschedule". None for a default.
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Report:
                 duration(t.latency),
                 gigaflops(t.flops, t.latency),
                 t.trials,
-                t.source,
+                f"{t.source} ({t.search})" if t.search else t.source,
             )
             for t in self.tasks
         )

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..codegen import Target
 from ..errors import UnsupportedError
 from ..partition import Task
 from ..schedules import Knobs, Template, template_for
 from ..schedules.cpu.user import User
-from .records import Store, best_of, cpu_model, was_tuned
+from .records import TEMPLATE, Store, best_of, cpu_model, was_tuned
 from .transfer import NEAR, borrowed
 from .tuning import Budget, Tuning
 
@@ -20,6 +20,7 @@ class Choice:
     source: str = "default"
     latency: float | None = None
     trials: int = 0
+    search: str | None = field(default=None, compare=False)  # That found it, if any did.
 
 
 def choose_schedules(
@@ -50,7 +51,8 @@ def _recall(template: Template, store: Store, trials: int) -> Choice:
     untuned = "user" if is_users else "default"
     if best := best_of(records):
         source = "tuned" if was_tuned(records) else untuned
-        return Choice(best.knobs, source, best.latency, trials)
+        search = None if best.knobs == best.default else best.search
+        return Choice(best.knobs, source, best.latency, trials, search)
     if not is_users and (knobs := next(borrowed(template, store, NEAR), None)):
-        return Choice(knobs, "transferred", trials=trials)
+        return Choice(knobs, "transferred", trials=trials, search=TEMPLATE)
     return Choice(template.default(), untuned, trials=trials)

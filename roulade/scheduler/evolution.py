@@ -7,7 +7,7 @@ categorical decision for each knob. The real kernel is written from the knobs, b
 import logging
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,19 +29,70 @@ log = logging.getLogger("roulade.tuning.metaschedule")
 
 
 class CostModel:
-    """One model for all tasks. It is never saved, since TVM's format for that is a pickle."""
+    """For all tasks, a model of knobs and one of traces. TVM could save them only as pickles."""
 
     def __init__(self, templates: Sequence[Template], seed: int) -> None:
         self.names = sorted({name for t in templates for name in _facts(t, t.default())})
         self.searches: dict[str, Evolution] = {}
-        self.model = ms.cost_model.XGBModel(
-            extractor=_Extractor(self.searches),
-            # More threads would still be spinning when the next candidate is timed.
-            config=XGBConfig(max_depth=6, eta=0.3, seed=seed % _SEED_LIMIT, nthread=1),
-            # A warm-up would draw on NumPy's global generator, which is the user's.
-            num_warmup_samples=0,
-            early_stopping_rounds=4,
-        )
+        self.model = _trees(_Extractor(self.searches), seed)
+        self.of_traces = _trees(ms.feature_extractor.PerStoreFeature(), seed)
+
+
+def _trees(extractor: Any, seed: int) -> Any:
+    return ms.cost_model.XGBModel(
+        extractor=extractor,
+        # More threads would still be spinning when the next candidate is timed.
+        config=XGBConfig(max_depth=6, eta=0.3, seed=seed % _SEED_LIMIT, nthread=1),
+        # A warm-up would draw on NumPy's global generator, which is the user's.
+        num_warmup_samples=0,
+        early_stopping_rounds=4,
+    )
+
+
+class Context:
+    """MetaSchedule's state for one module: its design spaces, and what has been measured."""
+
+    def __init__(
+        self, module: Any, target: Any, generator: Any, strategy: Any, model: Any, seed: int
+    ) -> None:
+        # TuneContext's constructor would import TVM's tensor intrinsics, which takes a minute.
+        create = tvm.get_global_func("s_tir.meta_schedule.TuneContext")
+        name, seed = module["main"].attrs["task"], 1 + seed % (_SEED_LIMIT - 1)
+        self._context = create(module, target, generator, strategy, name, 1, seed, _debug)
+        tvm.get_global_func("s_tir.meta_schedule.TuneContextInitialize")(self._context)
+        self.designs, self._model = self._context.generate_design_space(), model
+        self._database = ms.database.MemoryDatabase()
+        self._workload = self._database.commit_workload(self._context.mod)
+
+    def learn(self, schedules: Sequence[Any], speedups: Iterable[float | None]) -> None:
+        """A speedup is over the default, and None for a failure."""
+        results = []
+        for schedule, speedup in zip(schedules, speedups, strict=True):
+            costs = [1 / speedup] if speedup else []
+            results.append(ms.runner.RunnerResult(costs, None))
+            if costs:
+                record = ms.database.TuningRecord(schedule.trace, self._workload, costs)
+                self._database.commit_tuning_record(record)
+        self._model.update(self._context, _candidates(schedules), results)
+
+    def evolve(self, count: int) -> list[Any]:
+        """Up to `count` schedules, the most promising first. Some may have been measured."""
+        self._context.pre_tuning(count, count, self.designs, self._database, self._model)
+        try:
+            return [x.sch for x in self._context.generate_measure_candidates() or []]
+        finally:
+            self._context.post_tuning()
+
+    def ranking(self, schedules: Sequence[Any]) -> list[int]:
+        """Their places, the most promising first."""
+        if not schedules:
+            return []
+        scores = self._model.predict(self._context, _candidates(schedules))
+        return list(np.argsort(-scores, kind="stable"))
+
+
+def _candidates(schedules: Sequence[Any]) -> list[Any]:
+    return [ms.MeasureCandidate(schedule, []) for schedule in schedules]
 
 
 class Evolution:
@@ -68,44 +119,19 @@ class Evolution:
             genetic_max_fail_count=4,
             eps_greedy=0.0,
         )
-        # TuneContext's constructor would import TVM's tensor intrinsics, which takes a minute.
-        create = tvm.get_global_func("s_tir.meta_schedule.TuneContext")
-        seed = chance.randrange(1, _SEED_LIMIT)
-        self._context = create(
-            self._module, template.target.tvm, generator, strategy, name, 1, seed, _debug
-        )
-        tvm.get_global_func("s_tir.meta_schedule.TuneContextInitialize")(self._context)
-        self._designs = self._context.generate_design_space()
-        self._database = ms.database.MemoryDatabase()
-        self._workload = self._database.commit_workload(self._context.mod)
+        search = generator, strategy, costs.model, chance.randrange(1, _SEED_LIMIT) - 1
+        self._context = Context(self._module, template.target.tvm, *search)
         costs.searches[name] = self
 
     def learn(self, speedups: dict[Point, float | None]) -> None:
-        """A speedup is over the default, and None for a failure."""
-        candidates, results = self._candidates(list(speedups)), []
-        for candidate, speedup in zip(candidates, speedups.values(), strict=True):
-            costs = [1 / speedup] if speedup else []
-            results.append(ms.runner.RunnerResult(costs, None))
-            if costs:
-                record = ms.database.TuningRecord(candidate.sch.trace, self._workload, costs)
-                self._database.commit_tuning_record(record)
-        self._costs.model.update(self._context, candidates, results)
+        self._context.learn(self._schedules(list(speedups)), speedups.values())
 
     def evolve(self, count: int) -> list[Point]:
-        """Up to `count` schedules, the most promising first. Some may have been measured."""
-        self._context.pre_tuning(count, count, self._designs, self._database, self._costs.model)
-        try:
-            candidates = self._context.generate_measure_candidates() or []
-        finally:
-            self._context.post_tuning()
-        return [_point(candidate.sch.trace) for candidate in candidates]
+        return [_point(schedule.trace) for schedule in self._context.evolve(count)]
 
     def ranked(self, points: list[Point]) -> list[Point]:
         """The most promising first."""
-        if not points:
-            return []
-        scores = self._costs.model.predict(self._context, self._candidates(points))
-        return [points[k] for k in np.argsort(-scores, kind="stable")]
+        return [points[k] for k in self._context.ranking(self._schedules(points))]
 
     def features(self, point: Point) -> Any:
         """Its facts, and how they differ from the default's, which carries over between tasks."""
@@ -125,11 +151,11 @@ class Evolution:
             place = schedule.sample_categorical(list(range(count)), [1 / count] * count, decision)
             schedule.annotate(root, f"knob{axis}", place)  # Or all would look the same.
 
-    def _candidates(self, points: list[Point]) -> list[Any]:
+    def _schedules(self, points: list[Point]) -> list[Any]:
         schedules = [Schedule(self._module, seed=1) for _ in points]
         for schedule, point in zip(schedules, points, strict=True):
             self._sample(schedule, point)
-        return [ms.MeasureCandidate(schedule, []) for schedule in schedules]
+        return schedules
 
 
 def _facts(template: Template, knobs: Knobs) -> dict[str, float]:

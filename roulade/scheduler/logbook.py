@@ -52,6 +52,8 @@ class Logbook:
             "task": history.key,
             "name": history.name,
             "reason": pick.reason,
+            "search": records[0].search,
+            "won": any(record.confirmed for record in records),
             "trials": len(records),
             "errors": [record.error for record in records if record.error],
             "latency": history.latency,

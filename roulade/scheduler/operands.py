@@ -25,21 +25,21 @@ class OperandFile(NamedTuple):
 class Operands:
     """Files in the workers' folder: the model's constants, and examples or made-up activations."""
 
-    def __init__(self, template: Template, folder: Path, seed: int) -> None:
-        self._template, self._folder, self._seed = template, folder, seed
+    def __init__(self, task: Task, folder: Path, seed: int) -> None:
+        self._task, self._folder, self._seed = task, folder, seed
         self._layouts: dict[tuple[int, ...], int] = {}
 
-    def of(self, knobs: Knobs) -> list[OperandFile]:
-        task = self._template.task
-        inputs = [self._input(k, x, knobs) for k, x in enumerate(task.graph.inputs)]
+    def of(self, template: Template, knobs: Knobs) -> list[OperandFile]:
+        task = self._task
+        inputs = [self._input(k, x, template, knobs) for k, x in enumerate(task.graph.inputs)]
         return inputs + [OperandFile("o", task.typical(x.nbytes)) for x in task.graph.outputs]
 
-    def _input(self, place: int, x: Value, knobs: Knobs) -> OperandFile:
-        task = self._template.task
+    def _input(self, place: int, x: Value, template: Template, knobs: Knobs) -> OperandFile:
+        task = self._task
         data = task.constants[place].data if place in task.constants else None
         name = f"{task.key}-{place}"
         if place == task.packed:
-            layout = self._template.layout(knobs)
+            layout = template.layout(knobs)
             name += f"-{self._layouts.setdefault(layout, len(self._layouts))}"
         path = self._folder / name
         if not path.exists():
@@ -48,7 +48,7 @@ class Operands:
             elif data is None:
                 _write(path, [made_up(task, x, np.random.default_rng([self._seed, place]))])
             else:
-                _write(path, self._template.pack(knobs, data) if place == task.packed else [data])
+                _write(path, template.pack(knobs, data) if place == task.packed else [data])
         return OperandFile("i" if data is None else "c", path.stat().st_size, name)
 
 

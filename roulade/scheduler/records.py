@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,15 @@ from ..codegen import GENERATOR, Target
 from ..partition import Task
 from ..runtime.cache import cache_root
 from ..runtime.report import printable
-from ..schedules import Knobs, Template
+from ..schedules import Knobs, Template, Trace, writer_of
 from .format_1 import keys_in_format_1
 
-FORMAT = 2
+FORMAT = 3
 # Each format has files of its own, so versions that share a cache leave each other's alone.
-_SUFFIXES = {1: ".jsonl", 2: ".2.jsonl"}
+_SUFFIXES = {1: ".jsonl", 2: ".2.jsonl", 3: ".3.jsonl"}
 _STORED_KINDS = {"ELEMENTWISE": "MAP", "MATMUL": "PRODUCT"}  # As file names have them.
+
+TEMPLATE, METASCHEDULE = "template", "metaschedule"  # The searches.
 
 log = logging.getLogger("roulade.tuning")
 
@@ -40,6 +42,10 @@ class Record:
     speedup: float | None = None  # Over `default`.
     confirmed: bool = False  # It is the default, or has beaten the best before it twice.
     error: str | None = None
+
+    @property
+    def search(self) -> str:
+        return METASCHEDULE if isinstance(self.knobs, Trace) else TEMPLATE
 
 
 def new_record(template: Template, knobs: Knobs, **results: Any) -> Record:
@@ -129,6 +135,7 @@ class Store:
         self._header = {"hardware": hardware, "threads": target.threads}
         self.folder = cache_root(cache_dir) / "records" / f"{_digest(hardware)}-{target.threads}"
         self._families: dict[str, list[Record]] = {}
+        self._replays: dict[tuple[object, ...], bool] = {}
         self._warned: set[str] = set()
 
     def family(self, task: Task) -> list[Record]:
@@ -142,19 +149,28 @@ class Store:
         """The last record of each schedule of the task, if it still applies."""
         own = [*self._migrated(template), *self._own(template.task)]
         confirmed = [record for record in own if record.confirmed]
-        if confirmed and not template.valid(confirmed[-1].knobs):
+        if confirmed and not self._applies(template, confirmed[-1]):
             name = template.task.name
             self._warn(f"skipping a record of {name} that no longer applies: tune it again")
-        records = standing([record for record in own if template.valid(record.knobs)])
+        records = standing([record for record in own if self._applies(template, record)])
         # A default that was only timed is no reason to stay with it once there is a new one.
         tuned = was_tuned(records)
         return [record for record in records if tuned or record.default == template.default()]
+
+    def _applies(self, template: Template, record: Record) -> bool:
+        """Replaying a trace takes milliseconds, so only one that may be built is tried, once."""
+        if record.search == TEMPLATE:
+            return template.valid(record.knobs)
+        key = record.task, *record.sizes, record.knobs["trace"]
+        if record.confirmed and key not in self._replays:
+            self._replays[key] = writer_of(template, record.knobs).valid(record.knobs)
+        return self._replays.get(key, True)
 
     def add(self, task: Task, records: Sequence[Record]) -> None:
         """If they cannot be written, they still serve this call."""
         self.family(task).extend(records)
         header = {"format": FORMAT, **self._header}
-        lines = "".join(json.dumps(header | asdict(record)) + "\n" for record in records)
+        lines = "".join(json.dumps(header | _fields(record)) + "\n" for record in records)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             _append(self.folder / f"{family_of(task)}{_SUFFIXES[FORMAT]}", lines.encode())
@@ -202,9 +218,14 @@ class Store:
         try:
             data = json.loads(line) | ({"generator": 0} if format_ == 1 else {})
             record = Record(**{name: data[name] for name in _FIELDS})
+            if data.get("trace") is not None:
+                trace = Trace(data["trace"], record.knobs["threads"])
+                if trace != record.knobs:  # Its digest.
+                    return None
+                record = replace(record, knobs=trace)
             ours = {"format": format_, **self._header}.items() <= data.items()
             return record if ours and _sound(record) else None
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             return None
 
     def _warn(self, message: str) -> None:
@@ -214,6 +235,11 @@ class Store:
 
 
 _FIELDS = [field.name for field in fields(Record)]
+
+
+def _fields(record: Record) -> dict[str, Any]:
+    trace = record.knobs.json if isinstance(record.knobs, Trace) else None
+    return vars(record) | {"search": record.search, "trace": trace}
 
 
 def _sound(record: Record) -> bool:

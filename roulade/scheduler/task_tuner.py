@@ -7,16 +7,20 @@ from functools import partial
 from statistics import fmean, median
 from typing import Any
 
+from ..ops.primitive import Kind
 from ..runtime.report import printable
-from ..schedules import Knobs, Template
+from ..schedules import Knobs, Template, Trace
+from ..schedules.traced import Declined, Traced
 from .bench import Bench
 from .candidates import KERNEL, Candidate, Recipe
+from .division import Effort, next_search
 from .evolution import CostModel
 from .measuring import MARGIN, Comparison, paired_timing, quick_timing, sample
 from .operands import Operands
 from .policy import History
-from .records import Record, Store, best_of, family_of, new_record
+from .records import METASCHEDULE, TEMPLATE, Record, Store, best_of, family_of, new_record
 from .search import Search
+from .traces import TraceSearch
 from .transfer import borrowed, starting_points
 from .workers import Failure, Worker
 
@@ -26,6 +30,7 @@ _PAIRED_TIMINGS = 2  # The most in one round.
 _RETRY = 1.1  # A schedule that an earlier run found this much faster may be tried again.
 _FAILURES_IN_A_ROW = 8
 _PROPOSING_SECONDS = 0.05  # A trial's share of the search, which is much the same for all tasks.
+_MATMUL_PROMISE = 0.6  # A matmul's template is hard to beat, so MetaSchedule waits until it stalls.
 
 log = logging.getLogger("roulade.tuning")
 
@@ -36,11 +41,14 @@ class TaskTuner:
     ) -> None:
         self.template, self.task, self.footprint = template, template.task, footprint
         self._bench, self._store, self._seed = bench, store, seed
-        self._operands = Operands(template, bench.folder, seed)
+        self._operands = Operands(self.task, bench.folder, seed)
+        self._traced = Traced(template)
         self._expected = b""  # The default's outputs.
         self._incumbent: Candidate | None = None  # Not built until it is needed.
-        self._search: Search | None = None
-        self._failures_in_a_row = 0
+        self._searches: dict[str, Search | TraceSearch] = {}
+        promise = _MATMUL_PROMISE if self.task.kind is Kind.MATMUL else 1.0
+        self._efforts = {TEMPLATE: Effort(), METASCHEDULE: Effort(promise)}
+        self._failures_in_a_row = dict.fromkeys(self._efforts, 0)
         self._blank = new_record(template, template.default())
         store.migrate(template)
         task, records = self.task, store.of(template)
@@ -56,8 +64,9 @@ class TaskTuner:
             task, threads = self.task, self.template.target.threads
             sizes = [task.sizes[symbol] for symbol in task.symbols]
             conditions = sizes, threads, task.looped, self.footprint
-            candidate = Candidate(knobs, self._operands.of(knobs), *conditions)
-            return self.template.build(knobs, KERNEL), candidate
+            template = self._traced if isinstance(knobs, Trace) else self.template
+            candidate = Candidate(knobs, self._operands.of(template, knobs), *conditions)
+            return template.build(knobs, KERNEL), candidate
 
         return make
 
@@ -96,37 +105,64 @@ class TaskTuner:
             del history.speedups[:-1]  # It was no round.
 
     def run_round(self, count: int, costs: CostModel) -> list[Record]:
-        """One round of at most `count` trials. Returns a record of each."""
-        bench, history = self._bench, self.history
+        """One round of at most `count` trials, from one of the searches. Returns their records."""
+        history, budget = self.history, self._bench.budget
         if self._incumbent is None:
             self._resume()
         if self._incumbent is None or history.closed:
             return []
-        if self._search is None:
-            self._search = Search(self.template, costs, self._seed)
-            for record in self._store.of(self.template):
-                # A failure, or a gain that was not confirmed, may have been the machine's doing.
-                if record.speedup and record.speedup < _RETRY * history.speedups[-1]:
-                    self._search.observe(record.knobs, record.speedup)
-        with bench.doing("training"):
-            self._search.train()
-        with bench.doing("proposing"):
-            similar = borrowed(self.template, self._store)
-            proposals = self._search.propose(count, self._incumbent.knobs, similar)
-        if not proposals:
+        while name := next_search(self._efforts, history.speedups[-1]):
+            start, effort = budget.elapsed, self._efforts[name]
+            if proposals := self._proposals(name, count, costs):
+                break
+            effort.closed = True
+        else:
             history.closed = "no schedule is left to try"
             return []
         records = self._try(proposals)
+        effort.add(max((r.speedup or 0.0 for r in records), default=0.0), budget.elapsed - start)
         history.trials += len(records)
         history.failures += sum(record.error is not None for record in records)
+        failures = self._failures_in_a_row
         for record in records:
-            self._search.observe(record.knobs, record.speedup)
-            self._failures_in_a_row = self._failures_in_a_row + 1 if record.error else 0
-        if self._failures_in_a_row >= _FAILURES_IN_A_ROW:
-            self._set_aside(
-                f"{self._failures_in_a_row} trials in a row failed: {records[-1].error}"
-            )
+            self._searches[name].observe(record.knobs, record.speedup)
+            failures[name] = failures[name] + 1 if record.error else 0
+        if failures[name] >= _FAILURES_IN_A_ROW:
+            effort.closed = True
+            if name == TEMPLATE:  # Its schedules all work, so it is the task or the machine.
+                self._set_aside(f"{failures[name]} trials in a row failed: {records[-1].error}")
         return records
+
+    def _proposals(self, name: str, count: int, costs: CostModel) -> list[Knobs]:
+        assert self._incumbent
+        try:
+            with self._bench.doing("training"):
+                search = self._search(name, costs)
+                search.train()
+            with self._bench.doing("proposing"):
+                if isinstance(search, TraceSearch):
+                    return search.propose(count)
+                own = best_of([r for r in self._store.of(self.template) if r.search == name])
+                best = own.knobs if own else self._blank.default
+                return search.propose(count, best, borrowed(self.template, self._store))
+        except Declined as declined:
+            log.debug("%s", printable(f"MetaSchedule leaves {self.task.name}: {declined}"))
+            return []
+
+    def _search(self, name: str, costs: CostModel) -> Search | TraceSearch:
+        """Starts it, with what earlier runs have measured."""
+        if name not in self._searches:
+            search = self._searches[name] = (
+                Search(self.template, costs, self._seed)
+                if name == TEMPLATE
+                else TraceSearch(self._traced, costs, self._seed)
+            )
+            # A failure, or a gain that was not confirmed, may have been the machine's doing.
+            limit = _RETRY * self.history.speedups[-1]
+            for record in self._store.of(self.template):
+                if record.search == name and record.speedup and record.speedup < limit:
+                    search.observe(record.knobs, record.speedup)
+        return self._searches[name]
 
     def calibrate(self, latency: float) -> None:
         """Takes the best schedule's latency from elsewhere, such as its place in the model."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..codegen import GENERATOR
 from ..partition import Task
 from ..schedules import Knobs, Template
-from .records import Record, Store, best_of, extents_of, sizes_of, standing, was_tuned
+from .records import TEMPLATE, Record, Store, best_of, extents_of, sizes_of, standing, was_tuned
 
 NEAR = 4.0  # Unmeasured, a schedule is borrowed only within this factor in each extent.
 _STARTING_POINTS = 2  # The most for one task.
@@ -39,10 +39,11 @@ def starting_points(template: Template, store: Store) -> list[Knobs]:
 
 
 def _winners(task: Task, store: Store) -> list[Record]:
-    """The best record of each other task of the family that was tuned. Namesakes come first."""
+    """The best knobs of each other task of the family that was tuned. Namesakes come first."""
     others = defaultdict[object, list[Record]](list)
     for record in store.family(task):
-        others[record.task, *record.sizes].append(record)
+        if record.search == TEMPLATE:  # A trace's tiles fit no other extents.
+            others[record.task, *record.sizes].append(record)
     others.pop((task.key, *sizes_of(task)), None)
     bests = (best_of(standing(records)) for records in others.values() if was_tuned(records))
     return sorted(filter(None, bests), key=lambda record: record.name != task.name)

@@ -10,6 +10,7 @@ from ..partition import Task
 from .cpu import cpu_template
 from .gpu import grid_template
 from .template import Knobs, Template
+from .traced import Trace, Traced
 
 
 def template_for(task: Task, target: Target) -> Template:
@@ -23,7 +24,13 @@ def specialized(task: Task, knobs: Knobs, target: Target) -> Iterator[tuple[Temp
     keeps its default, each specialization keeps its own.
     """
     template = template_for(task, target)
-    yield template, knobs
+    yield writer_of(template, knobs), knobs
     for other in (template_for(x, target) for x in task.specializations if x is not task):
-        takes = knobs != template.default() and other.valid(knobs)
-        yield other, knobs if takes else other.default()
+        writer = writer_of(other, knobs)
+        takes = knobs != template.default() and writer.valid(knobs)
+        yield (writer, knobs) if takes else (other, other.default())
+
+
+def writer_of(template: Template, knobs: Knobs) -> Template:
+    """What builds a schedule of the template's task, which may be a trace."""
+    return Traced(template) if isinstance(knobs, Trace) else template

@@ -52,7 +52,11 @@ def test_made_up_indices_are_valid():
 
 def test_constants_are_the_models_own(tmp_path):
     template = dense(12, 32, 64)
-    (weight,) = (x for x in Operands(template, tmp_path, 0).of(template.default()) if x.kind == "c")
+    (weight,) = (
+        x
+        for x in Operands(template.task, tmp_path, 0).of(template, template.default())
+        if x.kind == "c"
+    )
     assert set(np.fromfile(tmp_path / weight.file, "float32")) == set(normal(32, 64).ravel())
 
 

@@ -51,7 +51,7 @@ def test_an_unchanged_kernel_keeps_all_its_records_of_format_1(caplog):
     assert choose(template) == Choice(best, "tuned", 0.5)
     migrated = [(r["knobs"], r["speedup"], r["confirmed"]) for r in stored()]
     assert len(migrated) == 4 and all(result in migrated for result in results)
-    assert {(r["format"], r["task"]) for r in stored()} == {(2, template.task.key)}
+    assert {(r["format"], r["task"]) for r in stored()} == {(3, template.task.key)}
     assert "skipping" not in caplog.text
 
 

@@ -20,7 +20,7 @@ def test_the_best_confirmed_record_is_used():
     save(template, fair, 1.5)
     save(template, lucky, 4.0, confirmed=False)
     assert choose(dense()) == Choice(good, "tuned", 0.5, 0)
-    assert {record["format"] for record in stored()} == {2}
+    assert {record["format"] for record in stored()} == {3}
 
 
 def test_a_later_record_of_a_schedule_replaces_an_earlier_one():
@@ -49,7 +49,7 @@ def test_records_of_other_hardware_or_threads_are_not_used(where):
     [
         {"knobs": {"gone": 1}},
         {"generator": None},
-        {"format": 3},
+        {"format": 4},
         {"latency": "fast"},
         {"speedup": float("nan")},
         {"knobs": None},

@@ -55,7 +55,7 @@ class Sampling(s_tir.Schedule):
             rest, factors = extent or _SYMBOLIC_TILES, list[int]()
             for level in range(n - 1):
                 limit = max_innermost_factor if level == 0 and max_innermost_factor > 0 else rest
-                fitting = [k for k in _divisors(rest) if k <= limit]
+                fitting = [k for k in divisors(rest) if k <= limit]
                 usual = max(k for k in fitting if k <= (*_INNER_TILES, 1)[min(level, 2)])
                 factors.insert(0, self.decide(f"{name}.{n - 1 - level}", fitting, usual))
                 rest //= factors[0]
@@ -211,6 +211,6 @@ def _failure(error: Exception) -> RouladeError:
     return kind(f"its schedule failed: {type(error).__name__}: {str(error).strip()}")
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     low = [k for k in range(1, math.isqrt(number) + 1) if number % k == 0]
     return sorted({*low, *(number // k for k in low)})

@@ -1,0 +1,43 @@
+"""A rough count of a nest's cycles. It keeps hopeless schedules from costing a trial."""
+
+from math import prod
+
+from ...codegen import Target
+from ...ir import sizes as sz
+from .nests import Loop, Step, Update
+from .stages import Operand, Reduction, Stages
+from .writing import register_tile
+
+_LATENCY = 4  # Cycles, from one addition into a total to the next.
+_TILE_CYCLES = 2  # For each vector, to add its total into memory.
+_GATHER_CYCLES = 1.5  # For each lane.
+
+
+def cycles(root: Loop, stages: Stages, target: Target) -> float:
+    staged = {step.stage for _, step in root.steps()}
+    total = 0.0
+    for loops, step in root.steps():
+        shared = next((loop.extent for loop in loops if loop.parallel), 1)
+        trips = prod(loop.extent for loop in loops) / shared * -(-shared // target.threads)
+        reads = [step.stage] if isinstance(step.stage, Operand) else []
+        if isinstance(step, Update):
+            reads = [x for x in stages.operands if x not in staged and x is not stages.weight]
+        gathers = sum(x.is_strided for x in reads)
+        total += trips * (_each(loops, step, target) + gathers * _GATHER_CYCLES)
+    return total
+
+
+def _each(loops: tuple[Loop, ...], step: Step, target: Target) -> float:
+    """For one element, if a cycle starts an operation on one vector and loads another."""
+    last, lanes = loops[-1], target.lanes(step.stage.element.value.dtype)
+    along = [x for x in step.target.index[-1:] if sz.stride(x, last.symbol) not in (0, None)]
+    vectors = -(-last.extent // lanes) if along and not last.parallel else last.extent
+    count, own = register_tile(loops, step, target)
+    if not count:
+        return vectors / last.extent * (1 + _TILE_CYCLES * isinstance(step.stage, Reduction))
+    tile, steps = loops[len(loops) - own :], prod(x.extent for x in loops[-count:][: count - own])
+    rows, elements = prod(x.extent for x in tile[:-1]), prod(x.extent for x in tile)
+    vectors = vectors if tile else 1
+    busy = max(rows * vectors + (rows + vectors) / 4, _LATENCY)
+    spilled = max(0, rows * vectors + vectors + 2 - target.registers)
+    return (busy + 2 * spilled + _TILE_CYCLES * rows * vectors / steps) / elements
