@@ -37,6 +37,7 @@ from .simplify import (
     choose_layouts,
     eliminate_common_subexpressions,
     merge_concats,
+    narrow_matmuls,
     remove_dead,
     shrink_weights,
 )
@@ -57,6 +58,8 @@ PASSES: list[Callable[[Graph], None]] = [
     merge_concats,
     remove_dead,
     eliminate_common_subexpressions,
+    narrow_matmuls,
+    remove_dead,
     merge_matmuls,
 ]
 # These come after `write_in_place`, which settles the layout of what grows.

@@ -71,7 +71,7 @@ from .places import (
 from .primitive import constant
 from .recurrent import Weights, gru_cell, lstm_cell, recur, rnn_cell
 from .reductions import arg_reduce, max_of, mean, min_of, reduce, sum_of, widened
-from .sequences import cumulative, nonzero, sort
+from .sequences import cumulative, nonzero, sort, top_k
 from .terms import is_float
 from .transposed import conv_transpose
 from .views import (

@@ -1,21 +1,23 @@
 """Operators that walk along an axis: running totals, sorting, and picking out by a mask."""
 
+import math
 from dataclasses import dataclass
 
 from ..ir import Node, Size, Type, Value, emit
 from ..ir.sizes import product
 from .checks import axis_of
-from .concatenation import stack
+from .concatenation import pad, stack
 from .elementwise import apply, arange, cast, where
 from .flow import data_dim
 from .lookups import put, take_along
 from .loops import scan
 from .primitive import Kind, Primitive
-from .reductions import identity, running_dtype, sum_of, widened
+from .reductions import identity, reduce, running_dtype, sum_of, widened
 from .terms import is_float
-from .views import copy, full, move_axis, narrow, reshape
+from .views import copy, full, move_axis, narrow, reshape, unsqueeze
 
 _STEPS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+_FEW_OF = 64  # A `top_k` of at most one in so many does not sort them all.
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,27 @@ def sort(x: Value, axis: int, descending: bool = False) -> tuple[Value, Value]:
     matrix = copy(cast(reshape(rows, (product(rows.shape[:-1]), rows.shape[-1])), wide))
     order = move_axis(reshape(emit(ArgSort(descending), [matrix])[0], rows.shape), -1, axis)
     return take_along(x, order, axis), order
+
+
+def top_k(x: Value, k: Size, axis: int, largest: bool = True) -> tuple[Value, Value]:
+    """The first `k` of `sort`.
+
+    The k largest lie in the k blocks with the largest maxima, so the other blocks are not sorted.
+    """
+    rows = move_axis(x, axis, -1)
+    *batch, count = rows.shape
+    is_few = isinstance(k, int) and isinstance(count, int) and 0 < k <= count // _FEW_OF
+    if not (is_few and largest and is_float(x.dtype)):
+        values, order = sort(x, axis, largest)
+        return narrow(values, axis, 0, k), narrow(order, axis, 0, k)
+    assert isinstance(k, int) and isinstance(count, int)
+    width = 1 << math.isqrt(count // k).bit_length() - 1
+    padded = pad(rows, [*((0, 0) for _ in batch), (0, -count % width)], fill=-math.inf)
+    best = sort(reduce("max", reshape(padded, (*batch, -(-count // width), width)), -1), -1, True)
+    blocks = sort(narrow(best[1], -1, 0, k), -1)[0]  # In their order, which settles ties.
+    places = reshape(unsqueeze(blocks, -1) * width + arange(width), (*batch, k * width))
+    values, order = (narrow(y, -1, 0, k) for y in sort(take_along(padded, places, -1), -1, True))
+    return move_axis(values, -1, axis), move_axis(take_along(places, order, -1), -1, axis)
 
 
 def nonzero(x: Value) -> Value:

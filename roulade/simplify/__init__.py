@@ -3,5 +3,6 @@
 from .concats import merge_concats
 from .dead import remove_dead
 from .layouts import choose_layouts
+from .narrowing import narrow_matmuls
 from .subexpressions import eliminate_common_subexpressions
 from .weights import STORAGES, shrink_weights

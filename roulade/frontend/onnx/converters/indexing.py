@@ -85,8 +85,7 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
 def top_k(
     x: Value, k: Count, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
-    values, indices = ops.sort(x, axis, descending=bool(largest))
-    return ops.narrow(values, axis, 0, k), ops.narrow(indices, axis, 0, k)
+    return ops.top_k(x, k, axis, bool(largest))
 
 
 @converts("NonZero")

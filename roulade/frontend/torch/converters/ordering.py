@@ -20,7 +20,7 @@ def stable_sort(x: Value, *, stable: bool | None, dim: int, descending: bool) ->
 
 @converts("topk")
 def topk(x: Value, k: Size, dim: int, largest: bool, ordered: bool) -> list[Value]:
-    return [ops.narrow(v, dim, 0, k) if x.rank else v for v in sort(x, dim, largest)]
+    return list(ops.top_k(x, k, dim, largest)) if x.rank else sort(x, dim, largest)
 
 
 @converts("kthvalue")
