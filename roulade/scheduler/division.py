@@ -44,7 +44,7 @@ def _gain(effort: Effort, best: float) -> float:
     own = effort.speedups
     if not own:
         return _HOPE * effort.promise**2
-    # The first round is measured against the default, whose speedup is 1.
-    trend = own[-1] / ([1.0, *own][-1 - min(_WINDOW, len(own))] or 1.0)
+    start = min(1.0, own[0])  # A first round gains by as much as it beats the default.
+    trend = own[-1] / ([start, *own][-1 - min(_WINDOW, len(own))] or 1.0)
     reach = own[-1] * max(1.0, trend) / max(best, own[-1])
     return math.log(max(1.0, reach)) / _WINDOW + _HOPE * min(1.0, reach) ** 2 / (1 + len(own))

@@ -64,6 +64,13 @@ def sample(worker: Worker, candidate: Candidate, timeout: float) -> tuple[list[f
     return worker.ask([f"time 0 {_SAMPLE_SECONDS}"] * count, _timeout(first, count)), outputs
 
 
+def outcome(worker: Worker, candidate: Candidate, latency: float) -> tuple[int, bytes]:
+    """Runs a kernel once. Returns the code of its fault, or 0, and its outputs."""
+    _load(worker, candidate, 1)
+    _, fault = worker.ask(["run 1 0 outputs", "fault 1"], _timeout(latency, 1))
+    return int(fault), worker.read("outputs")
+
+
 def quick_timing(
     worker: Worker,
     task: Task,

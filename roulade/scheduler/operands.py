@@ -1,6 +1,6 @@
 """The data that a task's candidates run on, and the check of what they compute."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ class OperandFile(NamedTuple):
     kind: str  # "i" for an input, "c" for a constant and "o" for an output.
     nbytes: int
     file: str = "-"  # Or zeros.
+    skew: int = 0  # How many bytes into a cache line it starts.
 
 
 class Operands:
@@ -33,6 +34,22 @@ class Operands:
         task = self._task
         inputs = [self._input(k, x, template, knobs) for k, x in enumerate(task.graph.inputs)]
         return inputs + [OperandFile("o", task.typical(x.nbytes)) for x in task.graph.outputs]
+
+    def awkward(
+        self, files: list[OperandFile], spoil: Callable[[np.ndarray], None]
+    ) -> list[OperandFile]:
+        """The same, with activations that are aligned only to their dtype, and spoilt as inputs."""
+        graph, result = self._task.graph, []
+        for x, operand in zip(graph.inputs + graph.outputs, files, strict=True):
+            if operand.kind == "i":
+                name = operand.file + spoil.__name__
+                if not (self._folder / name).exists():
+                    spoil(data := np.fromfile(self._folder / operand.file, x.dtype))
+                    _write(self._folder / name, [data])
+                operand = operand._replace(file=name)
+            skew = 0 if operand.kind == "c" else np.dtype(x.dtype).itemsize
+            result.append(operand._replace(skew=skew))
+        return result
 
     def _input(self, place: int, x: Value, template: Template, knobs: Knobs) -> OperandFile:
         task = self._task

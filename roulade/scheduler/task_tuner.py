@@ -20,6 +20,7 @@ from .operands import Operands
 from .policy import History
 from .records import METASCHEDULE, TEMPLATE, Record, Store, best_of, family_of, new_record
 from .search import Search
+from .stress import stress
 from .traces import TraceSearch
 from .transfer import borrowed, starting_points
 from .workers import Failure, Worker
@@ -253,7 +254,7 @@ class TaskTuner:
 
     def _challenge(self, candidate: Candidate) -> Record | None:
         """A paired timing, whose winner is the incumbent. Gives the challenger's record, if any."""
-        (result,) = self._bench.run(self._paired_timing, [candidate])
+        (result,) = self._bench.run(self._final, [candidate])
         if result is None:
             return None
         record = self._record(candidate.knobs, result)
@@ -277,6 +278,14 @@ class TaskTuner:
     def _paired_timing(self, worker: Worker, candidate: Candidate) -> Comparison:
         assert self._incumbent and self.history.latency
         return paired_timing(worker, self._incumbent, candidate, self.history.latency)
+
+    def _final(self, worker: Worker, candidate: Candidate) -> Comparison:
+        assert self._incumbent and self.history.latency
+        result = self._paired_timing(worker, candidate)
+        if result.won and not self.template.target.device:
+            pair = self._incumbent, candidate
+            stress(worker, self.template, self._operands, *pair, self.history.latency)
+        return result
 
     def _record(self, knobs: Knobs, result: Comparison | Failure) -> Record:
         """Of a schedule that was compared with the incumbent."""

@@ -27,6 +27,7 @@ _WIDEST_VECTOR = 64
 _POPULATION = 16
 _GENERATIONS = 2
 _FIRST_DRAWS, _DRAWS = 6, 2  # For each trial: of the first round, and of the others.
+_LEAST_TRIALS = 4  # A shorter round draws as many, so as to have a choice.
 _HOPELESS = 1.6  # Times the least estimate so far.
 
 
@@ -89,7 +90,7 @@ class TraceSearch:
 
     def propose(self, count: int) -> list[Knobs]:
         """Up to `count` traces that have not been observed."""
-        draws = count * (_DRAWS if self._has_learnt else _FIRST_DRAWS)
+        draws = max(count, _LEAST_TRIALS) * (_DRAWS if self._has_learnt else _FIRST_DRAWS)
         drawn = self._hopeful(self._drawn() for _ in range(draws))
         drawn.sort(key=lambda sample: sample.cycles)
         samples: Iterator[_Sample | None] = iter(drawn)

@@ -4,10 +4,12 @@
  * its working folder. Two slots hold a kernel each, with operands of their own. The operands of a
  * GPU's kernel are mirrored on the device.
  *
- *   load SLOT LIBRARY THREADS LOOPED FOOTPRINT  N SIZE...  M (KIND BYTES FILE)...
- *                       KIND is i for an input, c for a constant and o for an output
+ *   load SLOT LIBRARY THREADS LOOPED FOOTPRINT  N SIZE...  M (KIND BYTES FILE SKEW)...
+ *                       KIND is i for an input, c for a constant and o for an output;
+ *                       it starts SKEW bytes into a cache line
  *   run SLOT TRIP FILE  runs once on outputs full of junk, and writes them; answers the seconds
  *   time SLOT SECONDS   runs for so long; answers the seconds of one run
+ *   fault SLOT          answers the code of the fault in its last run on a CPU, or 0
  *   cores THREADS       answers the share of the time for which so many threads get a core each
  *   cpu FILE            writes a copy of /proc/cpuinfo
  *   end                 ends the line of answers
@@ -49,6 +51,7 @@ typedef struct {
   char *activations, *constants;
   size_t stride, copies, next;
   double duration, seconds;
+  roulade_fault fault; /* Made-up operands may cause one. The kernel still does all its work. */
   const device_functions *device; /* Or NULL. */
   device_queue *queue;
   char *device_activations, *device_constants;
@@ -156,8 +159,9 @@ static void load(slot *s) {
     x->bytes = integer();
     word(x->file);
     size_t *end = x->kind == 'c' ? &s->stride : &activations;
-    x->offset = *end;
-    *end += (x->bytes + LINE - 1) / LINE * LINE;
+    size_t skew = integer();
+    x->offset = *end + skew;
+    *end += (skew + x->bytes + LINE - 1) / LINE * LINE;
   }
   s->copies = s->stride && footprint > s->stride ? footprint / s->stride : 1;
   s->activations = allocate(activations);
@@ -214,9 +218,8 @@ static int work(void *argument) {
 }
 
 static double measure(slot *s, double duration) {
-  roulade_fault fault; /* Made-up operands may cause one. The kernel still does all its work. */
   s->duration = duration;
-  s->with_team(s->threads, &fault, work, s);
+  s->with_team(s->threads, &s->fault, work, s);
   return s->seconds;
 }
 
@@ -289,6 +292,7 @@ int main(void) {
       if (s->device) s->device->enter(s->queue, 0, NULL);
       if (!strcmp(command, "load")) load(s);
       if (!strcmp(command, "run")) answer = run(s);
+      if (!strcmp(command, "fault")) answer = s->fault.code;
       if (!strcmp(command, "time")) answer = measure(s, atof(word(command)));
     }
     printf("%.9g ", answer);
