@@ -58,8 +58,6 @@ class TraceSearch:
             ms.mutator.MutateComputeLocation(): 0.15,
             ms.mutator.MutateParallel(_JOBS_PER_CORE): 0.05,
         }
-        rules = _rules(template)
-        generator = ms.space_generator.PostOrderApply(None, rules, self._postprocs, mutators)
         strategy = ms.search_strategy.EvolutionarySearch(
             population_size=_POPULATION,
             init_measured_ratio=0.75,
@@ -71,9 +69,18 @@ class TraceSearch:
             eps_greedy=0.0,
         )
         machine = tvm.target.Target(dict(target.tvm.export()) | {"num-cores": target.threads})
-        with declining():
-            search = generator, strategy, costs.of_traces, self._seed()
-            self._context = Context(template.module, machine, *search)
+        module = template.module
+
+        def context(fuses: bool) -> Context:
+            rules = _rules(template, fuses)
+            generator = ms.space_generator.PostOrderApply(None, rules, self._postprocs, mutators)
+            with declining():
+                return Context(module, machine, generator, strategy, costs.of_traces, self._seed())
+
+        try:
+            self._context = context(fuses=True)
+        except Declined:  # TVM cannot move every epilogue into a tile, as one of several columns.
+            self._context = context(fuses=False)
 
     def observe(self, knobs: Knobs, speedup: float | None) -> None:
         """`speedup` is over the default, and None for a failure."""
@@ -161,12 +168,11 @@ class TraceSearch:
         return self._chance.randrange(1, 1 << 30)
 
 
-def _rules(template: Traced) -> list[Any]:
+def _rules(template: Traced, fuses: bool) -> list[Any]:
     """TVM's own for a CPU, but for `AutoInline`: what is left to inline is a choice."""
     rule, stages, threads = ms.schedule_rule, template.stages, template.target.threads
     tiling = partial(rule.MultiLevelTiling, max_innermost_factor=_LONGEST_TILE)
-    # TVM cannot move an epilogue into a tile if it combines several columns.
-    fused = rule.ReuseType("may", [1, 2], "global") if template.task.parts == 1 else None
+    fused = rule.ReuseType("may", [1, 2], "global") if fuses else None
     is_matrix = not stages.reductions and len(stages.rows) > 1  # Elementwise: it may transpose.
     return [
         rule.AddRFactor(_JOBS_PER_CORE, _LONGEST_TILE),

@@ -30,8 +30,9 @@ def test_equal_gains_go_to_the_cheaper_search():
 
 
 def test_a_search_that_climbs_from_behind_is_followed_until_it_leads():
-    climbing = [0.5, 0.7, 0.95, 1.3, 1.8]
-    assert simulate(12, knobs=([1], 1), traces=(climbing, 1))[1] == 1.8
+    climbing = [0.6, 0.75, 0.95, 1.3, 1.8]
+    order, best = simulate(12, knobs=([1], 1), traces=(climbing, 1))
+    assert best == 1.8 and order[-5:] == ["traces"] * 5
 
 
 def test_a_search_that_stays_far_behind_is_left():

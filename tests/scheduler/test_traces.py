@@ -1,4 +1,4 @@
-"""MetaSchedule on a task's own blocks: its kernels, and their way through tuning and the records."""
+"""MetaSchedule on a task's own blocks: its kernels, and their way through tuning and records."""
 
 import json
 import os
