@@ -6,25 +6,37 @@ channels-last between convolutions, and why a bias or an activation fuses into i
 """
 
 from dataclasses import replace
+from functools import partial
 
 from .. import ops
 from ..ir import Graph, Node, Size, Value, emit
 from ..ir.indexing import any_index, dense_order, inverse, strides
 from ..ir.rewrite import rewrite
-from ..ir.sizes import at_most
+from ..ir.sizes import at_most, interval
 from ..ops.concatenation import Concat
 from ..ops.contraction import Contract
 from ..ops.elementwise import Pointwise
 from ..ops.patterns import is_sparse
-from ..ops.views import base_of, position
+from ..ops.reductions import Reduce
+from ..ops.terms import is_float
+from ..ops.views import View, base_of, position, source_of
+from .orders import mean_steps, memory_order, roughly
 from .stencils import choose_form, planar_results
 
 _FAR = 256  # Elements.
+_VECTOR = 8
+_EPILOGUE = 32  # Operators in a chain.
 
 
 def choose_layouts(graph: Graph) -> None:
     wanted_planar = planar_results(graph)
-    rewrite(graph, lambda node: _sink_transpose(node) or choose_form(node, wanted_planar))
+    rules = (
+        _sink_view,
+        _sink_transpose,
+        partial(choose_form, wanted_planar=wanted_planar),
+        _order_terms,
+    )
+    rewrite(graph, lambda node: next(filter(None, (rule(node) for rule in rules)), None))
     rewrite(graph, _straighten_product)
 
 
@@ -33,7 +45,7 @@ def _sink_transpose(node: Node) -> list[Value] | None:
     if not isinstance(op, Pointwise | Concat):
         return None
     whole = [x for x in node.inputs if isinstance(op, Concat) or x.shape == node.output.shape]
-    order = next(filter(None, map(_written_order, whole)), None)
+    order = next(filter(None, [*map(_written_order, whole), *map(_scattered_order, whole)]), None)
     if order is None or order == tuple(sorted(order)):
         return None
     if isinstance(op, Concat):
@@ -48,6 +60,78 @@ def _written_order(x: Value) -> tuple[int, ...] | None:
     if base.node is None or base.count != x.count:
         return None
     return dense_order(position(x, any_index(x.shape)), x.shape)
+
+
+def _scattered_order(x: Value) -> tuple[int, ...] | None:
+    """The same for a part of it, or for interleaved phases, if its last axis is far apart."""
+    base, moving = base_of(x), [axis for axis, n in enumerate(x.shape) if n != 1]
+    if base.node is None or len(moving) < 2 or roughly(x.count) > roughly(base.count):
+        return None
+    order = memory_order(x)
+    inner = [axis for axis in order if axis in moving][-1]
+    return (
+        order
+        if inner != moving[-1] and mean_steps(x)[inner] == 1 and roughly(x.shape[inner]) >= _VECTOR
+        else None
+    )
+
+
+def _sink_view(node: Node) -> list[Value] | None:
+    """An activation of a convolution's result is computed before that is cropped or interleaved.
+
+    It is then the convolution's epilogue. The little that is cut off is computed for nothing.
+    """
+    if not isinstance(node.op, Pointwise):
+        return None
+    shape = node.output.shape
+    x = next((x for x in node.inputs if x.shape == shape and isinstance(x.op, View)), None)
+    if x is None or not isinstance(x.op, View) or not is_float(node.inputs[-1].dtype):
+        return None
+    base, column = base_of(x), x.op.source[-1] if x.op.source else 0
+    most = 0.75 * roughly(base.count) <= roughly(x.count) <= roughly(base.count)
+    whole_rows = base.rank > 0 and interval(column) == (0, roughly(base.shape[-1]) - 1)
+    if not (most and whole_rows and _is_convolved(base)) or _written_order(x):
+        return None
+    operands = [_before_view(y, x) for y in node.inputs]
+    found = [y for y in operands if y is not None]
+    return emit(x.op, emit(node.op, found)) if len(found) == len(operands) else None
+
+
+def _is_convolved(x: Value) -> bool:
+    """Whether it is the result of a convolution, or of a few operators after one."""
+    for _ in range(_EPILOGUE):
+        if x.node is None or not isinstance(x.node.op, Pointwise):
+            break
+        x = base_of(max(x.node.inputs, key=lambda y: roughly(y.count)))
+    if x.node and isinstance(x.node.op, Contract):
+        return len(x.node.op.extents(x.node)[2]) > 1
+    return isinstance(x.op, Reduce)
+
+
+def _before_view(operand: Value, x: Value) -> Value | None:
+    """An operand beside the view `x`, in the shape of its base: a like view, or one per channel."""
+    base, moving = base_of(x), [axis for axis, n in enumerate(operand.shape) if n != 1]
+    if operand.op == x.op and base_of(operand).shape == base.shape:
+        return base_of(operand)
+    if not moving:
+        return ops.reshape(operand, (1,) * base.rank)
+    channel = source_of(x)[-1] % operand.count
+    if operand.data is None or len(moving) > 1 or channel != any_index(x.shape)[moving[0]]:
+        return None
+    shape = *(1,) * (base.rank - 1), base.shape[-1]
+    return ops.view(ops.reshape(operand, (-1,)), shape, lambda *i: (i[-1] % operand.count,))
+
+
+def _order_terms(node: Node) -> list[Value] | None:
+    """A reduction over several axes takes them in the order of memory."""
+    if not isinstance(node.op, Reduce):
+        return None
+    (x,), kept = node.inputs, node.output.rank - node.op.depth
+    order = dense_order(position(x, any_index(x.shape)), x.shape) or ()
+    summed = [axis for axis in order if axis >= kept]
+    if summed == sorted(summed):
+        return None
+    return emit(node.op, [ops.transpose(x, [*range(kept), *summed])])
 
 
 def _straighten_product(node: Node) -> list[Value] | None:

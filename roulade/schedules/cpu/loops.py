@@ -15,6 +15,7 @@ from ...ops.terms import Term
 
 # What a loop that runs in scalars counts for, in gathers.
 _SCALAR_COST = 100
+_BETWEEN_PAUSES = 16
 LINE = 64  # Bytes.
 _COUNTER_GAP = 16  # In int64: two cache lines.
 
@@ -71,12 +72,14 @@ def sweep(
     share: tuple[Size, int] = (0, 1),
     low: Size = 0,
     within: tuple[Size, Size] | None = None,
+    pause: Callable[[], None] | None = None,
 ) -> None:
     """Runs `body` over `range(low, extent)` in vectors, or over one of so many shares of it.
 
     There is no loop for a remainder: the last vector moves back to end at the end. The range is
     cut where a concatenation changes its source, and runs in scalars if it still diverges.
     `within` is a range outside of which vectors are skipped. Two on each side of it may still run.
+    `pause` is called after every few vectors, and after the last.
     """
     length = extent - low
 
@@ -86,7 +89,7 @@ def sweep(
             begin = code.name(maximum(within[0] - low, 0) // width, 0, 1 << 48)
             count = ceildiv(maximum(minimum(within[1], extent) - low, 0), width) - begin
             count = code.name(maximum(count, 0), 0, 1 << 48)
-        with code.loop(count) as i:
+        with _pausing(code, count, pause) as i:
             first, exact = low + (begin + i) * width, length % width == 0
             start = first if exact else minimum(first, extent - width)
             with code.block() as statements, code.lanes(start, width, low, extent - 1) as (j, lane):
@@ -104,8 +107,8 @@ def sweep(
             code.gathers += _SCALAR_COST
             run(1)
         else:
-            sweep(code, cut, width, body, share, low, within)
-            sweep(code, extent, width, body, share, cut, within)
+            sweep(code, cut, width, body, share, low, within, pause)
+            sweep(code, extent, width, body, share, cut, within, pause)
 
 
 def longest_run(
@@ -128,6 +131,19 @@ def longest_run(
         if gathers == 0:
             break
     return best or (total if within is None else within, 0)
+
+
+@contextmanager
+def _pausing(code: Builder, count: Size, pause: Callable[[], None] | None) -> Iterator[Size]:
+    if pause is None:
+        with code.loop(count) as i:
+            yield i
+        return
+    with code.loop(ceildiv(count, _BETWEEN_PAUSES)) as stretch:
+        first = stretch * _BETWEEN_PAUSES
+        with code.loop(minimum(_BETWEEN_PAUSES, count - first)) as i:
+            yield code.name(first + i, 0, count - 1)
+        pause()
 
 
 def _gathers(code: Builder, count: Size, run: Size, touch: Callable[[Size], object]) -> int:

@@ -2,10 +2,12 @@
 
 Vectors lie along the row. Where it is the rows that are neighbours in memory, as in pooling, each
 lane takes a row of its own. An elementwise kernel is that second case, with rows of one element.
+Long rows that are too few for the threads are taken one at a time, by all threads together.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, reduce
 
 from ...codegen import Builder
 from ...codegen.statements import Variable
@@ -16,10 +18,13 @@ from ...ops.reductions import COMBINE, Reduce, identity
 from ...ops.terms import Term, literal
 from ...ops.views import base_of
 from ..template import Knobs, Template
-from .loops import Lanes, longest_run, shared, sweep
+from .loops import Lanes, longest_run, portion, shared, sweep
+from .totals import Totals
 
 _KEPT_BYTES = 1 << 17  # The most stack for computed rows that a later pass reads again.
 FLOAT32_LENGTH = 256  # The most elements that one lane adds in float32. More take float64.
+_SHARED_LENGTH = 1 << 15  # The shortest row that is worth sharing between threads.
+_ENOUGH_UNITS = 8  # For each thread, so that one more than another has matters little.
 
 
 class Rows(Template):
@@ -45,11 +50,10 @@ class Rows(Template):
             (x,) = self.reductions[0].inputs
             along = longest_run(code, x.shape, lambda at: code.read_flat(x, at), self._width(x))
             if along[1] <= gathers or run == 1:
-                with shared(code, self.rows.count, knobs["threads"]) as row:
-                    self._row(code, row, width)
+                self._lengthwise(code, self._width(x), width, knobs)
                 return
         outers = self.rows.count // run
-        shares = knobs["threads"] if self.task.typical(outers) < 8 * knobs["threads"] else 1
+        shares = self.shares(outers, knobs)
         with shared(code, outers * shares, knobs["threads"]) as unit:
             outer, share = code.name(unit % outers, 0, outers - 1), unit // outers
             sweep(
@@ -60,15 +64,37 @@ class Rows(Template):
                 (share, shares),
             )
 
+    def shares(self, units: Size, knobs: Knobs) -> int:
+        """Into how many shares to cut each unit of work, so that all threads have as much."""
+        threads = knobs["threads"]
+        return threads if self.task.typical(units) < _ENOUGH_UNITS * threads else 1
+
+    def _lengthwise(self, code: Builder, length: Size, width: int, knobs: Knobs) -> None:
+        rows, threads = self.rows.count, knobs["threads"]
+
+        def apart() -> None:
+            with shared(code, rows, threads) as row:
+                self._row(code, row, width)
+
+        def together() -> None:
+            with code.loop(rows) as row:
+                self._row(code, row, width, threads)
+
+        even = rows % threads == 0 or self.shares(rows, knobs) == 1
+        if even or self.task.typical(length) < _SHARED_LENGTH // 8:
+            apart()
+        else:
+            code.if_at_most(_SHARED_LENGTH, length, together, apart)
+
     def _width(self, x: Value) -> Size:
         return x.count // self.rows.count
 
-    def _row(self, code: Builder, row: Size, width: int) -> None:
+    def _row(self, code: Builder, row: Size, width: int, threads: int = 1) -> None:
         """With a `width` of 1, the caller has the lanes."""
         try:
             for node in self.reductions:
                 total = (
-                    self._along(code, node, row, width)
+                    self._along(code, node, row, width, threads)
                     if width > 1
                     else self._across(code, node, row)
                 )
@@ -76,11 +102,14 @@ class Rows(Template):
                 code.computed[node.output] = lambda _, result=result: result  # type: ignore[misc]
             outputs = self.task.graph.outputs
             for extent in dict.fromkeys(map(self._width, outputs)):
-                self._write(code, [x for x in outputs if self._width(x) == extent], row, width)
+                alike = [x for x in outputs if self._width(x) == extent]
+                self._write(code, alike, row, width, threads)
         finally:
             code.computed.clear()
 
-    def _write(self, code: Builder, outputs: list[Value], row: Size, width: int) -> None:
+    def _write(
+        self, code: Builder, outputs: list[Value], row: Size, width: int, threads: int
+    ) -> None:
         def write(position: Size) -> None:
             for x in outputs:
                 code.write(x, position)
@@ -91,8 +120,11 @@ class Rows(Template):
                 write(row * extent + column)
             return
         run, _ = longest_run(code, outputs[0].shape, write, extent)
-        with code.loop(extent // run) as outer:
-            sweep(code, run, width, lambda at: write(row * extent + outer * run + at.column))
+        outers = extent // run
+        shares = self.shares(outers, {"threads": threads})
+        with shared(code, outers * shares, threads) as unit:
+            first = row * extent + code.name(unit % outers, 0, outers - 1) * run
+            sweep(code, run, width, lambda at: write(first + at.column), (unit // outers, shares))
 
     def _across(self, code: Builder, node: Node, row: Size) -> Term:
         assert isinstance(node.op, Reduce)
@@ -106,46 +138,45 @@ class Rows(Template):
             total.set(COMBINE[function](total.get(), element.to(dtype)))
         return total.get()
 
-    def _along(self, code: Builder, node: Node, row: Size, width: int) -> Term:
+    def _along(self, code: Builder, node: Node, row: Size, width: int, threads: int) -> Term:
+        """So many threads each take a share of the row."""
         assert isinstance(node.op, Reduce)
-        (x,), combine = node.inputs, COMBINE[node.op.function]
-        extent = self._width(x)
+        (x,), extent = node.inputs, self._width(node.inputs[0])
         run, _ = longest_run(code, x.shape, lambda at: code.read_flat(x, at), extent)
         width = min(width, run) if isinstance(run, int) else width
-        dtype = _accumulator(node, extent // width)
-        nothing = literal(code, identity(node.op.function, dtype), dtype)
-        totals = code.stack(dtype, width)
-        with code.lanes(0, width, 0, width - 1) as (_, lane):
-            code.store(totals, lane, nothing)
-        kept = (
-            code.stack(x.dtype, extent) if isinstance(extent, int) and self._keeps(node) else None
-        )
+        dtype, outers = _accumulator(node, extent // width), extent // run
+        keeps = isinstance(extent, int) and self._keeps(node)
+        kept = code.stack(x.dtype, self.task.typical(extent)) if keeps else None
 
-        def add(at: Lanes) -> None:
-            column = outer * run + at.column
-            element = code.keep(code.read_flat(x, row * extent + column))
-            if kept:
-                code.store(kept, column, element)
-            term = (
-                element.to(dtype) if at.fresh is None else at.fresh.pick(element.to(dtype), nothing)
-            )
-            code.store(totals, at.lane, combine(code.load(totals, at.lane), term))
+        def part(units: Size, unit: Callable[[Size], Size], shares: int) -> Term:
+            totals = Totals(code, node, dtype, width)
+
+            def add(at: Lanes) -> None:
+                element = code.keep(code.read_flat(x, row * extent + outer * run + at.column))
+                if kept:
+                    code.store(kept, outer * run + at.column, element)
+                totals.add(at, element)
+
+            with code.loop(units) as i:
+                outer, share = code.name(unit(i) % outers, 0, outers - 1), unit(i) // outers
+                sweep(code, run, width, add, (share, shares), pause=totals.pause)
+            return totals.result()
 
         def recall(position: Size) -> Term | None:
             column = position - row * extent
             inside = at_most(0, column) and at_most(column + 1, extent)
             return code.load(kept, column) if kept and inside else None
 
-        with code.loop(extent // run) as outer:
-            sweep(code, run, width, add)
+        if threads == 1:
+            total = part(outers, lambda i: i, 1)
+        else:
+            shares, parts = self.shares(outers, {"threads": threads}), code.stack(dtype, threads)
+            with code.loop(threads, parallel=True) as thread:
+                begin, count = portion(code, outers * shares, thread, threads)
+                code.store(parts, thread, part(count, lambda i: begin + i, shares))
+            total = reduce(COMBINE[node.op.function], (code.load(parts, k) for k in range(threads)))
         code.computed.setdefault(x, recall)
-        while width > 1:
-            half, width = width // 2, width - width // 2
-            with code.lanes(0, half, 0, half - 1) as (_, lane):
-                code.store(
-                    totals, lane, combine(code.load(totals, lane), code.load(totals, width + lane))
-                )
-        return code.load(totals, 0)
+        return total
 
     def _keeps(self, node: Node) -> bool:
         """Whether to keep a reduction's operand, which something else would compute again."""

@@ -1,62 +1,85 @@
-"""The template for a copy that transposes: squares are transposed in registers, with no gather."""
+"""The template for an elementwise kernel whose operands lie transposed, as those of many copies do.
+
+It computes in the operands' order, and transposes squares of results in registers, with no gather.
+The outputs are seen as [outer, inner, last]: reads run along `inner`, and writes along `last`.
+"""
 
 from functools import cached_property, partial
 
 from ...codegen import Builder
-from ...ir import Shape, Size
-from ...ir.indexing import any_index, flatten, strides, unflatten
-from ...ir.sizes import ceildiv, minimum, product
-from ...ops.views import Copy, View, base_of, position
+from ...ir import Size
+from ...ir.sizes import ceildiv, minimum, product, substitute
+from ...ops.views import View
+from ...simplify.orders import mean_steps
 from ..template import Knobs
-from .loops import shared
+from .loops import Lanes, longest_run, shared, sweep
 from .rows import Rows
 from .shuffles import transposed
+
+_BAND = 8  # Squares along the last axis, for each of `vectors`, before the next along the inner.
 
 
 class Transpose(Rows):
     @cached_property
-    def axes(self) -> tuple[Shape, Shape, Size, int] | None:
-        """The shape with its last axes joined; the source's strides, offset and inner axis."""
-        if [type(node.op) for node in self.task.graph.nodes] != [View, Copy]:
+    def axes(self) -> tuple[Size, Size] | None:
+        """The extents of `inner` and `last`, if it applies."""
+        shape, outputs = self.rows.shape, self.task.graph.outputs
+        axis = self._inner_axis()
+        if self.reductions or axis is None or any(x.shape != shape for x in outputs):
             return None
-        x = self.task.graph.nodes[0].output
-        affine = strides(position(x, any_index(x.shape)), x.shape)
-        if affine is None:
-            return None
-        axes = [(n, step) for n, step in zip(x.shape, affine[1], strict=True) if n != 1]
-        while len(axes) > 1 and axes[-2][1] == product(axes[-1]):
-            axes[-2:] = [(axes[-2][0] * axes[-1][0], axes[-1][1])]
-        shape, steps = tuple(n for n, _ in axes), tuple(step for _, step in axes)
-        if 1 not in steps[:-1] or steps[-1] in (0, 1):
-            return None
-        return shape, steps, affine[0], steps.index(1)
+        code, last = Builder(self.task.graph, self.task.symbols), product(shape[axis + 1 :])
+        column = code.name(code.trip, 0, last - 1)  # Any one.
+
+        def read(row: Size) -> None:
+            for x in outputs:
+                code.read_flat(x, row * last + column)
+
+        inner, gathers = longest_run(code, shape[: axis + 1], read)
+        return None if gathers or 1 in (inner, last) else (inner, last)
+
+    def _inner_axis(self) -> int | None:
+        """Along which an operand's elements are neighbours, if that is not its last."""
+        for node in self.task.graph.nodes:
+            if isinstance(node.op, View) and node.output.rank == self.rows.rank:
+                moving = {axis: step for axis, step in mean_steps(node.output).items() if step}
+                for axis in list(moving)[:-1]:
+                    if moving[axis] == 1:
+                        return axis
+        return None
 
     def write(self, code: Builder, knobs: Knobs) -> None:
         assert self.axes
-        shape, _, _, inner = self.axes
-        lanes, least = self.target.lanes(self.rows.dtype), minimum(shape[inner], shape[-1])
+        lanes = min(self.target.lanes(x.dtype) for x in self.task.graph.outputs)
         squares = partial(self._squares, code, knobs, lanes)
-        code.if_at_most(lanes, least, squares, partial(super().write, code, knobs))
+        code.if_at_most(lanes, minimum(*self.axes), squares, partial(super().write, code, knobs))
 
     def _squares(self, code: Builder, knobs: Knobs, lanes: int) -> None:
-        """A unit of work is a band of `vectors` squares, along all of the last axis."""
         assert self.axes
-        (shape, steps, offset, inner), band = self.axes, lanes * knobs["vectors"]
-        source = code.memory[base_of(self.task.graph.nodes[0].output)]
-        grid = tuple(ceildiv(n, band) if k == inner else n for k, n in enumerate(shape[:-1]))
-        with (
-            shared(code, product(grid), knobs["threads"]) as unit,
-            code.loop(ceildiv(shape[-1], lanes)) as column,
-            code.loop(knobs["vectors"]) as square,
-        ):
-            index = [*unflatten(unit, grid), minimum(column * lanes, shape[-1] - lanes)]
-            index[inner] = minimum(index[inner] * band + square * lanes, shape[inner] - lanes)
-            first = offset + sum(i * step for i, step in zip(index, steps, strict=True))
-            first, corner = (code.name(at, 0, 1 << 62) for at in (first, flatten(index, shape)))
-            with code.lanes(0, lanes, 0, lanes - 1) as (_, lane):
-                lines = [
-                    code.keep(code.load(source, first + k * steps[-1] + lane)) for k in range(lanes)
-                ]
-                for k, line in enumerate(transposed(lines, lanes, lanes)):
-                    place = corner + k * product(shape[inner + 1 :]) + lane
-                    code.store(code.memory[self.rows], place, line)
+        (inner, last), band = self.axes, _BAND * knobs["vectors"]
+        outers, squares = self.rows.count // (inner * last), ceildiv(last, lanes)
+        bands = ceildiv(squares, band)
+        shares = self.shares(outers * bands, knobs)
+
+        def square(at: Lanes) -> None:
+            with code.loop(minimum(band, squares - first)) as i:
+                column = code.name(minimum((first + i) * lanes, last - lanes), 0, last - lanes)
+                self._square(code, (outer * inner + at.column) * last + column, at.lane, lanes)
+
+        with shared(code, outers * bands * shares, knobs["threads"]) as unit:
+            share, place = unit // (outers * bands), unit % (outers * bands)
+            outer = code.name(place // bands, 0, outers - 1)
+            first = code.name(place % bands * band, 0, squares - 1)
+            sweep(code, inner, lanes, square, (share, shares))
+
+    def _square(self, code: Builder, place: Size, lane: Size, lanes: int) -> None:
+        """`place` is that of the first column, in a row for each lane."""
+        assert self.axes
+        for x in self.task.graph.outputs:
+            if code.width < lanes:  # A narrow part of a concatenation.
+                with code.loop(lanes) as k:
+                    code.write(x, place + k)
+                continue
+            lines = [code.keep(code.read_flat(x, place + k)) for k in range(lanes)]
+            corner = substitute(place, code.ramps)
+            for k, line in enumerate(transposed(lines, lanes, lanes)):
+                code.store(code.memory[x], corner + k * self.axes[1] + lane, line)

@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+
 from ....codegen import Builder, Target
 from ....codegen.statements import Divergent, Variable
 from ....ir import Index, Shape, Size, Value
@@ -20,6 +22,8 @@ from ....ops.terms import Term, literal
 from ....ops.views import base_of, source_of
 from ....partition import Task
 from ...template import Knobs
+from ..loops import LINE
+from ..matmul.dense import CACHE_BYTES
 from ..rows import FLOAT32_LENGTH, Rows
 
 
@@ -77,6 +81,12 @@ class Stencil(Rows):
         self.window = {k: task.typical(self.shape[k]) for k in range(self.rank, len(self.shape))}
         # The axes of the output that are more than 1 long. Vectors lie along the last.
         *self.outer, self.last = (k for k in range(self.rank) if self.shape[k] != 1)
+
+    def choices(self) -> dict[str, list[int]]:
+        return super().choices() | {"fetch_maps": [0, 1]}
+
+    def guess(self) -> Knobs:
+        return super().guess() | {"fetch_maps": int(self.task.nbytes > CACHE_BYTES)}
 
     def write(self, code: Builder, knobs: Knobs) -> None:
         try:
@@ -136,6 +146,17 @@ class Stencil(Rows):
                 else:
                     factor = weight(held.setdefault(self.weights.at(index), index))
                     total.set(term.fma(factor, total.get()))
+
+    def prefetch(
+        self, code: Builder, start: Index, sides: Mapping[int | None, int], width: int
+    ) -> None:
+        """Asks for the lines that a tile will write, so that they arrive while it is summed."""
+        with ExitStack() as loops:
+            offsets = {axis: loops.enter_context(code.loop(n)) for axis, n in sides.items()}
+            place = flatten(moved(start, offsets)[: self.rank], self.shape[: self.rank])
+            for x in self.task.graph.outputs:
+                for column in range(0, width, LINE // np.dtype(x.dtype).itemsize):
+                    code.prefetch(code.memory[x], place + column)
 
     def finish(self, code: Builder, index: Index, total: Term) -> None:
         """Computes and stores the outputs at an index."""

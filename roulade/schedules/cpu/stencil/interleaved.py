@@ -104,6 +104,8 @@ class Interleaved(Stencil):
             with code.loop(-(-channels // lanes)) as vector:
                 first = code.name(minimum(vector * lanes, channels - lanes), 0, channels - lanes)
                 totals, start = self.totals(code, rows, lanes), with_axis(corner, self.last, first)
+                if knobs["fetch_maps"]:
+                    self.prefetch(code, start, {self.line: rows}, lanes)
                 self._sum(code, totals, start, knobs["unroll"])
                 with code.lanes(0, lanes, 0, lanes - 1) as (_, lane):
                     for row, total in enumerate(totals):

@@ -96,7 +96,7 @@ class Planar(Stencil):
 
     def guess(self) -> Knobs:
         space = self.space()
-        knobs = self._least | {"threads": super().guess()["threads"]}
+        knobs = self._least | super().guess() | {"vectors": 1}
         knobs["unroll"] = int(1 < self._typical(self.partner(self.last)) <= _LONGEST_UNROLL)
         names = "channels", "rows", "vectors"
         tiles = (dict(zip(names, x, strict=True)) for x in combinations(*map(space.get, names)))
@@ -205,6 +205,8 @@ class Planar(Stencil):
             column = code.name(minimum(j * width, slack), 0, slack)
             channel = code.name(minimum(c * channels, spare), 0, spare)
             start = moved(unit.corner, {self.channel: channel, self.line: line, self.last: column})
+            if knobs["fetch_maps"]:
+                self.prefetch(code, start, {self.channel: channels, self.line: rows}, width)
             with code.outlined():
                 self._sum(code, knobs, start, tile, tap)
 

@@ -1,8 +1,8 @@
 """The part of a planar stencil's input that one unit of work reads, laid out on the stack."""
 
 import math
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +20,7 @@ from .geometry import Stencil
 
 @dataclass
 class Stage:
-    """[*the base's outer axes, phase, place in that phase], and then one line as it comes."""
+    """Its layout is [*the base's outer axes, phase, place in that phase]."""
 
     stencil: Stencil
     line: int | None
@@ -39,7 +39,7 @@ class Stage:
         # A line is copied in whole vectors, which may reach beyond the part that is wanted.
         self.margin = 0 if self.whole and self._origin == 0 else 2 * self.lanes
         self.pitch = self.stride * self.phase + 2 * self.margin
-        self.count = (math.prod(self.box) + 1) * self.pitch
+        self.count = (math.prod(self.box) + (self.stride > 1)) * self.pitch
         self.nbytes = self.count * np.dtype(stencil.dtype).itemsize
 
     @property
@@ -68,20 +68,27 @@ class Stage:
     ) -> None:
         base, origin = self.stencil.taps.base, self.stencil.taps.at(corner)
         *spans, length = self._spans({self.line: lines, self.stencil.last: columns})
-        first, spare = origin[self.entry], self.count - self.pitch + self.margin
+        first, ahead = origin[self.entry], self.pitch if self.stride > 1 else 0
 
         def copy(at: Lanes) -> None:
             element = code.read(base, (*outer, at.column, *origin[self.entry + 1 :]))
-            code.store(memory, (line if self.stride == 1 else spare) + at.column - first, element)
+            code.store(memory, line + ahead + at.column - first, element)
 
-        with ExitStack() as loops:
-            places = [loops.enter_context(code.loop(n)) for n in spans]
+        with self._lines(code, spans) as (places, line):
             outer = [code.name(origin[k] + i, 0, base.shape[k] - 1) for k, i in enumerate(places)]
-            line = flatten(places, self.box) * self.pitch + self.margin
             within = (first, first + length) if self.margin else None
             sweep(code, base.shape[self.entry], self.lanes, copy, within=within)
-            if self.stride > 1:
-                self._split(code, memory, spare, line)
+        # A load that spans recent stores waits for them. So all lines come first, each one place
+        # further on than it belongs, and are then moved back as they are split.
+        if ahead:
+            with self._lines(code, spans) as (_, line):
+                self._split(code, memory, line + ahead, line)
+
+    @contextmanager
+    def _lines(self, code: Builder, spans: list[Size]) -> Iterator[tuple[list[Size], Size]]:
+        with ExitStack() as loops:
+            places = [loops.enter_context(code.loop(n)) for n in spans]
+            yield places, flatten(places, self.box) * self.pitch + self.margin
 
     def _split(self, code: Builder, memory: Memory, source: Size, line: Size) -> None:
         stride, lanes = self.stride, self.lanes
@@ -104,5 +111,5 @@ class Stage:
         with self._vector(code) as (_, lane):
             return code.keep(code.load(memory, first + lane))
 
-    def _vector(self, code: Builder):  # type: ignore[no-untyped-def]
+    def _vector(self, code: Builder) -> AbstractContextManager[tuple[Size, Size]]:
         return code.lanes(0, self.lanes, 0, self.lanes - 1)

@@ -1,0 +1,55 @@
+"""The running totals of a reduction whose vectors lie along its row."""
+
+from ...codegen import Builder
+from ...codegen.statements import Memory
+from ...ir import Node
+from ...ops.reductions import COMBINE, Reduce, identity
+from ...ops.terms import Term, literal
+from .loops import Lanes
+
+
+class Totals:
+    """One for each lane, in `dtype`.
+
+    Widening each element would take longer than reading it. So a few are first summed in their own
+    dtype, which rounds no more than a short sum does, and each `pause` adds those to the totals.
+    """
+
+    def __init__(self, code: Builder, node: Node, dtype: str, width: int) -> None:
+        assert isinstance(node.op, Reduce)
+        self.code, self.function, self.width = code, node.op.function, width
+        self.combine = COMBINE[self.function]
+        self.totals = self.recent = self._cleared(code.stack(dtype, width))
+        if dtype != node.output.dtype:
+            self.recent = self._cleared(code.stack(node.output.dtype, width))
+        self.pause = None if self.recent is self.totals else self._carry
+
+    def add(self, at: Lanes, element: Term) -> None:
+        term = element if at.fresh is None else at.fresh.pick(element, self._nothing(self.recent))
+        self.code.store(
+            self.recent, at.lane, self.combine(self.code.load(self.recent, at.lane), term)
+        )
+
+    def result(self) -> Term:
+        code, totals, width = self.code, self.totals, self.width
+        while width > 1:
+            half, width = width // 2, width - width // 2
+            with code.lanes(0, half, 0, half - 1) as (_, lane):
+                pair = code.load(totals, lane), code.load(totals, width + lane)
+                code.store(totals, lane, self.combine(*pair))
+        return code.load(totals, 0)
+
+    def _carry(self) -> None:
+        code = self.code
+        with code.lanes(0, self.width, 0, self.width - 1) as (_, lane):
+            recent = code.load(self.recent, lane).to(self.totals.dtype)
+            code.store(self.totals, lane, code.load(self.totals, lane) + recent)
+        self._cleared(self.recent)
+
+    def _cleared(self, memory: Memory) -> Memory:
+        with self.code.lanes(0, self.width, 0, self.width - 1) as (_, lane):
+            self.code.store(memory, lane, self._nothing(memory))
+        return memory
+
+    def _nothing(self, memory: Memory) -> Term:
+        return literal(self.code, identity(self.function, memory.dtype), memory.dtype)
