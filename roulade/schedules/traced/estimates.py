@@ -6,11 +6,11 @@ from ...codegen import Target
 from ...ir import sizes as sz
 from .nests import Loop, Step, Update
 from .stages import Operand, Reduction, Stages
-from .writing import register_tile
+from .writing import has_squares, lanes_of, register_tile
 
 _LATENCY = 4  # Cycles, from one addition into a total to the next.
 _TILE_CYCLES = 2  # For each vector, to add its total into memory.
-_GATHER_CYCLES = 1.5  # For each lane.
+_GATHER_CYCLES, _SQUARE_CYCLES = 1.5, 0.4  # For each element that is read across its rows.
 
 
 def cycles(root: Loop, stages: Stages, target: Target) -> float:
@@ -22,20 +22,20 @@ def cycles(root: Loop, stages: Stages, target: Target) -> float:
         reads = [step.stage] if isinstance(step.stage, Operand) else []
         if isinstance(step, Update):
             reads = [x for x in stages.operands if x not in staged and x is not stages.weight]
-        gathers = sum(x.is_strided for x in reads)
-        total += trips * (_each(loops, step, target) + gathers * _GATHER_CYCLES)
+        each = _SQUARE_CYCLES if has_squares(loops, step, target) else _GATHER_CYCLES
+        total += trips * (_each(loops, step, target) + each * sum(x.is_strided for x in reads))
     return total
 
 
 def _each(loops: tuple[Loop, ...], step: Step, target: Target) -> float:
     """For one element, if a cycle starts an operation on one vector and loads another."""
-    last, lanes = loops[-1], target.lanes(step.stage.element.value.dtype)
+    last, lanes = loops[-1], lanes_of(step, target)
     along = [x for x in step.target.index[-1:] if sz.stride(x, last.symbol) not in (0, None)]
     vectors = -(-last.extent // lanes) if along and not last.parallel else last.extent
-    count, own = register_tile(loops, step, target)
-    if not count:
+    summed, tile = register_tile(loops, step, target)
+    if not summed:
         return vectors / last.extent * (1 + _TILE_CYCLES * isinstance(step.stage, Reduction))
-    tile, steps = loops[len(loops) - own :], prod(x.extent for x in loops[-count:][: count - own])
+    steps = prod(loop.extent for loop in summed)
     rows, elements = prod(x.extent for x in tile[:-1]), prod(x.extent for x in tile)
     vectors = vectors if tile else 1
     busy = max(rows * vectors + (rows + vectors) / 4, _LATENCY)

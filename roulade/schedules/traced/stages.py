@@ -22,7 +22,7 @@ from ...partition import Task
 from ...partition.groups import kind_of
 
 _WASTE = 1.07  # The most by which padding lengthens an axis, unless it is to fill a vector.
-_ROW_TILES = (24, 16, 12, 8, 6, 4)  # What an axis is padded to a multiple of, if it can be.
+_ROW_TILES = (8, 6)  # What an axis is padded to a multiple of, if it can be.
 
 
 class Declined(Exception):
@@ -162,7 +162,7 @@ class Stages:
         lanes = target.lanes(stage.element.value.dtype)
         if operands and last in self.rows and not is_direct:
             whole = -(-last.stated // lanes) * lanes
-            last.stated = _padded(whole, [lanes * n for n in (4, 3, 2)])
+            last.stated = _padded(whole, [lanes * n for n in (3, 2)])
         for axis in others[-1:] if operands else ():
             axis.stated = _padded(axis.stated, _ROW_TILES)
         return operands
@@ -225,4 +225,4 @@ def _reads(factor: Element) -> Iterator[tuple[Element, frozenset[Symbol]]]:
 
 def _padded(extent: int, tiles: Sequence[int]) -> int:
     rounded = (-(-extent // tile) * tile for tile in tiles)
-    return next((n for n in rounded if n <= extent * _WASTE), extent)
+    return min((n for n in rounded if n <= extent * _WASTE), default=extent)

@@ -15,6 +15,7 @@ from ..template import Knobs, Template
 from .blocks import module_of
 from .nests import Loop, Update, nest_of
 from .stages import Declined, Stages
+from .steps import StepBuilder
 from .writing import Writer
 
 # What the rules and postprocessors use. Any other instruction could give blocks a new meaning.
@@ -102,14 +103,14 @@ class Traced(Template):
 
     def build(self, knobs: Knobs, name: str) -> Any:
         threads = min(knobs["threads"], self.target.threads)
-        code = Writer(self.stages, self.target, threads, self.layout(knobs)[-1])
+        code = StepBuilder(self.stages, self.target, self.layout(knobs)[-1])
         gaps = [
             gap for n, typical in self.stages.pinned.items() for gap in (n - typical, typical - n)
         ]
         code.if_at_most(
             0,
             reduce(sz.minimum, gaps, 0),
-            lambda: code.run(self.nest(knobs)),
+            lambda: Writer(code, threads).run(self.nest(knobs)),
             lambda: self.fallback.write(code, self.fallback.default()),
         )
         return code.finish(name)
