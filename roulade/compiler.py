@@ -8,10 +8,11 @@ from typing import Any
 
 from . import pipeline
 from .backend import choose_executor
+from .checking.inputs import typical
 from .checking.plan import Plan
 from .checking.provenance import Provenance
 from .checking.self_check import difference
-from .codegen import make_target
+from .codegen import Target, make_target
 from .codegen.linking import compiler
 from .errors import InputError, warn
 from .frontend import open_model, open_original
@@ -20,9 +21,10 @@ from .frontend.source import Call, Source
 from .frontend.te.custom import custom_op as custom_op
 from .frontend.te.source import TeSource
 from .frontend.te.source import from_te as from_te
+from .partition import Task
 from .runtime.cache import Builds
 from .runtime.model import Model
-from .scheduler import Tuning, choose_schedules
+from .scheduler import Choice, Inference, Tuning, choose_schedules
 from .schedules.packings import share_packings
 from .simplify import STORAGES
 from .stages import Stages
@@ -100,16 +102,20 @@ class _Recipe:
         machine, stage = make_target(self.target, self.threads), stage or Stages()
         with stage("tracing the model"):
             program = source.convert(call)
-            plan, original = Plan(program, self.weights), self._original(source, call)
+            plan, original = (
+                Plan(program, self.weights),
+                _original(source, call or self.example, self.options["constants"]),
+            )
             provenance = Provenance.of_original(original, plan.precision).to_json()
         with stage("optimizing the graph"):
             tasks = pipeline.lower(program, self.weights)
             share_packings([program.graph], machine)
             executor = choose_executor(program, self.executor)
-        choices = choose_schedules(tasks, machine, self.tuning, self.cache_dir)
+        builds = Builds(self.cache_dir)
+        lowered = _Lowered(plan, original, tasks, machine, executor, builds, provenance)
+        choices = choose_schedules(tasks, machine, self.tuning, self.cache_dir, lowered.inferences)
         with stage(f"building {len(tasks)} kernel(s)"):
-            builds = Builds(self.cache_dir)
-            model = pipeline.build(program, choices, machine, executor, builds, provenance)
+            model = lowered.build(choices)
         if self.check and original is not None:
             with stage(f"checking the library against {original.engine}"):
                 found = difference(original, model, plan)
@@ -120,10 +126,42 @@ class _Recipe:
                 )
         return model
 
-    def _original(self, source: Source, call: Call | None) -> Original | None:
-        if isinstance(source, TeSource):
-            return None
-        return open_original(source.model, call or self.example, self.options["constants"] or {})
+
+def _original(source: Source, call: Call | None, constants: Any = None) -> Original | None:
+    return (
+        None if isinstance(source, TeSource) else open_original(source.model, call, constants or {})
+    )
+
+
+@dataclass
+class _Lowered:
+    """A model that lacks only its schedules."""
+
+    plan: Plan
+    original: Original | None
+    tasks: list[Task]
+    machine: Target
+    executor: tuple[str, str]
+    builds: Builds
+    provenance: Mapping[str, Any] | None = None
+
+    def build(self, choices: Mapping[Task, Choice]) -> Model:
+        by_key = {task.key: choice for task, choice in choices.items()}
+        own = {task: by_key[task.key] for task in self.tasks}
+        return pipeline.build(
+            self.plan.program, own, self.machine, self.executor, self.builds, self.provenance
+        )
+
+    def inferences(self, choices: Mapping[Task, Choice]) -> list[Inference]:
+        """A call to time, unless it could take any time on inputs that are not the user's own."""
+        example = self.original.example if self.original else None
+        if self.plan.is_unbounded and example is None:
+            return []
+        model = self.build(choices)
+        feeds = typical(model.contexts.description, example)
+        if self.plan.is_unbounded and example:
+            feeds = {name: example[name].copy() for name in feeds}
+        return [Inference(model, feeds)]
 
 
 def tune(
@@ -137,14 +175,24 @@ def tune(
     """Tunes pairs of a model and its example inputs on one budget, and stores the records."""
     machine, budget, tasks = make_target(target, threads), _tuning(tuning), dict[str, Any]()
     compiler(machine)
+    lowered = list[_Lowered]()
     for model, args in models:
-        source = open_model(model, example_of(args, None), {})
+        source = open_model(model, example := example_of(args, None), {})
         if source.missing:
             raise InputError(f"a model cannot be tuned without {source.missing}")
-        for task in pipeline.lower(source.convert(None)):
+        plan = Plan(source.convert(None), None)
+        own, executor = pipeline.lower(plan.program), choose_executor(plan.program, "auto")
+        lowered.append(
+            _Lowered(plan, _original(source, example), own, machine, executor, Builds(cache_dir))
+        )
+        for task in own:
             if tasks.setdefault(task.key, task) is not task:
                 tasks[task.key].weight += task.weight
-    choose_schedules(list(tasks.values()), machine, budget, cache_dir)
+
+    def inferences(choices: Mapping[Task, Choice]) -> list[Inference]:
+        return [inference for each in lowered for inference in each.inferences(choices)]
+
+    choose_schedules(list(tasks.values()), machine, budget, cache_dir, inferences)
 
 
 def example_of(args: Any, kwargs: Mapping[str, Any] | None) -> Call | None:

@@ -34,6 +34,14 @@ def made_up(description: Mapping[str, Any], given: Mapping[str, int]) -> dict[st
         raise InputError(f"the inputs do not fit in memory: {error}") from error
 
 
+def typical(description: Mapping[str, Any], example: Feeds | None) -> Feeds:
+    """Inputs of a library's typical sizes, which it may write to."""
+    feeds = positive(made_up(description, {}))
+    if example is None:
+        return feeds
+    return tamed({name: resized(example[name], x.shape).copy() for name, x in feeds.items()})
+
+
 def shape_at(spec: Mapping[str, Any], sizes: Sequence[int]) -> list[int]:
     return [
         n if isinstance(n, int) else max(0, n["scale"] * sizes[n["size"]] + n["offset"])

@@ -79,9 +79,16 @@ class Model:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Makes one call, and times each kernel in it."""
+        return self._profile(self._signature.bind(args, kwargs))
+
+    def profile_feeds(self, feeds: Mapping[str, Any]) -> Profile:
+        """The same, for what `run` takes."""
+        return self._profile([feeds[name] for name in self.input_names])
+
+    def _profile(self, tensors: Sequence[Any]) -> Profile:
         sites = self._description["sites"]
         times = np.zeros((len(sites), 2))
-        self._compute(self._signature.bind(args, kwargs), times.ctypes.data)
+        self._compute(tensors, times.ctypes.data)
         return Profile(
             KernelTime(site["kernel"], site["task"], site["origin"], seconds, int(calls))
             for site, (seconds, calls) in zip(sites, times.tolist(), strict=True)

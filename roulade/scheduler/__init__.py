@@ -2,3 +2,4 @@
 
 from .choices import Choice, choose_schedules
 from .tuning import Tuning
+from .workload import Inference

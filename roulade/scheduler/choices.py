@@ -1,7 +1,7 @@
 """The schedule that each task is built with."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ..codegen import Target
@@ -12,6 +12,7 @@ from ..schedules.cpu.user import User
 from .records import TEMPLATE, Store, best_of, cpu_model, was_tuned
 from .transfer import NEAR, borrowed
 from .tuning import Budget, Tuning
+from .workload import Inference
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,12 @@ def choose_schedules(
     target: Target,
     tuning: Tuning | None,
     cache_dir: str | os.PathLike[str] | None,
+    build: Callable[[dict[Task, Choice]], Sequence[Inference]] | None = None,
 ) -> dict[Task, Choice]:
-    """Tunes the tasks if there is a budget, and then takes the best that the records know."""
+    """Tunes the tasks if there is a budget, and then takes the best that the records know.
+
+    `build` makes the tasks' models with some choices, for tuning to time them as a whole.
+    """
     if tuning is not None and tuning.rpc is None and target.lacking:
         raise UnsupportedError(
             f"the target needs {', '.join(target.lacking)}, which this machine lacks, so it cannot "
@@ -37,12 +42,20 @@ def choose_schedules(
         )
     templates = [template_for(task, target) for task in tasks]
     store, trials = Store(cache_dir, target, cpu_model()), dict[str, int]()
+
+    def rebuild(records: Store | None) -> Sequence[Inference]:
+        if build is None or (tuning and tuning.rpc):
+            return ()
+        return build(
+            {t.task: _recall(t, records, 0) if records else Choice(t.default()) for t in templates}
+        )
+
     if tuning is not None and templates:
         budget = Budget(tuning)
         with budget.ended_by_ctrl_c():
             from .rounds import tune  # Takes seconds, which a compile that does not tune is spared.
 
-            store, trials = tune(templates, tuning, budget, cache_dir)
+            store, trials = tune(templates, tuning, budget, cache_dir, rebuild)
     return {t.task: _recall(t, store, trials.get(t.task.key, 0)) for t in templates}
 
 

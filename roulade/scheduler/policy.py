@@ -35,7 +35,7 @@ class History:
     # Of the best schedule over the default: at the start, and after each round.
     speedups: list[float] = field(default_factory=lambda: [1.0])
     earlier_rounds: int = 0  # Of other runs.
-    trial_seconds: float = 0.5  # What a trial is expected to cost.
+    trial_seconds: float = 0.25  # What a trial is expected to cost.
     trials: int = 0
     failures: int = 0
     seconds: float = 0.0  # Of all its rounds.

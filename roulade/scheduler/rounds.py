@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ..schedules import Template
 from .bench import Bench, open_bench
 from .candidates import Candidate
+from .confirming import Rebuild, Whole
 from .evolution import CostModel
 from .limits import Limits, footprint, require_device
 from .logbook import Logbook
@@ -22,6 +23,7 @@ def tune(
     tuning: Tuning,
     budget: Budget,
     cache_dir: str | os.PathLike[str] | None,
+    rebuild: Rebuild,
 ) -> tuple[Store, dict[str, int]]:
     """Returns the records, and the trials that each task has had, by its key."""
     target, tasks = templates[0].target, [template.task for template in templates]
@@ -36,7 +38,11 @@ def tune(
         ]
         histories = [tuner.history for tuner in tuners]
         with Progress(histories, tuning, budget) as progress:
-            ending = _Run(tuners, bench, tuning, progress, logbook).until_done()
+            whole = Whole(rebuild, tuners, store, budget)
+            whole.calibrate()
+            with budget.holding_back(whole.reserve):
+                ending = _Run(tuners, bench, tuning, progress, logbook).until_done()
+            ending = "; ".join(filter(None, (ending, whole.confirm())))
             progress.finish(ending)
         logbook.finish(histories, ending, bench.seconds)
     return store, {history.key: history.trials for history in histories}
@@ -85,7 +91,7 @@ class _Run:
         return None if self.budget.left else "the time is up"
 
     def _measure_defaults(self) -> None:
-        """Of the tasks that have no record. The largest go first, in case time runs out."""
+        """Of the tasks that have no latency yet. The largest go first, in case time runs out."""
         waiting = [tuner for tuner in self.tuners if tuner.history.latency is None]
         waiting.sort(key=lambda c: -c.task.weight * (c.task.flops + 4 * c.task.nbytes))
         batch = max(2, len(self.bench.pool.workers), len(os.sched_getaffinity(0)))

@@ -75,6 +75,7 @@ class Budget:
         self.spent = 0  # Trials.
         self.interrupted = False
         self._start = time.monotonic()
+        self._held = 0.0
 
     @property
     def elapsed(self) -> float:
@@ -83,7 +84,8 @@ class Budget:
     @property
     def left(self) -> float:
         """Seconds in which to start new work."""
-        return 0.0 if self.interrupted else max(0.0, self.seconds * (1 - _MARGIN) - self.elapsed)
+        end = self.seconds * (1 - _MARGIN) - self._held
+        return 0.0 if self.interrupted else max(0.0, end - self.elapsed)
 
     @property
     def overdue(self) -> bool:
@@ -95,6 +97,24 @@ class Budget:
         pace = self.elapsed / self.spent if self.spent else math.inf
         left = min(self.left, (self.trials - self.spent) * pace if self.trials else 0.0)
         return left if left < math.inf else None
+
+    @contextmanager
+    def holding_back(self, seconds: float) -> Iterator[None]:
+        """Keeps so much for the work that comes afterwards, but a quarter of all at most."""
+        before, self._held = self._held, self._held + min(seconds, self.seconds / 4)
+        try:
+            yield
+        finally:
+            self._held = before
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Building a model's library is not tuning."""
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self._start += time.monotonic() - start
 
     @contextmanager
     def ended_by_ctrl_c(self) -> Iterator[None]:
