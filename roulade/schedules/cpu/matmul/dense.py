@@ -123,11 +123,16 @@ class Matmul(Geometry):
         rows, vectors = knobs["rows"], knobs["vectors"] * self.task.parts
         panels, blocks = self.panels(knobs), -(-m // (rows * knobs["block"]))
         units = max(1, batch * panels * blocks)
-        cycles = partial(self.cycles_per_k, vectors=vectors)
+
+        def cycles(vectors: int) -> float:
+            each = partial(self.cycles_per_k, vectors=vectors)
+            return k * (m // rows * each(rows) + each(m % rows))
+
+        last = cycles(self.last_vectors(knobs) * self.task.parts)
         balance = math.ceil(units / knobs["threads"]) / units
         kc = knobs["depth"] or k
         return super().features(knobs) | {
-            "cycles": batch * panels * k * (m // rows * cycles(rows) + cycles(m % rows)) * balance,
+            "cycles": batch * ((panels - 1) * cycles(vectors) + last) * balance,
             "accumulators": rows * vectors,
             "units": units,
             "panel_bytes": kc * vectors * self.lanes * self.weight_size,

@@ -24,14 +24,22 @@ class Tiles(Panels):
             block, panel = place[::order]
             first = block * self.block
             rows = code.name(minimum(self.block, matmul.m - first), 1, self.block)
-            # Where k is not blocked, the epilogue follows each group of rows at once.
-            height = self.block if self.knobs["depth"] else self.knobs["rows"]
-            with code.loop(ceildiv(rows, height)) as i:
-                count = code.name(minimum(height, rows - i * height), 1, height)
-                tile = self.stack(height * self.width)
-                unit = Unit(batch, panel, first + i * height, count, tile)
-                self._sum_in_segments(unit, height)
-                self.finish(unit)
+            work = partial(self._block, batch, panel, first, rows)
+            whole, last = self.knobs["vectors"], matmul.last_vectors(self.knobs)
+            if last == whole:
+                work(whole)
+            else:
+                code.if_at_most(panel + 2, self.panels, partial(work, whole), partial(work, last))
+
+    def _block(self, batch: Size, panel: Size, first: Size, rows: Size, vectors: int) -> None:
+        code, self.used = self.code, vectors
+        # Where k is not blocked, the epilogue follows each group of rows at once.
+        height = self.block if self.knobs["depth"] else self.knobs["rows"]
+        with code.loop(ceildiv(rows, height)) as i:
+            count = code.name(minimum(height, rows - i * height), 1, height)
+            unit = Unit(batch, panel, first + i * height, count, self.stack(height * self.width))
+            self._sum_in_segments(unit, height)
+            self.finish(unit)
 
     def _sum_in_segments(self, unit: Unit, height: int) -> None:
         """A segment is a part of one run, or several short runs."""
@@ -97,8 +105,9 @@ class Tiles(Panels):
             code.if_at_most(
                 runs[0] + k_span[0], 0, partial(self.prefetch_epilogue, unit, first, rows)
             )
-        totals = self.totals(rows * self.vectors)
-        places = [first * self.width + n * self.lanes for n in range(len(totals))]
+        vectors = range(self.used * matmul.task.parts)
+        places = [(first + r) * self.width + v * self.lanes for r in range(rows) for v in vectors]
+        totals = self.totals(len(places))
         if self.knobs["depth"]:
             for total, place in zip(totals, places, strict=True):
                 total.set(self.load(unit.tile, place))
@@ -108,13 +117,11 @@ class Tiles(Panels):
             with code.loop(k_span[1] // unroll) as j:
                 for step in range(unroll):
                     k = start + code.name(k_span[0] + j * unroll + step, 0, matmul.run - 1)
-                    weights: Loads = [
-                        partial(self._weights, unit, k, v) for v in range(self.vectors)
-                    ]
+                    weights: Loads = [partial(self._weights, unit, k, v) for v in vectors]
                     if copy is not None:
                         line = (j * unroll + step) * self.width
                         weights = self.loads(
-                            copy, (line + at for at in range(0, self.width, self.lanes))
+                            copy, (line + v * self.lanes for v in vectors)
                         )
                     elif self.knobs["fetch_weights"]:
                         self._prefetch_weights(unit, first, k, (start + k_span[0], k_span[1]))

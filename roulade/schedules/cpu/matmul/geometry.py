@@ -45,5 +45,13 @@ class Geometry(MatmulTemplate):
     def panels(self, knobs: Knobs) -> int:
         return -(-self.task.typical(self.columns) // (self.lanes * knobs["vectors"]))
 
+    def last_vectors(self, knobs: Knobs) -> int:
+        """Of the last panel. It gets code of its own where that saves a twentieth of the work."""
+        whole = knobs["vectors"]
+        if self.task.packed is not None or self.task.parts > 1 or not isinstance(self.columns, int):
+            return whole
+        needed = -(-self.columns // self.lanes)
+        return needed % whole if 20 * (-needed % whole) >= needed else whole
+
     def copies(self, knobs: Knobs) -> bool:
         return self.task.packed is None and bool(knobs["fetch_weights"])

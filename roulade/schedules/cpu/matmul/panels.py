@@ -44,6 +44,7 @@ class Panels:
         span = self.knobs["vectors"] * self.lanes
         self.width = self.matmul.task.parts * span  # Of a panel, and of the tile.
         self.vectors = self.width // self.lanes
+        self.used = self.knobs["vectors"]  # Of each part. A last panel may have fewer.
         self.panels = ceildiv(self.matmul.columns, span)
         self.backwards: Size = 0  # 1 while a thread takes its units from the last to the first.
         self.zero = literal(self.code, 0, self.matmul.dtype)
@@ -121,7 +122,7 @@ class Panels:
     def prefetch_epilogue(self, unit: Unit, first: Size, rows: Size) -> None:
         """Prefetches what the epilogue will read and write for these rows, found by a dry run."""
         code = self.code
-        with code.loop(rows) as r, code.loop(self.knobs["vectors"]) as v:
+        with code.loop(rows) as r, code.loop(self.used) as v:
             row = self._row(unit, first + r)
             with self.columns(unit, v) as (column, _):
                 known, code.touched = set(code.symbols), []
@@ -134,7 +135,7 @@ class Panels:
 
     def finish(self, unit: Unit) -> None:
         code = self.code
-        with code.loop(unit.rows) as r, code.loop(self.knobs["vectors"]) as v:
+        with code.loop(unit.rows) as r, code.loop(self.used) as v:
             row, place = self._row(unit, r), unit.corner + r * self.width + v * self.lanes
             try:
                 with code.block() as statements, self.columns(unit, v) as (column, lane):

@@ -79,6 +79,7 @@ class Planar(Stencil):
             "rows": list(range(1, min(lines, most) + 1)),
             "vectors": list(range(1, min(-(-columns // self.lanes), 8) + 1)),
             "unroll": [0, 1] if 1 < self._typical(self.partner(self.last)) <= 16 else [0],
+            "along_first": [0, 1] if channels > 1 else [0],
             "staged": [4, 8, 16, 32, 64, 128, 256],
         }
 
@@ -196,11 +197,14 @@ class Planar(Stencil):
         channels, rows, width = knobs["channels"], knobs["rows"], knobs["vectors"] * self.lanes
         tile = aligned_stack(code, self.dtype, channels * rows * width)
         spare, slack = self._typical(self.channel) - channels, unit.columns - self._narrowest
+        order = -1 if knobs["along_first"] else 1
+        counts = (ceildiv(unit.columns, width), ceildiv(spare + channels, channels))[::order]
         with (
             code.loop(ceildiv(unit.lines, rows)) as i,
-            code.loop(ceildiv(unit.columns, width)) as j,
-            code.loop(ceildiv(spare + channels, channels)) as c,
+            code.loop(counts[0]) as outer,
+            code.loop(counts[1]) as inner,
         ):
+            j, c = (outer, inner)[::order]
             line = code.name(i * rows, 0, unit.lines - 1)
             column = code.name(minimum(j * width, slack), 0, slack)
             channel = code.name(minimum(c * channels, spare), 0, spare)
