@@ -89,7 +89,7 @@ def sweep(
             begin = code.name(maximum(within[0] - low, 0) // width, 0, 1 << 48)
             count = ceildiv(maximum(minimum(within[1], extent) - low, 0), width) - begin
             count = code.name(maximum(count, 0), 0, 1 << 48)
-        with _pausing(code, count, pause) as i:
+        with pausing(code, count, pause) as i:
             first, exact = low + (begin + i) * width, length % width == 0
             start = first if exact else minimum(first, extent - width)
             with code.block() as statements, code.lanes(start, width, low, extent - 1) as (j, lane):
@@ -134,7 +134,8 @@ def longest_run(
 
 
 @contextmanager
-def _pausing(code: Builder, count: Size, pause: Callable[[], None] | None) -> Iterator[Size]:
+def pausing(code: Builder, count: Size, pause: Callable[[], None] | None) -> Iterator[Size]:
+    """A loop that calls `pause` after every few trips, and after the last."""
     if pause is None:
         with code.loop(count) as i:
             yield i

@@ -7,24 +7,26 @@ Long rows that are too few for the threads are taken one at a time, by all threa
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
+from typing import TypeAlias
 
 from ...codegen import Builder
-from ...codegen.statements import Variable
 from ...ir import Node, Size, Value
 from ...ir.indexing import flatten
-from ...ir.sizes import at_most
-from ...ops.reductions import COMBINE, Reduce, identity
-from ...ops.terms import Term, literal
+from ...ir.sizes import at_most, ceildiv, minimum
+from ...ops.reductions import COMBINE, Reduce
+from ...ops.terms import Term
 from ...ops.views import base_of
 from ..template import Knobs, Template
-from .loops import Lanes, longest_run, portion, shared, sweep
-from .totals import Totals
+from .loops import Lanes, longest_run, pausing, portion, shared, sweep
+from .totals import Running, Totals
 
 _KEPT_BYTES = 1 << 17  # The most stack for computed rows that a later pass reads again.
 FLOAT32_LENGTH = 256  # The most elements that one lane adds in float32. More take float64.
 _SHARED_LENGTH = 1 << 15  # The shortest row that is worth sharing between threads.
 _ENOUGH_UNITS = 8  # For each thread, so that one more than another has matters little.
+
+Way: TypeAlias = Callable[[], None]
 
 
 class Rows(Template):
@@ -52,21 +54,10 @@ class Rows(Template):
             if along[1] <= gathers or run == 1:
                 self._lengthwise(code, self._width(x), width, knobs)
                 return
-        outers = self.rows.count // run
-        shares = self.shares(outers, knobs)
-        with shared(code, outers * shares, knobs["threads"]) as unit:
-            outer, share = code.name(unit % outers, 0, outers - 1), unit // outers
-            sweep(
-                code,
-                run,
-                width,
-                lambda at: self._row(code, outer * run + at.column, 1),
-                (share, shares),
-            )
+        self._crosswise(code, run, width, knobs)
 
-    def shares(self, units: Size, knobs: Knobs) -> int:
+    def shares(self, units: Size, threads: int) -> int:
         """Into how many shares to cut each unit of work, so that all threads have as much."""
-        threads = knobs["threads"]
         return threads if self.task.typical(units) < _ENOUGH_UNITS * threads else 1
 
     def _lengthwise(self, code: Builder, length: Size, width: int, knobs: Knobs) -> None:
@@ -80,7 +71,35 @@ class Rows(Template):
             with code.loop(rows) as row:
                 self._row(code, row, width, threads)
 
-        even = rows % threads == 0 or self.shares(rows, knobs) == 1
+        self._either(code, rows, length, threads, together, apart)
+
+    def _crosswise(self, code: Builder, run: Size, width: int, knobs: Knobs) -> None:
+        outers, threads = self.rows.count // run, knobs["threads"]
+
+        def write(among: int, each: int) -> None:
+            """The rows are shared `among` so many threads, or `each` row is."""
+            shares = self.shares(outers, among)
+            with shared(code, outers * shares, among) as unit:
+                first, share = code.name(unit % outers, 0, outers - 1) * run, unit // outers
+                sweep(
+                    code,
+                    run,
+                    width,
+                    lambda at: self._row(code, first + at.column, 1, each),
+                    (share, shares),
+                )
+
+        length = self._width(self.reductions[0].inputs[0]) if self.reductions else 0
+        ways = partial(write, 1, threads), partial(write, threads, 1)
+        self._either(
+            code, outers * ceildiv(run, width), length * minimum(run, width), threads, *ways
+        )
+
+    def _either(
+        self, code: Builder, units: Size, length: Size, threads: int, together: Way, apart: Way
+    ) -> None:
+        """Threads take units of this length `together` if they are long, and would not go round."""
+        even = units % threads == 0 or self.shares(units, threads) == 1
         if even or self.task.typical(length) < _SHARED_LENGTH // 8:
             apart()
         else:
@@ -96,7 +115,7 @@ class Rows(Template):
                 total = (
                     self._along(code, node, row, width, threads)
                     if width > 1
-                    else self._across(code, node, row)
+                    else self._across(code, node, row, threads)
                 )
                 result = code.keep(total.to(node.output.dtype))
                 code.computed[node.output] = lambda _, result=result: result  # type: ignore[misc]
@@ -121,22 +140,30 @@ class Rows(Template):
             return
         run, _ = longest_run(code, outputs[0].shape, write, extent)
         outers = extent // run
-        shares = self.shares(outers, {"threads": threads})
+        shares = self.shares(outers, threads)
         with shared(code, outers * shares, threads) as unit:
             first = row * extent + code.name(unit % outers, 0, outers - 1) * run
             sweep(code, run, width, lambda at: write(first + at.column), (unit // outers, shares))
 
-    def _across(self, code: Builder, node: Node, row: Size) -> Term:
+    def _across(self, code: Builder, node: Node, row: Size, threads: int) -> Term:
         assert isinstance(node.op, Reduce)
-        (x,), function = node.inputs, node.op.function
-        dtype, window = _accumulator(node, self._width(x)), x.shape[-node.op.depth :]
-        total = Variable(code, dtype, code.width)
-        total.set(literal(code, identity(function, dtype), dtype))
-        with ExitStack() as loops:
-            column = flatten([loops.enter_context(code.loop(extent)) for extent in window], window)
-            element = code.read_flat(x, row * self._width(x) + column)
-            total.set(COMBINE[function](total.get(), element.to(dtype)))
-        return total.get()
+        (x,), function, length = node.inputs, node.op.function, self._width(node.inputs[0])
+        dtype, window = _accumulator(node, length), x.shape[-node.op.depth :]
+
+        def part(begin: Size, count: Size) -> Term:
+            totals = Running(code, node, dtype)
+            with ExitStack() as loops:
+                if threads == 1 and totals.pause is None:
+                    column = flatten([loops.enter_context(code.loop(n)) for n in window], window)
+                else:
+                    i = loops.enter_context(pausing(code, count, totals.pause))
+                    column = code.name(begin + i, 0, length - 1)
+                totals.add(code.read_flat(x, row * length + column))
+            return totals.result()
+
+        return _in_parts(
+            code, function, dtype, threads, lambda k: part(*portion(code, length, k, threads))
+        )
 
     def _along(self, code: Builder, node: Node, row: Size, width: int, threads: int) -> Term:
         """So many threads each take a share of the row."""
@@ -148,7 +175,7 @@ class Rows(Template):
         keeps = isinstance(extent, int) and self._keeps(node)
         kept = code.stack(x.dtype, self.task.typical(extent)) if keeps else None
 
-        def part(units: Size, unit: Callable[[Size], Size], shares: int) -> Term:
+        def part(begin: Size, count: Size, shares: int) -> Term:
             totals = Totals(code, node, dtype, width)
 
             def add(at: Lanes) -> None:
@@ -157,8 +184,8 @@ class Rows(Template):
                     code.store(kept, outer * run + at.column, element)
                 totals.add(at, element)
 
-            with code.loop(units) as i:
-                outer, share = code.name(unit(i) % outers, 0, outers - 1), unit(i) // outers
+            with code.loop(count) as i:
+                outer, share = code.name((begin + i) % outers, 0, outers - 1), (begin + i) // outers
                 sweep(code, run, width, add, (share, shares), pause=totals.pause)
             return totals.result()
 
@@ -167,14 +194,11 @@ class Rows(Template):
             inside = at_most(0, column) and at_most(column + 1, extent)
             return code.load(kept, column) if kept and inside else None
 
-        if threads == 1:
-            total = part(outers, lambda i: i, 1)
-        else:
-            shares, parts = self.shares(outers, {"threads": threads}), code.stack(dtype, threads)
-            with code.loop(threads, parallel=True) as thread:
-                begin, count = portion(code, outers * shares, thread, threads)
-                code.store(parts, thread, part(count, lambda i: begin + i, shares))
-            total = reduce(COMBINE[node.op.function], (code.load(parts, k) for k in range(threads)))
+        def own(thread: Size) -> Term:
+            shares = self.shares(outers, threads)
+            return part(*portion(code, outers * shares, thread, threads), shares)
+
+        total = _in_parts(code, node.op.function, dtype, threads, own)
         code.computed.setdefault(x, recall)
         return total
 
@@ -190,3 +214,16 @@ def _accumulator(node: Node, length: Size) -> str:
     assert isinstance(node.op, Reduce)
     drifts = node.op.function == "sum" and not at_most(length, FLOAT32_LENGTH)
     return "float64" if drifts and node.output.dtype == "float32" else node.output.dtype
+
+
+def _in_parts(
+    code: Builder, function: str, dtype: str, threads: int, part: Callable[[Size], Term]
+) -> Term:
+    """Combines what each thread has reduced."""
+    if threads == 1:
+        return part(0)
+    parts, width = code.stack(dtype, threads * code.width), code.width
+    lane = list(code.ramps)[-1].size if code.ramps else 0
+    with code.loop(threads, parallel=True) as thread:
+        code.store(parts, thread * width + lane, part(thread))
+    return reduce(COMBINE[function], (code.load(parts, k * width + lane) for k in range(threads)))

@@ -1,19 +1,45 @@
-"""The running totals of a reduction whose vectors lie along its row."""
+"""The running totals of a reduction, in a `dtype` that may be wider than its own.
+
+Widening each element would take longer than reading it. So a few are first summed in their own
+dtype, which rounds no more than a short sum does, and each `pause` adds those to the totals.
+"""
 
 from ...codegen import Builder
-from ...codegen.statements import Memory
+from ...codegen.statements import Memory, Variable
 from ...ir import Node
 from ...ops.reductions import COMBINE, Reduce, identity
 from ...ops.terms import Term, literal
 from .loops import Lanes
 
 
-class Totals:
-    """One for each lane, in `dtype`.
+class Running:
+    """Each lane has a row of its own."""
 
-    Widening each element would take longer than reading it. So a few are first summed in their own
-    dtype, which rounds no more than a short sum does, and each `pause` adds those to the totals.
-    """
+    def __init__(self, code: Builder, node: Node, dtype: str) -> None:
+        assert isinstance(node.op, Reduce)
+        self.code, self.function = code, node.op.function
+        self.total = self.recent = self._cleared(Variable(code, dtype, code.width))
+        if dtype != node.output.dtype:
+            self.recent = self._cleared(Variable(code, node.output.dtype, code.width))
+        self.pause = None if self.recent is self.total else self._carry
+
+    def add(self, element: Term) -> None:
+        self.recent.set(COMBINE[self.function](self.recent.get(), element))
+
+    def result(self) -> Term:
+        return self.total.get()
+
+    def _carry(self) -> None:
+        self.total.set(self.total.get() + self.recent.get().to(self.total.dtype))
+        self._cleared(self.recent)
+
+    def _cleared(self, total: Variable) -> Variable:
+        total.set(literal(self.code, identity(self.function, total.dtype), total.dtype))
+        return total
+
+
+class Totals:
+    """The lanes lie along one row."""
 
     def __init__(self, code: Builder, node: Node, dtype: str, width: int) -> None:
         assert isinstance(node.op, Reduce)

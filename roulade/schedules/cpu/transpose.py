@@ -58,7 +58,7 @@ class Transpose(Rows):
         (inner, last), band = self.axes, _BAND * knobs["vectors"]
         outers, squares = self.rows.count // (inner * last), ceildiv(last, lanes)
         bands = ceildiv(squares, band)
-        shares = self.shares(outers * bands, knobs)
+        shares = self.shares(outers * bands, knobs["threads"])
 
         def square(at: Lanes) -> None:
             with code.loop(minimum(band, squares - first)) as i:
