@@ -10,10 +10,11 @@ from functools import partial
 
 from .. import ops
 from ..ir import Graph, Node, Size, Value, emit
+from ..ir.graph import append
 from ..ir.indexing import any_index, dense_order, inverse, strides
 from ..ir.rewrite import rewrite
 from ..ir.sizes import at_most, interval
-from ..ops.concatenation import Concat
+from ..ops.concatenation import Concat, is_padding
 from ..ops.contraction import Contract
 from ..ops.elementwise import Pointwise
 from ..ops.patterns import is_sparse
@@ -38,6 +39,7 @@ def choose_layouts(graph: Graph) -> None:
     )
     rewrite(graph, lambda node: next(filter(None, (rule(node) for rule in rules)), None))
     rewrite(graph, _straighten_product)
+    rewrite(graph, _unfold_margins)
 
 
 def _sink_transpose(node: Node) -> list[Value] | None:
@@ -149,6 +151,16 @@ def _straighten_product(node: Node) -> list[Value] | None:
     if all(at_most(_FAR, size) for size in sizes) and not is_sparse(b):
         a = ops.copy(a)
     return None if [a, b] == node.inputs else emit(node.op, [a, b])
+
+
+def _unfold_margins(node: Node) -> None:
+    """A filled margin has been folded to a constant, which would be stored whole and loaded."""
+    for k, x in enumerate(node.inputs if is_padding(node) else ()):
+        if x.data is not None and x.data.size > 1 and not any(x.data.squeeze().strides):
+            fill = Node(View(x.shape, ()), [ops.constant(x.data.flat[0])], origin=node.origin)
+            node.inputs[k] = Value(x.shape, x.dtype, fill)
+            fill.outputs.append(node.inputs[k])
+            append(fill)
 
 
 def _last_stride(x: Value) -> Size | None:

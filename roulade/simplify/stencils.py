@@ -21,11 +21,11 @@ from ..ops.reductions import SHORT, Reduce
 from ..ops.views import base_of, source_of
 from ..ops.windows import PLANAR_STRIDE
 from .orders import memory_order, roughly
-from .weights import LARGE
 
 _THIN = 8  # Output channels of a group, which leave half of a wide vector empty.
 _SHUFFLED = (2, 4, 8, 16, 32)  # Output channels of groups that share a vector, or fill whole ones.
 _SHORT_LINE, _SMALL_PLANE = 6, 24  # Below these, vectors along a line are mostly empty.
+_CACHED = 1 << 16  # Weights, which a stencil reads again for each tile.
 _COPIES_MATTER = 512  # The most terms of a sum beside which they do.
 
 
@@ -114,7 +114,7 @@ def _convolution(node: Node, wanted_planar: bool) -> Value | None:
         return None
     thin, grouped = at_most(columns, _THIN), len(groups) == 1
     winograd = depth[:-1] == (3, 3) and at_most(16, depth[-1])
-    light = at_most(product(depth), _COPIES_MATTER) and b.data.size < LARGE and not winograd
+    light = at_most(product(depth), _COPIES_MATTER) and b.data.size <= _CACHED and not winograd
     if (thin or (grouped and columns in _SHUFFLED) or (wanted_planar and light)) and (
         (y := _planar(windows)) is not None
     ):

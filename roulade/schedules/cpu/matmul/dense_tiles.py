@@ -120,9 +120,7 @@ class Tiles(Panels):
                     weights: Loads = [partial(self._weights, unit, k, v) for v in vectors]
                     if copy is not None:
                         line = (j * unroll + step) * self.width
-                        weights = self.loads(
-                            copy, (line + v * self.lanes for v in vectors)
-                        )
+                        weights = self.loads(copy, (line + v * self.lanes for v in vectors))
                     elif self.knobs["fetch_weights"]:
                         self._prefetch_weights(unit, first, k, (start + k_span[0], k_span[1]))
                     a, k_index = matmul.node.inputs[0], unflatten(k, matmul.k_shape)

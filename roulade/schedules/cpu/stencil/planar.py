@@ -4,7 +4,8 @@ A unit of work is a band of lines, or a block of one long line. What it reads is
 stack, in about `staged` KiB: with its padding, so the sum has no branch, and with each line split
 into the phases of its stride, so each tap is one load. A tile is `rows` lines of `vectors` vectors,
 for so many output `channels` that read the same inputs. With `unroll`, the taps along a line are no
-loop. A tile may overhang its unit: what it sums there is not written.
+loop. With `along_first`, some channels are done for the whole width before the next. A tile may
+overhang its unit: what it sums there is not written.
 """
 
 import math
@@ -99,6 +100,9 @@ class Planar(Stencil):
         space = self.space()
         knobs = self._least | super().guess() | {"vectors": 1}
         knobs["unroll"] = int(1 < self._typical(self.partner(self.last)) <= _LONGEST_UNROLL)
+        knobs["along_first"] = int(
+            self.channel is not None and math.prod(self.window.values()) <= 256
+        )
         names = "channels", "rows", "vectors"
         tiles = (dict(zip(names, x, strict=True)) for x in combinations(*map(space.get, names)))
         small = (knobs | x for x in tiles if math.prod(x.values()) < self.target.registers)
