@@ -22,6 +22,8 @@ from .statements import Divergent, Memory, Statements, Variable, sequence, store
 class Builder(Statements):
     """The `Scope` in which primitives compute."""
 
+    is_device = False
+
     def __init__(self, graph: Graph, symbols: Sequence[Symbol]) -> None:
         super().__init__()
         self.pointers: dict[Value, Any] = {}

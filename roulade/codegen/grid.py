@@ -15,6 +15,8 @@ from .statements import Memory, sequence, stored_as
 class GridBuilder(Builder):
     """Its function has the attributes `inputs`, `items`, and `launch`, which runs on the host."""
 
+    is_device = True
+
     def __init__(self, graph: Graph, symbols: Sequence[Symbol]) -> None:
         super().__init__(graph, symbols)
         self._attributes: dict[str, Any] = {"inputs": len(graph.inputs)}

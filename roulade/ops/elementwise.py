@@ -18,6 +18,7 @@ from ..ir import Expr, Index, Node, Size, Type, Value, emit
 from ..ir.graph import OPERATORS
 from ..ir.indexing import broadcast_index
 from . import scalar
+from .elementary import ELEMENTARY
 from .primitive import Kind, Primitive, constant
 from .terms import Scope, Term, is_float
 from .threefry import threefry
@@ -36,6 +37,10 @@ def _intrinsic(name: str) -> Callable[..., Term]:
     return lambda x, *others: x.intrinsic(name, *others)
 
 
+def _by_kind(name: str, on_integers: Callable[[Term, Term], Term]) -> Callable[..., Term]:
+    return lambda a, b: (ELEMENTARY[name] if is_float(a.dtype) else on_integers)(a, b)
+
+
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
     if a.dtype.kind == "f":
         return a / b
@@ -50,12 +55,11 @@ def _power(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
     return a**b if a.dtype.kind == "f" or (b >= 0).all() else None
 
 
-_LIBM = {
+_FOLDS = {
     **{name: getattr(np, name) for name in ("log", "log2", "log10", "log1p", "expm1")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh")},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "tan2")},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh")},
-    "lgamma": None,
 }
 
 FUNCTIONS = {
@@ -63,8 +67,8 @@ FUNCTIONS = {
     "sub": Function(operator.sub, np.subtract, "iuf"),
     "mul": Function(operator.mul, np.multiply, "iuf"),
     "div": Function(scalar.divide, _divide, "iuf", 4),
-    "fmod": Function(scalar.fmod, _fmod, "iuf", 200),
-    "pow": Function(scalar.power, _power, "iuf", 200),
+    "fmod": Function(_by_kind("fmod", scalar.integer_remainder), _fmod, "iuf", 30),
+    "pow": Function(_by_kind("pow", scalar.integer_power), _power, "iuf", 100),
     "neg": Function(operator.neg, np.negative, "iuf"),
     "abs": Function(scalar.absolute, np.abs, "iuf"),
     "maximum": Function(scalar.maximum, np.maximum, "biuf"),
@@ -91,7 +95,8 @@ FUNCTIONS = {
     "erfc": Function(scalar.erfc, np.vectorize(math.erfc, otypes="d"), flops=40),
     "sigmoid": Function(scalar.sigmoid, lambda x: 1 / (1 + np.exp(-x.astype("d"))), flops=26),
     "threefry": Function(threefry, None, "u", flops=120),
-    **{name: Function(scalar.libm(name), fold, flops=200) for name, fold in _LIBM.items()},
+    "lgamma": Function(scalar.libm("lgamma"), None, flops=200),
+    **{name: Function(ELEMENTARY[name], fold, flops=36) for name, fold in _FOLDS.items()},
 }
 
 

@@ -82,11 +82,16 @@ def exp(x: Term) -> Term:
 
 def _exp_parts(x: Term) -> tuple[Term, Term]:
     """exp(x) as f * 2^n. Gives f, and an integer whose low bits are n + 127."""
+    rest, biased = exp_reduced(x)
+    return polynomial(rest, _EXP), biased
+
+
+def exp_reduced(x: Term) -> tuple[Term, Term]:
+    """x as r + n ln 2. Gives r, and an integer whose low bits are n + 127."""
     # Adding 1.5 * 2^23 leaves round(x / ln 2) in the low bits, with no conversion to an integer.
     shifted = x.fma(1.442695041, 12582912.0 + 127)
     n = shifted - (12582912.0 + 127)
-    rest = n.fma(2.12194440e-4, n.fma(-0.693359375, x))
-    return _polynomial(rest, _EXP), shifted.view("int32")
+    return n.fma(2.12194440e-4, n.fma(-0.693359375, x)), shifted.view("int32")
 
 
 def tanh(x: Term) -> Term:
@@ -100,15 +105,20 @@ def erf(x: Term) -> Term:
 def erfc(x: Term) -> Term:
     if x.dtype != "float32":
         return libm("erfc")(x)
-    t = x.like(1) / absolute(x).fma(0.5, 1.0)
-    tail = t * _polynomial(t, _ERFC) * exp(-(x * x))
+    # Beyond 9.1 the result is about to be denormal. Taking it for 0 halves the cost of `exp`.
+    vanishes = absolute(x) > 9.1
+    size = vanishes.pick(0.0, absolute(x))
+    t = x.like(1) / size.fma(0.5, 1.0)
+    fraction, biased = _exp_parts(-(size * size))
+    power = (biased.view("uint32") << 23).view("float32")
+    tail = vanishes.pick(0.0, t * polynomial(t, _ERFC) * fraction * power)
     return (x < 0).pick(x.like(2) - tail, tail)
 
 
 def sigmoid(x: Term) -> Term:
     # Beyond -87 the result is denormal, and dividing to get there takes a hundred cycles.
     if x.dtype == "float32":
-        fraction, biased = _exp_parts(_clamp(-x, -87.0, 87.0))
+        fraction, biased = _exp_parts(clamp(-x, -87.0, 87.0))
         power = (biased.view("uint32") << 23).view("float32")
         return (x < -87.0).pick(0.0, x.like(1) / fraction.fma(power, 1.0))
     return x.like(1) / (exp(-x) + 1)
@@ -131,13 +141,11 @@ def divide(a: Term, b: Term) -> Term:
     return a.scope.choose(b.equals(0), lambda: fail(a, Fault.DIVISION, zero, zero), quotient)
 
 
-def fmod(a: Term, b: Term) -> Term:
-    return libm("fmod")(a, b) if is_float(a.dtype) else a - divide(a, b) * b
+def integer_remainder(a: Term, b: Term) -> Term:
+    return a - divide(a, b) * b
 
 
-def power(a: Term, b: Term) -> Term:
-    if is_float(a.dtype):
-        return libm("pow")(a, b)
+def integer_power(a: Term, b: Term) -> Term:
     return a.scope.call("roulade_power", "int64", a.to("int64"), b.to("int64")).to(a.dtype)
 
 
@@ -170,12 +178,12 @@ def _fits(shift: Term) -> Term:
     return (shift >= 0) & (shift < bits(shift.dtype))
 
 
-def _clamp(x: Term, low: float, high: float) -> Term:
+def clamp(x: Term, low: float, high: float) -> Term:
     x = (x < low).pick(low, x)
     return (x > high).pick(high, x)
 
 
-def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
+def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.fma(x, coefficient)
@@ -184,5 +192,5 @@ def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
 
 def _saturating(x: Term, limit: float, p: Sequence[float], q: Sequence[float]) -> Term:
     square = x * x
-    ratio = _clamp(x * _polynomial(square, p) / _polynomial(square, q), -1.0, 1.0)
+    ratio = clamp(x * polynomial(square, p) / polynomial(square, q), -1.0, 1.0)
     return (x > limit).pick(1.0, (x < -limit).pick(-1.0, ratio))

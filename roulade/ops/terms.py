@@ -23,6 +23,8 @@ _TREE_LIMIT = 12
 class Scope(Protocol):
     """The place in a kernel at which an element is being computed."""
 
+    is_device: bool = False  # A GPU has no vectors, and a fast library of its own.
+
     def keep(self, term: Term) -> Term:
         """Computes a term here, once, however often it is used."""
 
@@ -126,6 +128,12 @@ class Term:
         typed = yes if isinstance(yes, Term) else no
         assert isinstance(typed, Term)
         return self.apply(tirx.Select, typed.like(yes), typed.like(no), dtype=typed.dtype)
+
+    def in_any_lane(self) -> Term:
+        if self.lanes == 1:
+            return self
+        expr = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", self.expr)
+        return Term(self.scope, expr, "bool", 1, self.nodes + 1)
 
     def equals(self, other: TermLike) -> Term:
         if self.dtype == "bool":  # TVM compares bools as if they were floats.
