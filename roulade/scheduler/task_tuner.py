@@ -7,9 +7,9 @@ from functools import partial
 from statistics import fmean, median
 from typing import Any
 
-from ..ops.primitive import Kind
 from ..runtime.report import printable
 from ..schedules import Knobs, Template, Trace
+from ..schedules.cpu.rows import Rows
 from ..schedules.traced import Declined, Traced
 from .bench import Bench
 from .candidates import KERNEL, Candidate, Recipe
@@ -31,7 +31,8 @@ _PAIRED_TIMINGS = 2  # The most in one round.
 _RETRY = 1.1  # A schedule that an earlier run found this much faster may be tried again.
 _FAILURES_IN_A_ROW = 8
 _PROPOSING_SECONDS = 0.05  # A trial's share of the search, which is much the same for all tasks.
-_MATMUL_PROMISE = 0.6  # A matmul's template is hard to beat, so MetaSchedule waits until it stalls.
+# A template for one kind of task is hard to beat, so there MetaSchedule waits until it stalls.
+_PROMISE = 0.6
 
 log = logging.getLogger("roulade.tuning")
 
@@ -47,7 +48,7 @@ class TaskTuner:
         self._expected = b""  # The default's outputs.
         self._incumbent: Candidate | None = None  # Not built until it is needed.
         self._searches: dict[str, Search | TraceSearch] = {}
-        promise = _MATMUL_PROMISE if self.task.kind is Kind.MATMUL else 1.0
+        promise = 1.0 if type(template) is Rows else _PROMISE
         self._efforts = {TEMPLATE: Effort(), METASCHEDULE: Effort(promise)}
         self._failures_in_a_row = dict.fromkeys(self._efforts, 0)
         self._blank = new_record(template, template.default())

@@ -8,8 +8,7 @@ import math
 import random
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
-from itertools import chain, islice, zip_longest
+from itertools import chain, cycle, islice, zip_longest
 from typing import Any, NamedTuple
 
 import tvm
@@ -34,6 +33,7 @@ _HOPELESS = 1.6  # Times the least estimate so far.
 class _Sample(NamedTuple):
     trace: Trace
     schedule: Any
+    outline: str
     cycles: float
 
 
@@ -43,7 +43,7 @@ class TraceSearch:
     def __init__(self, template: Traced, costs: CostModel, seed: int) -> None:
         self._template, target = template, template.target
         self._chance = random.Random(f"{seed} {template.task.key}")
-        self._seen: set[int] = set()
+        self._seen: set[str] = set()  # Outlines.
         self._proposed: dict[int, Any] = {}  # Schedules, by their traces' digests.
         self._unlearnt: list[tuple[Any, float | None]] = []
         self._least, self._has_learnt = math.inf, False
@@ -68,8 +68,8 @@ class TraceSearch:
             genetic_max_fail_count=3,
             eps_greedy=0.0,
         )
-        machine = tvm.target.Target(dict(target.tvm.export()) | {"num-cores": target.threads})
         module = template.module
+        machine = tvm.target.Target(dict(target.tvm.export()) | {"num-cores": target.threads})
 
         def context(fuses: bool) -> Context:
             rules = _rules(template, fuses)
@@ -78,15 +78,15 @@ class TraceSearch:
                 return Context(module, machine, generator, strategy, costs.of_traces, self._seed())
 
         try:
-            self._context = context(fuses=True)
+            self._context = context(fuses=bool(template.stages.reductions))
         except Declined:  # TVM cannot move every epilogue into a tile, as one of several columns.
             self._context = context(fuses=False)
 
     def observe(self, knobs: Knobs, speedup: float | None) -> None:
         """`speedup` is over the default, and None for a failure."""
-        self._seen.add(knobs["trace"])
         with suppress(Declined):  # One from the records may no longer apply.
             schedule = self._proposed.pop(knobs["trace"], None) or self._template.replay(knobs)
+            self._seen.add(self._template.nest(knobs, schedule).outline)
             self._unlearnt.append((schedule, speedup))
 
     def train(self) -> None:
@@ -106,7 +106,7 @@ class TraceSearch:
                 evolved = iter(self._hopeful(self._context.evolve(len(self._seen) + 3 * count)))
                 ranked = (drawn[k] for k in self._context.ranking([x.schedule for x in drawn]))
                 samples = chain(*zip_longest(evolved, evolved, ranked))
-        fresh = {x.trace["trace"]: x for x in samples if x}
+        fresh = {x.outline: x for x in samples if x}
         chosen = list(islice(fresh.values(), count))
         self._proposed = {x.trace["trace"]: x.schedule for x in chosen}
         return [x.trace for x in chosen]
@@ -117,25 +117,25 @@ class TraceSearch:
             trace = Trace(schedule.trace.as_json(), template.target.threads)
             with suppress(Declined):
                 nest = template.nest(trace, schedule)
-                samples.append(
-                    _Sample(trace, schedule, cycles(nest, template.stages, template.target))
-                )
+                estimate = cycles(nest, template.stages, template.target)
+                samples.append(_Sample(trace, schedule, nest.outline, estimate))
         self._least = min([self._least, *(x.cycles for x in samples)])
-        fresh = (x for x in samples if x.trace["trace"] not in self._seen)
+        fresh = (x for x in samples if x.outline not in self._seen)
         return [x for x in fresh if x.cycles <= _HOPELESS * self._least]
 
     def _drawn(self) -> Any:
         """A schedule from one of the design spaces, or None if TVM refuses it."""
         design = self._chance.choice(self._context.designs).trace
         schedule = Schedule(self._template.module, seed=self._seed(), error_render_level="none")
-        tiles = self._register_tile()
+        tiles = cycle(self._register_tile())
 
         def decide(instruction: Any, inputs: Any, attributes: Any, _: Any) -> Any:
             if instruction.kind.name != "SamplePerfectTile":
                 return None
             extent, levels = int(schedule.get(inputs[0]).extent), int(attributes[0])
             fitting = [n for n in divisors(extent) if n <= _LONGEST_TILE]
-            inner = tiles.pop(0) if levels > 2 and tiles else self._chance.choice(fitting[-4:])
+            inner = next(tiles) if levels > 2 else self._chance.choice(fitting[-4:])
+            inner = math.gcd(inner, extent)
             return [*self._factors(extent // inner, levels - 1), inner]
 
         with suppress(Declined), declining():
@@ -146,8 +146,7 @@ class TraceSearch:
 
     def _register_tile(self) -> list[int]:
         """For each axis of the main stage: a few vectors along the last, in several rows."""
-        stages, target = self._template.stages, self._template.target
-        stage = (stages.reductions or stages.all)[0]
+        stage, target = self._template.stages.main, self._template.target
         extents, lanes = [x.stated for x in stage.axes], target.lanes(stage.element.value.dtype)
         tile, room = list[int](), target.registers * 3 // 4
         for extent in reversed(extents):
@@ -171,16 +170,22 @@ class TraceSearch:
 def _rules(template: Traced, fuses: bool) -> list[Any]:
     """TVM's own for a CPU, but for `AutoInline`: what is left to inline is a choice."""
     rule, stages, threads = ms.schedule_rule, template.stages, template.target.threads
-    tiling = partial(rule.MultiLevelTiling, max_innermost_factor=_LONGEST_TILE)
-    fused = rule.ReuseType("may", [1, 2], "global") if fuses else None
-    is_matrix = not stages.reductions and len(stages.rows) > 1  # Elementwise: it may transpose.
+    tiled = stages.reductions or ([stages.main] if stages.operands else [])
+    names = {stages.name(stage) for stage in tiled}
+
+    def is_tiled(schedule: Any, block: Any) -> bool:
+        """By itself TVM tiles only what has reuse, and so never sums columns in vectors."""
+        factored = any(x.kind.name == "RFactor" for x in schedule.trace.insts)
+        return block.stmt.name_hint in names and not factored
+
     return [
         rule.AddRFactor(_JOBS_PER_CORE, _LONGEST_TILE),
-        tiling("SSS", filter_fn=_is_stage) if is_matrix else tiling("SSRSRS", reuse_write=fused),
+        rule.MultiLevelTiling(
+            "SSRSRS" if stages.reductions else "SSS",
+            max_innermost_factor=_LONGEST_TILE,
+            reuse_write=rule.ReuseType("may", [1, 2], "global") if fuses else None,
+            filter_fn=is_tiled,
+        ),
         rule.ParallelizeVectorizeUnroll(_JOBS_PER_CORE if threads > 1 else -1, _WIDEST_VECTOR),
         rule.RandomComputeLocation(),
     ]
-
-
-def _is_stage(schedule: Any, block: Any) -> bool:
-    return block.stmt.name_hint != "root"

@@ -34,7 +34,6 @@ _INDICES = sz.ALGEBRA | {"min": tirx.min, "max": tirx.max}
 
 
 def module_of(stages: Stages) -> Any:
-    """The block of stage `n` is named `s{n}`, and so is what it writes."""
     task = stages.task
     tensors: dict[Value | Stage, Any] = {
         x: te.placeholder(_extents(map(task.typical, x.shape)), stored_as(x.dtype), f"input{k}")
@@ -45,10 +44,10 @@ def module_of(stages: Stages) -> Any:
         shape = _extents(axis.stated for axis in weight.axes)
         tensors[x] = tensors[weight] = te.placeholder(shape, x.dtype, "weight")
     needs = {}
-    for number, stage in enumerate(stages.all):
+    for stage in stages.all:
         block = _Block(stages, stage, tensors)
-        tensors[stage] = block.tensor(f"s{number}")
-        needs[f"s{number}"] = block.needs
+        tensors[stage] = block.tensor(stages.name(stage))
+        needs[stages.name(stage)] = block.needs
     outputs = (stage for stage in stages.all if isinstance(stage, Output))
     function = te.create_prim_func([tensors[x] for x in (*task.graph.inputs, *outputs)])
     schedule = tvm.s_tir.Schedule(function.with_attr("task", task.key))
@@ -99,8 +98,8 @@ class _Block:
 
     def _computed(self, element: Element, index: Index) -> Term:
         x = element.value
-        if x.data is not None:
-            return literal(self, x.data.item(), x.dtype)
+        if x.data is not None:  # A zero would take its factor's reads with it.
+            return literal(self, x.data.item(), x.dtype) if x.data else self.call("zero", x.dtype)
         if found := self.stages.find(element, self.stage, self._at):
             return self._staged(*found)
         if x.node is None:

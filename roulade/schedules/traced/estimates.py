@@ -4,7 +4,7 @@ from math import prod
 
 from ...codegen import Target
 from ...ir import sizes as sz
-from .nests import Loop, Step, Update
+from .nests import Loop, Merge, Reset, Step
 from .stages import Operand, Reduction, Stages
 from .writing import has_squares, lanes_of, register_tile
 
@@ -14,16 +14,22 @@ _GATHER_CYCLES, _SQUARE_CYCLES = 1.5, 0.4  # For each element that is read acros
 
 
 def cycles(root: Loop, stages: Stages, target: Target) -> float:
-    staged = {step.stage for _, step in root.steps()}
+    copied = [step.stage for _, step in root.steps() if isinstance(step.stage, Operand)]
+    laid_out = {stage.element for stage in (*copied, stages.weight) if stage}
     total = 0.0
     for loops, step in root.steps():
         shared = next((loop.extent for loop in loops if loop.parallel), 1)
         trips = prod(loop.extent for loop in loops) / shared * -(-shared // target.threads)
-        reads = [step.stage] if isinstance(step.stage, Operand) else []
-        if isinstance(step, Update):
-            reads = [x for x in stages.operands if x not in staged and x is not stages.weight]
+        reads = {} if isinstance(step, Reset | Merge) else step.stage.reads
+        indices = {axis.symbol: i for axis, i in step.indices.items()}
+        gathers = sum(
+            sz.stride(sz.recombine(sz.substitute(position, indices)), loops[-1].symbol)
+            not in (0, 1)
+            for element, position in reads.items()
+            if element not in laid_out or step.stage is not stages.main
+        )
         each = _SQUARE_CYCLES if has_squares(loops, step, target) else _GATHER_CYCLES
-        total += trips * (_each(loops, step, target) + each * sum(x.is_strided for x in reads))
+        total += trips * (_each(loops, step, target) + each * gathers)
     return total
 
 

@@ -71,6 +71,15 @@ class Loop:
     body: list[Loop | Step]
     temporaries: list[Temporary] = field(default_factory=list)
 
+    @property
+    def outline(self) -> str:
+        """Equal for nests that give the same code, as many traces do."""
+        parts = (
+            x.outline if isinstance(x, Loop) else f"{x.target.buffer}{list(x.indices.values())}"
+            for x in self.body
+        )
+        return f"{'parallel ' * self.parallel}{self.symbol} < {self.extent} ({', '.join(parts)})"
+
     def steps(self, outer: tuple[Loop, ...] = ()) -> Iterator[tuple[tuple[Loop, ...], Step]]:
         """Each with the loops around it."""
         for part in self.body:
@@ -110,10 +119,13 @@ class _Reader:
         first, extent = self.parser.size(statement.min), self.parser.size(statement.extent)
         if not isinstance(extent, int):
             raise Declined("the length of a loop varies")
+        if extent == 1:
+            self.parser.sizes[key_of(statement.loop_var)] = first
+            return self.read(statement.body)
         symbol = Symbol(f"v{next(self.numbers)}", 0, extent - 1)
-        self.parser.sizes[key_of(statement.loop_var)] = first + symbol.size * (extent != 1)
-        body, parallel = self.read(statement.body), statement.kind == tirx.ForKind.PARALLEL
-        return body if extent == 1 else [Loop(symbol, extent, parallel, body)]
+        self.parser.sizes[key_of(statement.loop_var)] = first + symbol.size
+        parallel = statement.kind == tirx.ForKind.PARALLEL
+        return [Loop(symbol, extent, parallel, self.read(statement.body))]
 
     def _step(self, realize: Any) -> Step:
         """TVM names what it derives from `s0`: blocks `s0_init`, buffers `s0_global`, `s0.rf`."""

@@ -4,8 +4,9 @@ The stages of a task share its *row* axes, and one reads another only in its own
 padded, skipped and taken in chunks, whatever a schedule has done with their loops.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from ...ops.views import Copy, View
 from ...partition import Task
 from ...partition.groups import kind_of
 
+_REDUCTION_LIMIT = 3  # Each multiplies the design spaces by five.
 _WASTE = 1.07  # The most by which padding lengthens an axis, unless it is to fill a vector.
 _ROW_TILES = (8, 6)  # What an axis is padded to a multiple of, if it can be.
 
@@ -49,9 +51,14 @@ class Stage:
     axes: tuple[Axis, ...]
     element: Element  # What it computes, in terms of its axes.
 
+    @cached_property
+    def reads(self) -> dict[Element, Size]:
+        """What its pointwise operators read, and where that lies under its views."""
+        return _reads([self.element])
+
 
 class Operand(Stage):
-    """A copy of what many rows read, laid out for vectors. A schedule may inline it."""
+    """A copy of what the main stage reads, laid out for its vectors. A schedule may inline it."""
 
     @property
     def is_strided(self) -> bool:
@@ -68,6 +75,10 @@ class Reduction(Stage):
     window: tuple[Axis, ...]
     factors: tuple[Element, ...]  # It combines one element, or sums the product of two.
 
+    @cached_property
+    def reads(self) -> dict[Element, Size]:
+        return _reads(self.factors)
+
 
 class Stages:
     def __init__(self, task: Task, target: Target) -> None:
@@ -76,14 +87,18 @@ class Stages:
             raise Declined("it is sparse, or for a GPU")
         if not all(isinstance(node.op, Reduce | Contract) for node in nodes):
             raise Declined("it has more than elementwise operators, reductions and matmuls")
+        if len(nodes) > _REDUCTION_LIMIT:
+            raise Declined("it has too many reductions")
         self.task, self._numbers = task, count()
-        self.rows = self._axes(_row_shape(task, nodes))
+        # TVM does not factor a reduction whose result has no axis.
+        self.rows = self._axes(_row_shape(task, nodes)) or (Axis(Symbol("a", 0, 0), 1, 1),)
         self.reductions = [self._reduction(node) for node in nodes]
-        self.operands = self._reused(self.reductions[0], target) if nodes else []
+        outputs = [Output(*self._by_rows(x)) for x in task.graph.outputs]
+        self.main: Stage = (self.reductions or outputs)[0]
+        self.operands = self._reused(self.reductions[0], target) if nodes else self._transposed()
         # A matmul's constant weight is an operand that is copied when compiling.
         packed = None if task.packed is None else task.graph.inputs[task.packed]
         self.weight = next((x for x in self.operands if x.element.value is packed), None)
-        outputs = [Output(*self._by_rows(x)) for x in task.graph.outputs]
         copied = [operand for operand in self.operands if operand is not self.weight]
         self.all: list[Stage] = [*copied, *self.reductions, *outputs]
         if packed is not None and (self.pinned or not self.weight):
@@ -97,11 +112,15 @@ class Stages:
         others = (axis for axis in axes if axis not in self.rows)
         return {axis.extent: axis.stated for axis in others if not isinstance(axis.extent, int)}
 
+    def name(self, stage: Stage) -> str:
+        """Of its block, and of the buffer that the block writes."""
+        return f"s{self.all.index(stage)}"
+
     def find(
         self, element: Element, reader: Stage, at: Mapping[Symbol, Size]
     ) -> tuple[Stage, Size] | None:
         """The stage that has an element, and the element's column in the reader's row."""
-        for operand in self.operands if reader in self.reductions[:1] else ():
+        for operand in self.operands if reader is self.main else ():
             if operand.element.value is element.value and operand.element.at(at) == element:
                 return operand, 0
         for stage in self.reductions:
@@ -147,12 +166,11 @@ class Stages:
 
         If there is any, it is worth tiling. Tiles divide their axes, so these are padded.
         """
-        if not stage.axes or not stage.window:
-            return []
         *others, last = stage.axes
         packed = [self.task.graph.inputs[k] for k in {self.task.packed} if k is not None]
         operands, is_direct = [], False
-        for element, used in dict(x for factor in stage.factors for x in _reads(factor)).items():
+        for element, position in stage.reads.items():
+            used = sz.symbols(position)
             is_shared = element.value in packed or any(x.symbol not in used for x in others)
             if last.symbol in used and is_shared and any(x.symbol in used for x in stage.window):
                 axes = tuple(x for x in (*others, *stage.window, last) if x.symbol in used)
@@ -166,6 +184,16 @@ class Stages:
         for axis in others[-1:] if operands else ():
             axis.stated = _padded(axis.stated, _ROW_TILES)
         return operands
+
+    def _transposed(self) -> list[Operand]:
+        """What an elementwise stage reads across the rows in which it lies."""
+        *others, last = self.main.axes
+        return [
+            Operand((*(x for x in others if x is not along), along, last), element)
+            for element, position in self.main.reads.items()
+            if sz.stride(position, last.symbol) not in (0, 1, None)
+            for along in [x for x in others if sz.stride(position, x.symbol) == 1][:1]
+        ]
 
 
 def _row_shape(task: Task, reductions: Sequence[Node]) -> Shape:
@@ -210,9 +238,8 @@ def _viewed(element: Element) -> Element:
     return element
 
 
-def _reads(factor: Element) -> Iterator[tuple[Element, frozenset[Symbol]]]:
-    """The operands of the pointwise operators under an element, and what each depends on."""
-    pending, seen = [factor], {factor}
+def _reads(elements: Sequence[Element]) -> dict[Element, Size]:
+    pending, seen, found = list(elements), set(elements), {}
     while pending:
         inner = _viewed(element := pending.pop())
         if isinstance(inner.value.op, Pointwise):
@@ -220,7 +247,8 @@ def _reads(factor: Element) -> Iterator[tuple[Element, frozenset[Symbol]]]:
             pending += fresh
             seen.update(fresh)
         else:
-            yield element, sz.symbols(inner.position)
+            found[element] = inner.position
+    return found
 
 
 def _padded(extent: int, tiles: Sequence[int]) -> int:

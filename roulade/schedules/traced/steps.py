@@ -48,7 +48,6 @@ class StepBuilder(Builder):
         super().__init__(stages.task.graph, stages.task.symbols)
         self.stages, self.target, self._panel = stages, target, panel
         self.offsets: dict[Axis, Size] = {}  # Where the chunk starts, along symbolic rows.
-        self._names = {stage: f"s{number}" for number, stage in enumerate(stages.all)}
         self._held: dict[str, tuple[Memory, Temporary]] = {}
         self._place: Place | None = None
 
@@ -106,7 +105,7 @@ class StepBuilder(Builder):
             stage, column = self.stages.find(element, place.step.stage, place.inside) or (None, 0)
             if stage and stage is self.stages.weight:
                 return self._weight(stage, place)
-            if stage and (name := self._names[stage]) in self._held:
+            if stage and (name := self.stages.name(stage)) in self._held:
                 own = self.stages.rows if isinstance(stage, Reduction) else stage.axes
                 index = tuple(place.step.indices[x] if x in own else column for x in stage.axes)
                 return self.load(*self.cell(Access(name, index), place.trips)).to(value.dtype)
