@@ -3,6 +3,7 @@
 Run as a script, this is one such process. It answers each line that it reads with a time.
 """
 
+import importlib
 import json
 import os
 import re
@@ -61,6 +62,11 @@ def side_by_side(engines, rounds, patience=None):
     return found
 
 
+def ratio(other, ours):
+    """The median over the rounds of one engine's time over another's."""
+    return statistics.median(a / b for a, b in zip(other["times"], ours["times"], strict=True))
+
+
 def _end(process):
     """With any compilers that it has started."""
     if process.returncode is None:
@@ -69,9 +75,9 @@ def _end(process):
 
 
 def open_engine(inputs, kind, model, threads=THREADS):
-    """A function that runs the model. `model` is a file, or for torch a workload's name.
+    """A function that runs the model. Any other `kind` than those below is a checkout of Roulade.
 
-    Any other `kind` than those below is the path of a checkout of Roulade.
+    `model` is a file. For torch it is a workload's name, or MODULE:NAME for that module's `case`.
     """
     if kind in ("eager", "torch.compile"):
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Or a pool of processes stays behind.
@@ -80,13 +86,15 @@ def open_engine(inputs, kind, model, threads=THREADS):
 
         torch.set_num_threads(int(threads))
         torch.set_grad_enabled(False)
-        module, tensor = workload(model)[0], torch.from_numpy(*inputs)
+        script, _, name = model.rpartition(":")
+        module = (importlib.import_module(script).case if script else workload)(name)[0]
+        tensors = list(map(torch.from_numpy, inputs))
         if kind == "eager":
-            return lambda: module(tensor)
+            return lambda: module(*tensors)
         # Otherwise it would silently run the recurrent layers as eager does.
         torch._dynamo.config.allow_rnn = True
         whole = torch.compile(lambda x: module(x), fullgraph=True, options={"freezing": True})
-        return lambda: whole(tensor)
+        return lambda: whole(*tensors)
     if kind == "onnxruntime":
         import onnxruntime
 
