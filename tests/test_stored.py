@@ -50,7 +50,7 @@ def stored_templates():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="they are of an x86-64 CPU")
-@pytest.mark.parametrize("name", ["format-1-cache", "format-2-cache"])
+@pytest.mark.parametrize("name", ["format-1-cache", "format-2-cache", "format-3-cache"])
 def test_stored_records_still_apply(name, caplog):
     """A change to a task's key or knobs needs a migration of its records."""
     templates = stored_templates()
