@@ -158,7 +158,7 @@ class _Lowered:
         if self.plan.is_unbounded and example is None:
             return []
         model = self.build(choices)
-        feeds = typical(model.contexts.description, example)
+        feeds = typical(model.description, example)
         if self.plan.is_unbounded and example:
             feeds = {name: example[name].copy() for name in feeds}
         return [Inference(model, feeds)]

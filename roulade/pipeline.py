@@ -1,7 +1,7 @@
 """The way of a model: the stages, in order."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -19,7 +19,7 @@ from .controlflow import (
     split_matmuls,
     stack_writes,
 )
-from .inplace import write_in_place
+from .inplace import agree_on_growth, write_in_place
 from .ir import Graph, Loop, Program
 from .ir.conditions import conditions_of
 from .ir.printer import show
@@ -39,10 +39,12 @@ from .simplify import (
     merge_concats,
     narrow_matmuls,
     remove_dead,
+    share_constants,
     shrink_weights,
 )
 
 _T = TypeVar("_T")
+Programs = Program | Mapping[str, Program]  # A plain call, or a library's methods by name.
 
 PASSES: list[Callable[[Graph], None]] = [
     remove_dead,
@@ -70,31 +72,40 @@ LAST_PASSES: list[Callable[[Graph], None]] = [
 ]
 
 
-def lower(program: Program, weights: str | None = None) -> list[Task]:
-    """Turns the program, in place, into calls of kernels. Returns their tasks."""
-    _checkpoint("0-imported", program.graph)
-    program.conditions = conditions_of(program)
+def lower(programs: Programs, weights: str | None = None) -> list[Task]:
+    """Turns each program, in place, into calls of kernels. Returns their tasks, each once."""
+    methods = backend.methods_of(programs)
+    _checkpoint("0-imported", methods)
+    for program in methods.values():
+        program.conditions = conditions_of(program)
     numbers = count(1)
 
-    def run(stage: Callable[[_T], None], on: _T) -> None:
-        stage(on)
-        _checkpoint(f"{next(numbers)}-{stage.__name__}", program.graph)
+    def run(stage: Callable[[_T], None], on: Iterable[_T]) -> None:
+        for each in on:
+            stage(each)
+        _checkpoint(f"{next(numbers)}-{stage.__name__}", methods)
 
-    run(thread_generator, program)
+    graphs = [program.graph for program in methods.values()]
+    run(thread_generator, methods.values())
     for stage in PASSES:
-        run(stage, program.graph)
-    run(write_in_place, program)
+        run(stage, graphs)
+    if len(methods) > 1:
+        agree_on_growth(list(methods.values()))
+    run(write_in_place, methods.values())
     for stage in LAST_PASSES:
-        run(stage, program.graph)
+        run(stage, graphs)
     if weights:
-        shrink_weights(program.graph, weights)
-    tasks = partition(program)
-    _checkpoint(f"{next(numbers)}-partition", program.graph)
+        for graph in graphs:
+            shrink_weights(graph, weights)
+    if len(methods) > 1:
+        share_constants(graphs)
+    tasks = partition(*methods.values())
+    _checkpoint(f"{next(numbers)}-partition", methods)
     return tasks
 
 
 def build(
-    program: Program,
+    programs: Programs,
     choices: Mapping[Task, Choice],
     target: Target,
     executor: tuple[str, str],
@@ -102,6 +113,7 @@ def build(
     provenance: Mapping[str, Any] | None = None,
 ) -> Model:
     """`executor` is what `backend.choose_executor` gave."""
+    methods = backend.methods_of(programs)
     schedules = {
         template.task: (template, knobs)
         for task, choice in choices.items()
@@ -109,23 +121,33 @@ def build(
     }
     for task, (template, knobs) in schedules.items():
         _dump(f"{task.key}-{task.digest}", partial(_listing, template, knobs))
-    report = report_of(program, choices, executor).to_json()
+    report = report_of(methods, choices, executor).to_json()
     with temporary_folder() as folder:
         about = {"report": report, "provenance": provenance}
-        path = backend.build(folder, program, schedules, target, executor[0], about, builds)
+        path = backend.build(folder, methods, schedules, target, executor[0], about, builds)
         library = Library(path)
     library.description["report"] = report
-    return Model(library, program.signature.classes, target.threads)
+    classes = {
+        f"{name}/{key}": kind
+        for name, program in methods.items()
+        for key, kind in program.signature.classes.items()
+    }
+    return Model(library, classes, target.threads)
 
 
 def report_of(
-    program: Program, choices: Mapping[Task, Choice], executor: tuple[str, str]
+    programs: Programs, choices: Mapping[Task, Choice], executor: tuple[str, str]
 ) -> Report:
-    report = Report(*executor, [], [], [], program.graph.notes, program.conditions)
+    methods = backend.methods_of(programs)
+    report = Report(*executor, [], [], [], [], [])
+    for name, program in methods.items():
+        where = f"{name}: " if name else ""
+        report.notes.extend(where + note for note in program.graph.notes)
+        report.conditions.extend(where + condition for condition in program.conditions)
     for task, c in choices.items():
         facts = task.name, task.key, task.weight, task.flops
         report.tasks.append(TaskReport(*facts, c.latency, c.trials, c.source, c.search))
-    for node in program.graph.walk():
+    for node in (node for program in methods.values() for node in program.graph.walk()):
         if isinstance(node.op, Kernel):
             report.kernels.append(KernelReport(node.op.task.name, node.op.task.key, node.origin))
         elif isinstance(node.op, Loop):
@@ -136,9 +158,10 @@ def report_of(
     return report
 
 
-def _checkpoint(stage: str, graph: Graph) -> None:
-    _dump(stage, lambda: show(graph))
-    verify(graph)
+def _checkpoint(stage: str, methods: Mapping[str, Program]) -> None:
+    for name, program in methods.items():
+        _dump(f"{name}-{stage}" if name else stage, partial(show, program.graph))
+        verify(program.graph)
 
 
 def _listing(template: Template, knobs: Knobs) -> str:

@@ -95,6 +95,10 @@ class Variants:
         return self.latest.output_names
 
     @property
+    def description(self) -> dict[str, Any]:
+        return self.latest.description
+
+    @property
     def contexts(self) -> Contexts:
         return self.latest.contexts
 

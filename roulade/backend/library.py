@@ -12,30 +12,36 @@ from ..ir.sizes import stride, substitute, symbols
 from ..partition import Kernel, Task
 from ..runtime.cache import Builds
 from ..runtime.library import FORMAT
+from ..runtime.methods import MAIN
 from ..schedules import Knobs, Template
 from .fingerprint import fingerprint
-from .host import HostProgram, c_source, kernel_name, lower
+from .host import HostLibrary, HostProgram, c_source, kernel_name, lower
 from .relax import relax_modules, relax_source
 from .standalone import standalone
 
 _MEASURED_BYTES = 64  # The most by which another compile's measurements of a task are longer.
 
 
-def choose_executor(program: Program, asked: str) -> tuple[str, str]:
+def choose_executor(programs: Program | Mapping[str, Program], asked: str) -> tuple[str, str]:
     """The executor, and why."""
     if asked == "vm":
         return "vm", "asked for"
-    node = next((node for node in program.graph.walk() if node.op.defines()), None)
+    methods = methods_of(programs).values()
+    node = next((node for x in methods for node in x.graph.walk() if node.op.defines()), None)
     if node is not None:
         return "graph", f"{node.origin or node.op.name} gives a size that depends on data"
-    if any(symbols(*x.shape) for x in program.graph.inputs[len(program.input_names) :]):
+    if any(symbols(*y.shape) for x in methods for y in x.graph.inputs[len(x.input_names) :]):
         return "graph", "the state's sizes change from call to call"
     return "graph", "all sizes follow from the inputs'"
 
 
+def methods_of(programs: Program | Mapping[str, Program]) -> Mapping[str, Program]:
+    return {MAIN: programs} if isinstance(programs, Program) else programs
+
+
 def build(
     folder: Path,
-    program: Program,
+    programs: Mapping[str, Program],
     schedules: dict[Task, tuple[Template, Knobs]],
     target: Target,
     executor: str,
@@ -44,7 +50,7 @@ def build(
 ) -> Path:
     """`about` ends the description. One found in `builds` has an earlier report's measurements."""
     with (folder / "constants.bin").open("wb") as file:
-        host = lower(program, schedules, file)
+        host = lower(programs, schedules, file)
     source, bytecode = c_source(host, target, for_vm=executor == "vm")
     description: dict[str, Any] = {
         "format": FORMAT,
@@ -53,8 +59,8 @@ def build(
         "device": target.device,
         "standalone": not target.device,
         "threads": max((knobs.get("threads", 1) for _, knobs in schedules.values()), default=1),
-        **_tensors(program, host),
-        "signature": program.signature.to_json(),
+        "methods": [_method(name, x, host.methods[name]) for name, x in programs.items()],
+        "state": _state(programs, host),
         "sites": [_site(node) for node in host.sites],
         "bytecode": bytecode,
         **about,
@@ -77,10 +83,10 @@ def build(
     return library
 
 
-def _tensors(program: Program, host: HostProgram) -> dict[str, Any]:
-    """The description of the sizes, the inputs, the outputs and the state."""
+def _method(name: str, program: Program, host: HostProgram) -> dict[str, Any]:
     sizes, leaders = list(program.sizes), {s: first.size for s, first in program.follows.items()}
     return {
+        "name": name,
         "sizes": [
             {
                 "name": s.name,
@@ -105,12 +111,18 @@ def _tensors(program: Program, host: HostProgram) -> dict[str, Any]:
             }
             for k, (name, x) in enumerate(zip(program.output_names, host.results, strict=True))
         ],
-        "state": [
-            {"dtype": dtype, "shape": [n if isinstance(n, int) else None for n in shape]}
-            | ({"name": program.state_names[k]} if program.state_names else {})
-            for k, (shape, dtype) in enumerate(x.type for x in host.state)
-        ],
+        "signature": program.signature.to_json(),
+        "own_sites": [host.sites.start, host.sites.stop],
     }
+
+
+def _state(programs: Mapping[str, Program], host: HostLibrary) -> list[dict[str, Any]]:
+    phases = {name: held for x in programs.values() for name, held in x.state_phases.items()}
+    return [
+        {"dtype": x.dtype, "shape": list(x.shape), "name": x.name}
+        | ({"phases": phases[x.name]} if x.name in phases else {})
+        for x in host.state
+    ]
 
 
 def _extent(extent: Size, sizes: list[Symbol]) -> int | dict[str, Any]:

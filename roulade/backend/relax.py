@@ -3,6 +3,7 @@
 The library holds a Relax executable, whose functions call those of c/relax.h:
 
     main(*inputs)            checks the inputs, runs `execute`, and returns the results
+    NAME(*inputs)            the same for each method
     execute(block, context)  the model's loops and branches
     reset()                  puts the state back to its first values
 """
@@ -12,7 +13,7 @@ from typing import Any
 
 import tvm
 
-from ..runtime.header import shape_text
+from ..runtime.header import functions, shape_text
 from ..runtime.report import printable
 from ..runtime.vm import emit_execute
 from .standalone import including, listed, literal
@@ -20,13 +21,17 @@ from .standalone import including, listed, literal
 
 def relax_source(description: dict[str, Any]) -> str:
     """C code, which follows that of standalone.py."""
+    return including("relax.h", {"METHOD_TYPES": listed(map(_types, description["methods"]))})
+
+
+def _types(description: dict[str, Any]) -> str:
     types = [
         f"{{{_dtype(spec)}, {literal(shape_text(spec))}, "
         f"(const extent_rule[]){{{listed(map(_extent_rule, spec['shape']))}{{0}}}}}}"
         for spec in description["inputs"]
     ]
     types += (f"{{{_dtype(spec)}}}" for spec in description["outputs"])
-    return including("relax.h", {"TENSOR_TYPES": listed(types)})
+    return f"(const tensor_type[]){{{listed(types)}{{{{0}}}}}}"
 
 
 def relax_modules(description: dict[str, Any]) -> bytes:
@@ -38,20 +43,26 @@ def relax_modules(description: dict[str, Any]) -> bytes:
 
 def _executable(description: dict[str, Any]) -> Any:
     builder = import_module("tvm.relax").ExecBuilder()
-    names = [printable(spec["name"]) for spec in description["inputs"]]
     emit_execute(builder, description["bytecode"])
     builder.declare_function("roulade_block")
-    with builder.function("main", len(names), names):
-        *inputs, result = map(builder.r, range(len(names) + 1))
-        functions = builder.f("execute"), builder.f("roulade_block")
-        builder.emit_call("roulade_call_model", [builder.vm_state(), *functions, *inputs], result)
-        if sum(spec["writes"] is None for spec in description["outputs"]) == 1:
-            builder.emit_call("vm.builtin.tuple_getitem", [result, builder.imm(0)], result)
-        builder.emit_ret(result)
+    for verb, number in functions(description):
+        _emit_method(builder, "main" if verb == "run" else verb, number, description)
     with builder.function("reset"):
         builder.emit_call("roulade_reset_model", [builder.f("execute")], builder.r(0))
         builder.emit_ret(builder.r(0))
     return builder.get()
+
+
+def _emit_method(builder: Any, name: str, number: int, description: dict[str, Any]) -> None:
+    method = description["methods"][number]
+    names = [printable(spec["name"]) for spec in method["inputs"]]
+    with builder.function(name, len(names), names):
+        *inputs, result = map(builder.r, range(len(names) + 1))
+        own = builder.vm_state(), builder.f("execute"), builder.f("roulade_block")
+        builder.emit_call("roulade_call_model", [*own, builder.imm(number), *inputs], result)
+        if sum(spec["writes"] is None for spec in method["outputs"]) == 1:
+            builder.emit_call("vm.builtin.tuple_getitem", [result, builder.imm(0)], result)
+        builder.emit_ret(result)
 
 
 def _dtype(spec: dict[str, Any]) -> str:

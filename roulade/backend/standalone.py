@@ -1,15 +1,23 @@
 """What c/standalone.h must know of a model, to give C programs NAME_run and the rest."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
+import xxhash
+
 from ..ir import Node
 from ..partition import Kernel
 from ..runtime.elf import NAME_LIMIT
-from ..runtime.header import c_size, c_sizes, written_inputs
+from ..runtime.header import c_size, c_sizes, functions, written_inputs
+from ..runtime.phases import names_of, phase_with, phases_of
 from ..runtime.report import printable
+from ..runtime.seeds import GENERATOR_STATE
+from ..runtime.settings import LONGEST_BY_DEFAULT, leading_name, size_names
 from .host.statements import LIMIT
+
+_PREFIX = "roulade_".ljust(NAME_LIMIT, "x")
 
 
 def standalone(description: dict[str, Any], sites: Sequence[Node]) -> str:
@@ -19,20 +27,26 @@ def standalone(description: dict[str, Any], sites: Sequence[Node]) -> str:
         for k, (node, site) in enumerate(zip(sites, description["sites"], strict=True))
         if not isinstance(node.op, Kernel) or node.op.task.fallible
     )
-    sizes = (
-        f"{{{literal(size['name'])}, {size['low']}, "
-        f"{LIMIT if size['high'] is None else min(size['high'], LIMIT)}}}"
-        for size in description["sizes"]
-    )
+    methods, state = description["methods"], description["state"]
+    phase, held = phases_of(state)
+    types = json.dumps([(x["name"], x["dtype"], x["shape"]) for x in state])
     macros = {
-        "PUBLIC(verb)": "roulade_".ljust(NAME_LIMIT, "x") + "_##verb",
+        "PUBLIC(verb)": f"{_PREFIX}_##verb",
         "THREADS": description["threads"],
-        "SIZE_RULES": listed(sizes),
-        "TENSOR_RULES": listed(_tensor_rules(description)),
+        "METHOD_RULES": listed(map(_method_rule, methods)),
+        "RESULT_EXTENTS": max(sum(x["rank"] for x in method["outputs"]) for method in methods),
+        "NAMED_SIZES": len(size_names(description)),
+        "LARGEST": listed(_largest(description)),
         "SITE_TEXTS": listed(texts),
-        **_run_macros(description),
+        "STATE_TEXTS": listed(literal(f"the state {x['name']!r}") for x in state),
+        "STATE_RULES": listed(_state_rule(k, x, held) for k, x in enumerate(state)),
+        "STATE_DIGEST": f"{xxhash.xxh3_64_intdigest(types.encode()) >> 1}LL",
+        "PHASE": -1 if phase is None else phase,
+        "PHASES": len(held),
+        "GENERATOR": names_of(state).get(GENERATOR_STATE, -1),
     }
-    return including("standalone.h", macros)
+    calls = (_function(verb, k, methods[k]) for verb, k in functions(description))
+    return including("standalone.h", macros) + "".join(calls)
 
 
 def including(header: str, macros: dict[str, Any]) -> str:
@@ -45,11 +59,48 @@ def listed(items: Iterable[str]) -> str:
 
 
 def literal(text: str) -> str:
-    return '"' + "".join(f"\\{byte:03o}" for byte in printable(text).encode()) + '"'
+    return _exact(printable(text))
 
 
-def _run_macros(description: dict[str, Any]) -> dict[str, Any]:
-    """NAME_run's parameters, in the order of runtime/header.py, and where each goes."""
+def _exact(text: str) -> str:
+    return '"' + "".join(f"\\{byte:03o}" for byte in text.encode(errors="replace")) + '"'
+
+
+def _method_rule(method: dict[str, Any]) -> str:
+    sizes = (f"{{{literal(x['name'])}, {x['low']}, {_high(x)}}}" for x in method["sizes"])
+    owns = int(any(spec["shape"] is None for spec in method["outputs"]))
+    return (
+        f"{{(const size_rule[]){{{listed(sizes)}{{0}}}}, "
+        f"(const tensor_rule[]){{{listed(_tensor_rules(method))}{{0}}}}, {owns}}}"
+    )
+
+
+def _high(size: dict[str, Any]) -> int:
+    return LIMIT if size["high"] is None else min(size["high"], LIMIT)
+
+
+def _largest(description: dict[str, Any]) -> Iterator[str]:
+    """`Settings.largest`, from the options that C is given."""
+    names = size_names(description)
+    yield f"asked[0] > 0 ? asked[0] : {LONGEST_BY_DEFAULT}"
+    for sizes in (method["sizes"] for method in description["methods"]):
+        for x in sizes:
+            asked = f"asked[{1 + names.index(leading_name(sizes, x))}]"
+            yield f"most({x['low']}, least({asked} ?: {x['typical']}, {_high(x)}))"
+
+
+def _state_rule(place: int, spec: dict[str, Any], held: list[set[int]]) -> str:
+    name = "NULL" if spec["name"].startswith("#") else _exact(spec["name"])
+    fixed = listed(str(-1 if n is None else n) for n in spec["shape"])
+    enters = "NULL"
+    if name != "NULL" and any(place not in tensors for tensors in held):
+        phases = (str(phase_with(held, now, place)) for now in range(len(held)))
+        enters = f"(const int[]){{{listed(phases)}}}"
+    return f"{{{name}, (const int64_t[]){{{fixed}0}}, {enters}}}"
+
+
+def _function(verb: str, number: int, description: dict[str, Any]) -> str:
+    """The function that runs a method, with its parameters in the order of runtime/header.py."""
     inputs, outputs = len(description["inputs"]), description["outputs"]
     parameters = [f"int64_t n{k}" for k in c_sizes(description)]
     parameters += (f"void *t{k}" for k in range(inputs))
@@ -58,7 +109,7 @@ def _run_macros(description: dict[str, Any]) -> dict[str, Any]:
         for k, size in enumerate(description["sizes"])
     ]
     arguments += (f"(intptr_t)t{k}" for k in range(inputs))
-    *firsts, extents = accumulate((spec["rank"] for spec in outputs), initial=0)
+    *firsts, _ = accumulate((spec["rank"] for spec in outputs), initial=0)
     owned = []
     for k, (spec, first) in enumerate(zip(outputs, firsts, strict=True), inputs):
         if spec["writes"] is not None:
@@ -70,13 +121,11 @@ def _run_macros(description: dict[str, Any]) -> dict[str, Any]:
         else:
             parameters.append(f"void *t{k}")
             arguments.append(f"(intptr_t)t{k}")
-    return {
-        "PARAMETERS": "".join(f", {parameter}" for parameter in parameters),
-        "ARGUMENTS": listed(arguments),
-        "RESULT_EXTENTS": extents,
-        "OWNED_RESULTS": len(owned),
-        "OWNED_PLACES": listed(owned),
-    }
+    return (
+        f"int {_PREFIX}_{verb}({', '.join(['handle *h', *parameters])}) {{\n"
+        f"  int64_t arguments[] = {{{number}, {listed(arguments)}}};\n"
+        f"  return call_method(h, arguments, (owned_place[]){{{listed(owned)}{{-1}}}});\n}}\n"
+    )
 
 
 def _tensor_rules(description: dict[str, Any]) -> Iterator[str]:

@@ -45,7 +45,7 @@ def difference(original: Original, model: Model, plan: Plan) -> str:
 
 
 def _difference(original: Original, model: Model, plan: Plan) -> str:
-    description = model.contexts.description
+    description = model.description
     symbols, inputs = list(plan.program.sizes), description["inputs"]
     given, sizes = original.example, dict(plan.program.sizes)
     if given is not None:

@@ -71,7 +71,7 @@ def profile(options: Namespace) -> Outcome:
     model = open_file(options)
     feeds = feeds_for(model, options)
     model.run(feeds)
-    signature, tensors = Signature(**model.contexts.description["signature"]), list(feeds.values())
+    signature, tensors = Signature(**model.description["signature"]), list(feeds.values())
     nested = {name: signature.nest(tensors, tree) for name, tree in signature.parameters.items()}
     runs = [model.profile(**nested) for _ in range(options.runs)]
     medians = (

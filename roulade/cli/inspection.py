@@ -81,7 +81,9 @@ def _of_model(options: Namespace, page: Path | None) -> Outcome:
 
 def _of_library(options: Namespace) -> Outcome:
     refuse_compiling(options.file, options)
-    about = Library(options.file).description  # It may be for another machine.
+    about = next(
+        iter(Library(options.file).entry_points.values())
+    ).description  # It may be for another machine.
     if options.html:
         raise InputError("a library does not hold its graph: give --html the .onnx or .pt2 file")
     inputs = [

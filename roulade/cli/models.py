@@ -69,7 +69,7 @@ def refuse_compiling(path: Path, options: Namespace, allowed: tuple[str, ...] = 
 def open_library(path: Path, options: Namespace, allowed: tuple[str, ...] = ()) -> Model:
     refuse_compiling(path, options, allowed)
     model = load(path)
-    known = [size["name"] for size in model.contexts.description["sizes"]]
+    known = [size["name"] for size in model.description["sizes"]]
     if unknown := [name for name, _ in options.size if name not in known]:
         raise InputError(f"--size names {unknown}, but the library's symbolic sizes are {known}")
     model.contexts.threads = min(model.contexts.threads, options.threads or model.contexts.threads)
@@ -79,7 +79,7 @@ def open_library(path: Path, options: Namespace, allowed: tuple[str, ...] = ()) 
 def feeds_for(model: Model, options: Namespace) -> dict[str, Any]:
     if options.inputs:
         return feeds_of(read_call(options.inputs), model.input_names)
-    return made_up(model.contexts.description, dict(options.size))
+    return made_up(model.description, dict(options.size))
 
 
 def check_output(path: Path, options: Namespace) -> None:

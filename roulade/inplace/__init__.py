@@ -6,7 +6,7 @@ program's liveness analysis to decide, once the kernels and their order are know
 
 from ..ir import Program
 from ..simplify import remove_dead
-from .growth import find_appends
+from .growth import agree_on_growth, find_appends
 from .readers import read_before_writes
 from .updates import find_updates
 

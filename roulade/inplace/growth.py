@@ -4,6 +4,8 @@ The axis that grows moves to the front in memory, so a `[B, H, T, D]` cache lies
 New rows then go at the end of its buffer, and whatever reads it does so through a view.
 """
 
+from collections.abc import Sequence
+
 import networkx as nx
 
 from .. import ops
@@ -14,11 +16,25 @@ from ..ir.sizes import symbols
 from ..ops.concatenation import Concat
 
 
+def agree_on_growth(programs: Sequence[Program]) -> None:
+    """A state tensor lies in one way for all methods, though only some of them append to it."""
+    axes: dict[str, int] = {}
+    for program in programs:
+        state = program.graph.inputs[len(program.input_names) :]
+        following = program.graph.outputs[len(program.output_names) :]
+        for name, x, after in zip(program.state_names, state, following, strict=True):
+            if symbols(*x.shape) and (found := _growing(x, after)):
+                axes.setdefault(name, found[x])
+    for program in programs:
+        program.outermost = {k: axes[n] for k, n in enumerate(program.state_names) if n in axes}
+
+
 def find_appends(program: Program) -> None:
     graph, inputs, outputs = program.graph, len(program.input_names), len(program.output_names)
     axes, bodies = dict[Value, int](), [graph]
     for k, x in enumerate(graph.inputs[inputs:]):
-        if symbols(*x.shape) and (found := _growing(x, graph.outputs[outputs + k])):
+        agreed = program.outermost.get(k)
+        if symbols(*x.shape) and (found := _growing(x, graph.outputs[outputs + k], agreed)):
             axes |= found
             program.outermost[k] = found[x]
     for node in graph.walk():
@@ -36,7 +52,7 @@ def find_appends(program: Program) -> None:
     _move_outputs(graph, {outputs + k: axis for k, axis in program.outermost.items()})
 
 
-def _growing(x: Value, after: Value) -> dict[Value, int]:
+def _growing(x: Value, after: Value, agreed: int | None = None) -> dict[Value, int]:
     """If appends along one axis lead from a tensor to its next value: all on the way, with it."""
     flow, pending = nx.DiGraph(), [after]
     while pending:
@@ -50,6 +66,8 @@ def _growing(x: Value, after: Value) -> dict[Value, int]:
             (body,), k = y.node.bodies, y.node.outputs.index(y)
             way |= _growing(body.inputs[k], body.outputs[k]).keys()
     along = {y.op.axis for y in way if isinstance(y.op, Concat)}
+    if agreed is not None:
+        return dict.fromkeys([x, *way] if along <= {agreed} else [x], agreed)
     return dict.fromkeys(way, along.pop()) if len(along) == 1 else {}
 
 

@@ -194,6 +194,8 @@ class Program:
     # From the place of a state tensor to the axis of its array that comes first in the graph.
     outermost: dict[int, int] = field(default_factory=dict)
     state_names: list[str] = field(default_factory=list)  # "#" begins one of the compiler's own.
+    # By name, the phases in which a state tensor has a value, unless it has in all.
+    state_phases: dict[str, list[int]] = field(default_factory=dict)
     conditions: list[str] = field(default_factory=list)  # The rules about sizes, for the report.
 
 

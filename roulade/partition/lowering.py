@@ -18,14 +18,15 @@ from .kernels import Alias, Kernel, Task, extract, merge_specializations
 from .typical import GUESSED_FROM_DATA, meeting_rules
 
 
-def partition(program: Program) -> list[Task]:
-    """Changes the program's graph in place. Returns its tasks, in the order of their first use."""
-    _partition(program.graph, {})
-    tasks: dict[Task, None] = {}
-    sizes = meeting_rules(program.graph, program.sizes)
-    program.sizes = {symbol: sizes[symbol] for symbol in program.sizes}
-    _weigh(program.graph, sizes, 1, False, tasks)
-    _find_examples(program)
+def partition(*programs: Program) -> list[Task]:
+    """Changes their graphs in place. Returns their tasks, in the order of their first use."""
+    by_digest, tasks = dict[str, Task](), dict[Task, None]()
+    for program in programs:
+        _partition(program.graph, by_digest)
+        sizes = meeting_rules(program.graph, program.sizes)
+        program.sizes = {symbol: sizes[symbol] for symbol in program.sizes}
+        _weigh(program.graph, sizes, 1, False, tasks)
+        _find_examples(program)
     return merge_specializations(tasks)
 
 

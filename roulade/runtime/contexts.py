@@ -1,12 +1,13 @@
 """Runs a library on arrays. Each call in progress has a native context to itself."""
 
 import ctypes
+import struct
 import sys
 import threading
 import weakref
-from array import array
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from ctypes import addressof, c_char
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -18,87 +19,121 @@ from . import format_1
 from .faults import Head, explain, no_memory_for
 from .inputs import as_array, is_torch, solve_sizes
 from .library import Library
-from .threads import cores
+from .methods import FLUSH, EntryPoint, Plan
+from .settings import Settings
+from .threads import cores, default_threads
 from .written import check_written, write_back
 
 _SHAPES_KEPT = 256
+_window = (c_char * 0).from_buffer
 
 
 class Contexts:
-    def __init__(self, library: Library, threads: int) -> None:
-        self.library, self.description = library, library.description
-        self.threads = min(threads, self.description["threads"], len(cores()))
-        self._native, self._vm = library.functions, library.machine
-        self._old = self.description["format"] == 1
-        outputs = list(enumerate(self.description["outputs"]))
-        # The results that lie in the context's memory, and those that overwrite an input.
-        self._owned = [k for k, spec in outputs if spec["shape"] is None]
-        self._written = {k: s["writes"] for k, s in outputs if s["writes"] is not None}
-        self._idle: list[int] = []
-        self._plans: dict[tuple[Any, ...], tuple[list[int], list[tuple[int, ...]]]] = {}
-        # State lives in a context, so a model with state has one context, and calls take turns.
-        self._turn: AbstractContextManager[Any] = (
-            threading.Lock() if self.description["state"] else nullcontext()
+    """One stream. It holds nothing that its clones could share."""
+
+    def __init__(self, library: Library, settings: Settings, threads: int | None = None) -> None:
+        """`threads` is what these settings have come to before."""
+        self.library, self.description, self.settings = library, library.description, settings
+        self.threads = threads or min(
+            settings.threads or default_threads(), self.description["threads"], len(cores())
         )
+        self._native, self._vm = library.functions, library.machine
+        self._format = self.description["format"]
+        self._idle: list[int] = []
+        self._gave_torch = False
+        # State lives in a context, so a model with state has one context, and calls take turns.
+        self.turn: Any = threading.RLock() if self.description["state"] else nullcontext()
         weakref.finalize(self, _destroy, library, self._idle).atexit = False
+        if settings.flush_denormals or settings.reserve is not False:
+            self._idle.append(self._context())
 
     def reset(self) -> None:
-        with self._turn:
+        with self.turn:
             for context in self._idle if self.description["state"] else ():
                 self._native["reset_context"](context)
 
-    def compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
+    def compute(
+        self, entry: EntryPoint, tensors: Sequence[Any], profile: int | None = None
+    ) -> list[Any]:
         """Gives torch tensors if it gets any. An argument that is written is its own result."""
-        specs = self.description["inputs"]
+        specs = entry.description["inputs"]
         inputs = list(map(self._dense, tensors, specs))
-        if self._written:
-            check_written(tensors, set(self._written.values()), [spec["name"] for spec in specs])
-        results = self.run(inputs, profile)
-        if any(map(is_torch, tensors)):
+        if entry.written:
+            check_written(tensors, set(entry.written.values()), [spec["name"] for spec in specs])
+        results = self.run(entry, inputs, profile)
+        as_torch = self._gave_torch if entry.name == FLUSH else any(map(is_torch, tensors))
+        if as_torch:
             results = self._as_torch(results)
-        for output, k in self._written.items():
+        self._gave_torch = as_torch
+        for output, k in entry.written.items():
             results[output] = write_back(tensors[k], inputs[k])
         return results
 
-    def run(self, inputs: Sequence[np.ndarray], profile: int | None = None) -> list[np.ndarray]:
+    def run(
+        self, entry: EntryPoint, inputs: Sequence[np.ndarray], profile: int | None = None
+    ) -> list[np.ndarray]:
         """`profile` is the address of two zeros, as doubles, for each site."""
-        with self._turn:
+        with self.turn:
             context = self._context()
             try:
-                return self._run(context, inputs, profile)
+                return self._run(entry, context, inputs, profile)
             finally:
                 self._idle.append(context)
 
     def save_state(self) -> list[np.ndarray] | None:
         """A copy of the state, or None if there is none or it has never been used."""
-        with self._turn:
-            if not self.description["state"] or not self._idle:
-                return None
-            context, specs = self._idle[0], self.description["state"]
-            state = list(map(empty, self._state_shapes(context), (s["dtype"] for s in specs)))
-            if self._old:
-                format_1.copy_state(context, state, True, partial(self._copy, context))
-            elif not self._native["save_state"](context, _addresses(state)):
-                raise self._error(context, [])
-            return state
+        with self.turn:
+            count = len(self.description["state"])
+            return self.read_state(range(count)) if count and self._idle else None
 
     def load_state(self, state: Sequence[np.ndarray] | None) -> None:
         """Goes on from what `save_state` gave."""
-        if state is None:
-            return self.reset()
-        with self._turn:
-            self._idle.append(context := self._context())
-            extents = _numbers([n for x in state for n in x.shape])
-            if self._old:
-                format_1.copy_state(context, state, False, partial(self._copy, context))
-            elif not self._native["load_state"](context, extents, _addresses(state)):
-                raise self._error(context, [])
+        return self.reset() if state is None else self.write_state(dict(enumerate(state)))
+
+    def read_state(self, places: Sequence[int]) -> list[np.ndarray]:
+        with self._own() as context:
+            specs, shapes = self.description["state"], self._state_shapes(context)
+            read = places if self._format >= 3 else range(len(specs))  # It was all or nothing.
+            state = {k: empty(shapes[k], specs[k]["dtype"]) for k in read}
+            if self._format == 1:
+                format_1.copy_state(context, [*state.values()], True, partial(self._copy, context))
+            elif not self._native["save_state"](context, _addresses(state, len(specs))):
+                raise self._error(context)
+            return [state[k] for k in places]
+
+    def write_state(self, state: Mapping[int, np.ndarray]) -> None:
+        """The arrays are dense, and fit the state's types."""
+        with self._own() as context:
+            shapes = self._state_shapes(context)
+            if self._format < 3:
+                state = dict(enumerate(self.read_state(range(len(shapes))))) | dict(state)
+            shapes = [state[k].shape if k in state else shape for k, shape in enumerate(shapes)]
+            extents = _numbers([n for shape in shapes for n in shape])
+            if self._format == 1:
+                format_1.copy_state(context, [*state.values()], False, partial(self._copy, context))
+            elif not self._native["load_state"](context, extents, _addresses(state, len(shapes))):
+                raise self._error(context)
 
     def take_state(self, other: "Contexts") -> None:
-        """Goes on from where another library of the same model stands."""
-        if self.description["state"] != other.description["state"]:
-            raise InputError("these inputs change which buffers the model writes to")
-        self.load_state(other.save_state())
+        """Goes on from where another stream of the same model stands, in any library."""
+        self._gave_torch = other._gave_torch
+        if other.library is not self.library or self._format < 3:
+            if self.description["state"] != other.description["state"]:
+                raise InputError("these inputs change which buffers the model writes to")
+            return self.load_state(other.save_state())
+        with other.turn:
+            if not self.description["state"] or not other._idle:
+                return self.reset()
+            with self._own() as context:
+                if not self._native["copy_state"](context, other._idle[0]):
+                    raise self._error(context)
+
+    @contextmanager
+    def _own(self) -> Iterator[int]:
+        """The context that has the state."""
+        with self.turn:
+            self._idle.append(context := self._context())
+            yield context
 
     def _dense(self, x: Any, spec: dict[str, Any]) -> Any:
         return as_array(x, spec)
@@ -109,7 +144,7 @@ class Contexts:
     def _state_shapes(self, context: int) -> list[tuple[int, ...]]:
         shapes = [spec["shape"] for spec in self.description["state"]]
         extents = _numbers([n or 0 for shape in shapes for n in shape])
-        if not self._old:
+        if self._format > 1:
             self._native["state_extents"](context, extents)
         rest = iter(extents)
         return [tuple(islice(rest, len(shape))) for shape in shapes]
@@ -121,73 +156,92 @@ class Contexts:
         try:
             return self._idle.pop()
         except IndexError:
-            if context := self._native["create_context"]():
-                return context
-        raise RouladeError("there is not enough memory for the model's state")
+            pass
+        flushes, largest = self.settings.flush_denormals, self.settings.largest(self.description)
+        if (flushes or largest) and self._format < 3:
+            raise InputError("flush_denormals and reserve need a newer library: compile it again")
+        if not (context := self._native["create_context"]()):
+            raise RouladeError("there is not enough memory for the model's state")
+        sizes = largest and _numbers(largest)
+        if (flushes or largest) and not self._native["configure_context"](context, flushes, sizes):
+            error = self._error(context)
+            self._native["destroy_context"](context)
+            raise error
+        return context
 
     def _run(
-        self, context: int, inputs: Sequence[np.ndarray], profile: int | None
+        self, entry: EntryPoint, context: int, inputs: Sequence[np.ndarray], profile: int | None
     ) -> list[np.ndarray]:
-        key, specs = tuple(x.shape for x in inputs), self.description["outputs"]
-        sizes, shapes = self._plans.get(key) or self._plan(context, key)
-        results = [empty(shape, spec["dtype"]) for shape, spec in zip(shapes, specs, strict=True)]
-        for output, k in self._written.items():
+        key = tuple([x.shape for x in inputs])
+        plan = entry.plans.get(key) or self._plan(entry, context, key)
+        results = [empty(shape, dtype) for shape, dtype in plan.results]
+        for output, k in entry.written.items():
             results[output] = inputs[k]
-        self._execute(context, sizes, [x.ctypes.data for x in (*inputs, *results)], profile)
-        if self._owned:
-            shapes, addresses = self._results(context, None)
-            for k in self._owned:
-                results[k] = empty(shapes[k], specs[k]["dtype"])
-                ctypes.memmove(results[k].ctypes.data, addresses[k], results[k].nbytes)
+        self._execute(entry, context, plan, list(map(_address, (*inputs, *results))), profile)
+        if entry.owned:
+            shapes, addresses = self._results(entry, context, None)
+            for k in entry.owned:
+                results[k] = empty(shapes[k], results[k].dtype)
+                ctypes.memmove(_address(results[k]), addresses[k], results[k].nbytes)
         return results
 
     def _execute(
-        self, context: int, sizes: list[int], addresses: list[int], profile: int | None
+        self, entry: EntryPoint, context: int, plan: Plan, addresses: list[int], profile: int | None
     ) -> None:
-        arguments = array("q", sizes + addresses).tobytes()  # ctypes takes much longer.
-        threads = 1 if self._old and format_1.lost_threads() else self.threads
+        arguments, run = plan.pack(*addresses), self._native["run_context"]
+        threads = 1 if self._format == 1 and format_1.lost_threads() else self.threads
         if self._vm is None:
-            failed = self._native["run_context"](context, arguments, threads, profile, None)
+            failed = run(context, arguments, threads, profile, None)
         else:
-            failed = self._vm.drive(
-                lambda by: self._native["run_context"](context, arguments, threads, profile, by)
-            )
+            failed = self._vm.drive(partial(run, context, arguments, threads, profile))
         if failed:
-            raise self._error(context, sizes)
+            raise self._error(context, entry, plan.sizes)
 
-    def _plan(self, context: int, key: tuple[Any, ...]) -> tuple[list[int], list[tuple[int, ...]]]:
-        """The sizes, and the shapes to allocate: a scalar where no result is to be written."""
-        sizes = solve_sizes(self.description, key)
-        shapes = self._results(context, _numbers(sizes))[0]
-        for k in *self._owned, *self._written:
+    def _plan(self, entry: EntryPoint, context: int, key: tuple[Any, ...]) -> Plan:
+        sizes, specs = solve_sizes(entry.description, key), entry.description["outputs"]
+        call = entry.prefix + sizes
+        shapes = self._results(entry, context, _numbers(call))[0]
+        for k in *entry.owned, *entry.written:
             shapes[k] = ()
-        plan = sizes, shapes
-        if len(self._plans) >= _SHAPES_KEPT:
-            self._plans.clear()
-        self._plans[key] = plan
+        results = [(shape, np.dtype(x["dtype"])) for shape, x in zip(shapes, specs, strict=True)]
+        layout = struct.Struct(f"{len(call) + len(key) + len(specs)}q")  # ctypes takes much longer.
+        if len(entry.plans) >= _SHAPES_KEPT:
+            entry.plans.clear()
+        plan = entry.plans[key] = Plan(sizes, results, partial(layout.pack, *call))
         return plan
 
-    def _results(self, context: int, sizes: Any) -> tuple[list[tuple[int, ...]], list[int]]:
+    def _results(
+        self, entry: EntryPoint, context: int, call: Any
+    ) -> tuple[list[tuple[int, ...]], list[int]]:
         """The shapes of the results, and their addresses."""
-        ranks = [spec["rank"] for spec in self.description["outputs"]]
+        ranks = [spec["rank"] for spec in entry.description["outputs"]]
         numbers = _numbers([0] * (sum(ranks) + len(ranks)))
-        self._native["results"](context, sizes, numbers)
+        self._native["results"](context, call, numbers)
         rest = iter(numbers)
         return [tuple(islice(rest, rank)) for rank in ranks], list(rest)
 
-    def _error(self, context: int, sizes: list[int]) -> RouladeError:
-        return explain(Head.from_address(context), self.description, sizes)
+    def _error(
+        self, context: int, entry: EntryPoint | None = None, sizes: Sequence[int] = ()
+    ) -> RouladeError:
+        return explain(Head.from_address(context), (entry or self).description, sizes)
 
 
-def empty(shape: Sequence[int], dtype: str) -> np.ndarray:
+def empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
     try:
         return np.empty(shape, dtype)
     except (MemoryError, ValueError):
         raise no_memory_for(shape, dtype) from None
 
 
-def _addresses(arrays: Sequence[np.ndarray]) -> Any:
-    return _numbers([x.ctypes.data for x in arrays])
+def _address(x: np.ndarray) -> int:
+    try:
+        return addressof(_window(x))  # A third of the time of the other way.
+    except TypeError:  # It is read-only.
+        return x.ctypes.data
+
+
+def _addresses(arrays: Mapping[int, np.ndarray], count: int) -> Any:
+    return _numbers([arrays[k].ctypes.data if k in arrays else 0 for k in range(count)])
 
 
 def _numbers(values: Sequence[int]) -> Any:

@@ -17,6 +17,7 @@ from ..errors import InputError, RouladeError
 from .contexts import Contexts, empty
 from .faults import Fault, Head, no_memory_for
 from .inputs import address_of, as_array, is_torch
+from .methods import EntryPoint
 
 _ALIGNMENT = 64
 
@@ -60,32 +61,34 @@ class DeviceContexts(Contexts):
         DeviceContexts._user = os.getpid()
         return context
 
-    def _run(self, context: int, inputs: Sequence[Any], profile: int | None) -> list[Any]:
+    def _run(
+        self, entry: EntryPoint, context: int, inputs: Sequence[Any], profile: int | None
+    ) -> list[Any]:
         key, device = tuple(tuple(x.shape) for x in inputs), self._device
-        sizes, shapes = self._plans.get(key) or self._plan(context, key)
+        plan = entry.plans.get(key) or self._plan(entry, context, key)
         place = next((x.device for x in inputs if is_torch(x)), None)
         stream = None if place is None else sys.modules["torch"].cuda.current_stream(place)
         self._enter(context, None if stream is None else stream.cuda_stream)
-        dtypes = [spec["dtype"] for spec in self.description["outputs"]]
-        results = [_empty(*kind, place) for kind in zip(shapes, dtypes, strict=True)]
+        dtypes = [spec["dtype"] for spec in entry.description["outputs"]]
+        results = [_empty(shape, dtype.name, place) for shape, dtype in plan.results]
         addresses = self._addresses(context, [*inputs, *results])
-        for output, k in self._written.items():
+        for output, k in entry.written.items():
             results[output], addresses[len(inputs) + output] = inputs[k], addresses[k]
         try:
             for x, address in zip(inputs, addresses, strict=False):
                 device.copy(address, address_of(x), x.nbytes)  # A copy onto itself is skipped.
-            self._execute(context, sizes, addresses, profile)
+            self._execute(entry, context, plan, addresses, profile)
             sources = addresses[len(inputs) :]
-            if self._owned:
-                shapes, sources = self._results(context, None)
-                for k in self._owned:
+            if entry.owned:
+                shapes, sources = self._results(entry, context, None)
+                for k in entry.owned:
                     results[k] = _empty(shapes[k], dtypes[k], place)
             for result, source in zip(results, sources, strict=True):
                 device.copy(address_of(result), source, result.nbytes)
         finally:  # The arrays must outlive the copies, even after Ctrl-C.
             sound = device.wait(context)
         if not sound:
-            raise self._error(context, sizes)
+            raise self._error(context, entry, plan.sizes)
         return results
 
     def _addresses(self, context: int, tensors: Sequence[Any]) -> list[int]:
@@ -95,7 +98,7 @@ class DeviceContexts(Contexts):
         stage = self.library.native.roulade_stage
         stage.restype = c_void_p
         if not (area := stage(c_void_p(context), c_int64(total))):
-            raise self._error(context, [])
+            raise self._error(context)
         pairs = zip(tensors, starts, strict=True)
         return [x.data_ptr() if is_torch(x) else area + start for x, start in pairs]
 
@@ -113,10 +116,12 @@ class DeviceContexts(Contexts):
         if not self._device.wait(context):
             raise self._device_error()
 
-    def _error(self, context: int, sizes: list[int]) -> RouladeError:
+    def _error(
+        self, context: int, entry: EntryPoint | None = None, sizes: Sequence[int] = ()
+    ) -> RouladeError:
         if Head.from_address(context).code == Fault.DEVICE:
             return self._device_error()
-        return super()._error(context, sizes)
+        return super()._error(context, entry, sizes)
 
     def _device_error(self) -> RouladeError:
         cause = self._device.error().decode(errors="replace")

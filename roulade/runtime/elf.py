@@ -46,22 +46,28 @@ class Elf:
         assert len(data) <= self._named[name].size
         os.pwrite(self._descriptor, data, self._named[name].offset)
 
-    def rename(self, suffixes: Collection[str], prefix: str) -> None:
-        """Gives the functions that end in these suffixes another prefix. No linker is needed.
+    def rename(self, verbs: Collection[str], prefix: str) -> None:
+        """Gives the functions NAME_verb another NAME. No linker is needed.
 
-        The suffix stays in place, since a linker lets other names share the tail of a name.
+        The verb stays in place, since a linker lets other names share the tail of a name.
         """
         for table in {".dynsym", ".symtab"} & self._named.keys():  # `strip` takes the second.
             symbols = bytearray(self._content(self._named[table]))
             strings = self._sections[self._named[table].link]
             text = bytearray(self._content(strings))
-            for k, (place, kind, home) in enumerate(_SYMBOL.iter_unpack(bytes(symbols))):
-                name = _string(text, place)
-                suffix = name[name.rfind("_") :]
-                if kind == _GLOBAL_FUNCTION and home and suffix in suffixes:
-                    end = place + len(name) - len(suffix)
-                    text[end - NAME_LIMIT : end] = prefix.encode().rjust(NAME_LIMIT, b"\0")
-                    struct.pack_into("<I", symbols, k * _SYMBOL.size, end - len(prefix))
+            functions = {
+                _string(text, place): (k, place)
+                for k, (place, kind, home) in enumerate(_SYMBOL.iter_unpack(bytes(symbols)))
+                if kind == _GLOBAL_FUNCTION and home
+            }
+            stems = (
+                name.removesuffix("_destroy") for name in functions if name.endswith("_destroy")
+            )
+            old = min(stems, key=len, default="")
+            for k, place in filter(None, (functions.get(f"{old}_{verb}") for verb in verbs)):
+                end = place + len(old)
+                text[end - NAME_LIMIT : end] = prefix.encode().rjust(NAME_LIMIT, b"\0")
+                struct.pack_into("<I", symbols, k * _SYMBOL.size, end - len(prefix))
             self.overwrite(table, bytes(symbols))
             os.pwrite(self._descriptor, text, strings.offset)
         # A hash table of one bucket, which chains all the few symbols, suits any names.

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import InputError, RouladeError
 
+_MISFIT = "which does not fit this call"
 _BYTE_LIMIT = 1 << 40  # Of one tensor.
 
 
@@ -37,7 +38,11 @@ def explain(fault: Head, description: dict[str, Any], sizes: Sequence[int]) -> R
         return RouladeError("there is not enough memory: a tensor is over the limit of 2^40 bytes")
     if code == Fault.MEMORY:
         return RouladeError(f"there is not enough memory: the call needs {value:,} more bytes")
-    site = description["sites"][fault.site]
+    if fault.site < 0:
+        name = description["state"][-1 - fault.site]["name"]
+        site = {"origin": "", "rule": f"the state {name!r} has an extent of {value}, {_MISFIT}"}
+    else:
+        site = description["sites"][fault.site]
     where = f" (in {site['origin']})" if site["origin"] else ""
     if code == Fault.INDEX:
         return InputError(f"index {value} is out of range for an axis of {limit}{where}")

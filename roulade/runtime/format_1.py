@@ -1,4 +1,4 @@
-"""How libraries of format 1 differ from today's."""
+"""How libraries of format 1 differ from those of format 2."""
 
 import os
 from collections.abc import Callable, Sequence

@@ -3,14 +3,20 @@
 import json
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from .elf import NAME_LIMIT
+from .methods import FLUSH, MAIN, main_of
+from .phases import names_of
+from .settings import LONGEST_BY_DEFAULT, size_names
 
 MARK = "written by Roulade"
-SUFFIXES = ("_create", "_run", "_error", "_reset", "_destroy")
+_VERBS = (
+    *("create", "create_with", "clone", "error", "reset", "destroy"),
+    *("seed", "get_state", "set_state", "save", "restore"),
+)
 
 # The names for which the C library already has NAME_t or NAME_create, or which C reserves.
 _TAKEN = re.compile(
@@ -43,21 +49,13 @@ typedef struct roulade_{name}_context {name}_t;
 /* Returns NULL if memory is short, or if this CPU lacks instructions that the library uses.
  * Then {name}_error(NULL) tells which. */
 {name}_t *{name}_create(void);
-
-/* Runs the model. Returns 0, or else a code that {name}_error explains.
- * A call that fails leaves the state as it was, and the outputs undefined.
- *
- * Tensors are dense, in row-major order, and aligned for their type. The caller allocates the
- * outputs, which may overlap the inputs but not each other. In a shape, // and % round down.
-{notes}{table} */
-int {name}_run({parameters});
-
+{calls}
 /* Why the context's last run failed, or "". The text lasts until the context is used again. */
 const char *{name}_error({name}_t *context);
 
 /* Puts the state back to its first values{stateless}. */
 void {name}_reset({name}_t *context);
-
+{more}
 /* Frees a context. NULL is allowed. */
 void {name}_destroy({name}_t *context);
 
@@ -66,6 +64,54 @@ void {name}_destroy({name}_t *context);
 #endif
 
 #endif
+"""
+
+_CALL = """
+/* {purpose} Returns 0, or else a code that {name}_error explains.
+ * A call that fails leaves the state as it was, and the outputs undefined.
+ *
+ * Tensors are dense, in row-major order, and aligned for their type. The caller allocates the
+ * outputs, which may overlap the inputs but not each other. In a shape, // and % round down.
+{notes}{table} */
+int {name}_{verb}({parameters});
+"""
+_PURPOSES = {
+    MAIN: "Runs the model.",
+    FLUSH: "Ends the stream: gives the results that are still held back, and resets.\n *",
+}
+
+_MORE = """
+/* What is left 0 has its default. */
+typedef struct {{
+  int threads;          /* At most so many, up to {threads}. By default, one a core. */
+  bool flush_denormals; /* During a call, all its threads take denormal numbers for 0. */
+  /* Takes all memory now. A call on one thread within the sizes below then makes no allocation,
+   * lock or system call. A larger one allocates what it lacks. */
+  bool reserve;
+  int64_t longest_axis; /* Of those that data or state decides. The default is {longest}. */
+{largest}}} {name}_options_t;
+
+/* As {name}_create. */
+{name}_t *{name}_create_with(const {name}_options_t *options);
+
+/* An independent context with the same options and state, or NULL if memory is short. */
+{name}_t *{name}_clone(const {name}_t *context);
+
+/* Restarts the model's random numbers, if it draws any. */
+void {name}_seed({name}_t *context, uint64_t seed);
+
+/* Copy a tensor of the state out and in, dense. Each returns 0, or else a code.
+ * Getting writes its extents to `shape`, and its elements to `data`; either may be NULL.
+ * Setting keeps the extents if `shape` is NULL.
+{tensors} */
+int {name}_get_state({name}_t *context, const char *name, void *data, int64_t *shape);
+int {name}_set_state({name}_t *context, const char *name, const void *data, const int64_t *shape);
+
+/* Returns the bytes of a snapshot of all the state, and writes it if there is room. */
+int64_t {name}_save({name}_t *context, void *to, int64_t room);
+
+/* Goes on from a snapshot, which may be another context's. Returns 0, or else a code. */
+int {name}_restore({name}_t *context, const void *from, int64_t bytes);
 """
 
 _OWNED = """\
@@ -110,16 +156,20 @@ def shape_text(spec: dict[str, Any]) -> str:
     return ", ".join(str(n) if isinstance(n, int) else n["text"] for n in spec["shape"])
 
 
+def functions(description: dict[str, Any]) -> Iterator[tuple[str, int]]:
+    """The verb of each function that runs a method, and that method's number."""
+    names = [method["name"] for method in description["methods"]]
+    if (main := main_of(names)) is not None:
+        yield "run", names.index(main)
+    yield from ((name, number) for number, name in enumerate(names) if name != MAIN)
+
+
+def verbs(description: dict[str, Any]) -> list[str]:
+    return [*_VERBS, *dict(functions(description))]
+
+
 def header(library: Path, description: dict[str, Any]) -> str:
-    name, parameters = c_name(library), dict[str, tuple[str, str]]()
-    for kind, wanted, comment in _parameters(description):
-        parameter, number = _identifier(wanted), 1
-        while parameter in parameters:
-            number += 1
-            parameter = f"{_identifier(wanted)}_{number}"
-        parameters[parameter] = kind, comment
-    width = max(map(len, parameters), default=0)
-    declared = (f"{kind}{parameter}" for parameter, (kind, _) in parameters.items())
+    name, methods = c_name(library), description["methods"]
     features = "\n *   ".join(textwrap.wrap(", ".join(description["features"]), 65))
     return _TEMPLATE.format(
         name=name,
@@ -128,11 +178,56 @@ def header(library: Path, description: dict[str, Any]) -> str:
         cpu=f"{description['architecture']} CPUs" + f" with {features}" * bool(features),
         state=", and the model's state" if description["state"] else "",
         stateless="" if description["state"] else ". This model has none",
-        notes=_OWNED * any(spec["shape"] is None for spec in description["outputs"])
-        + _WRITTEN * bool(written_inputs(description)),
-        table=" *\n" + "".join(f" *   {p:{width}}  {c}\n" for p, (_, c) in parameters.items()),
+        calls="".join(_call(name, verb, methods[k]) for verb, k in functions(description)),
+        more=_more(name, description) if description["format"] >= 3 else "",
+    )
+
+
+def _call(name: str, verb: str, method: dict[str, Any]) -> str:
+    found = list(_parameters(method))
+    parameters = dict(zip(_identifiers(x for _, x, _ in found), found, strict=True))
+    width = max(map(len, parameters), default=0)
+    declared = (f"{kind}{parameter}" for parameter, (kind, *_) in parameters.items())
+    return _CALL.format(
+        name=name,
+        verb=verb,
+        purpose=_PURPOSES.get(method["name"], f"Runs the method {method['name']}."),
+        notes=_OWNED * any(spec["shape"] is None for spec in method["outputs"])
+        + _WRITTEN * bool(written_inputs(method)),
+        table=" *\n" + "".join(f" *   {p:{width}}  {c}\n" for p, (*_, c) in parameters.items()),
         parameters=",\n    ".join([f"\n    {name}_t *context", *declared]),
     )
+
+
+def _more(name: str, description: dict[str, Any]) -> str:
+    sizes, state = size_names(description), description["state"]
+    fields = zip(_identifiers(f"max_{size}" for size in sizes), sizes, strict=True)
+    shown = (
+        state[k] | {"shape": [{"text": "?"} if n is None else n for n in state[k]["shape"]]}
+        for k in names_of(state).values()
+    )
+    return _MORE.format(
+        name=name,
+        threads=description["threads"],
+        longest=LONGEST_BY_DEFAULT,
+        largest="".join(
+            f"  int64_t {field}; /* The largest {_quoted(size)}; by default the typical. */\n"
+            for field, size in fields
+        ),
+        tensors="".join(f" *   {_comment(spec)}\n" for spec in shown),
+    )
+
+
+def _identifiers(names: Iterable[str]) -> list[str]:
+    """All different."""
+    found: dict[str, None] = {}
+    for wanted in map(_identifier, names):
+        name, number = wanted, 1
+        while name in found:
+            number += 1
+            name = f"{wanted}_{number}"
+        found[name] = None
+    return list(found)
 
 
 def _parameters(description: dict[str, Any]) -> Iterator[tuple[str, str, str]]:

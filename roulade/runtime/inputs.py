@@ -19,7 +19,7 @@ def address_of(x: Any) -> int:
     return x.data_ptr() if is_torch(x) else x.ctypes.data
 
 
-def as_array(value: Any, spec: dict[str, Any]) -> np.ndarray:
+def as_array(value: Any, spec: dict[str, Any], role: str = "input") -> np.ndarray:
     """A dense, aligned array of the right dtype. It is a copy only if it has to be."""
     if type(value) is np.ndarray and value.dtype == spec["dtype"] and value.flags.carray:
         return value
@@ -28,7 +28,9 @@ def as_array(value: Any, spec: dict[str, Any]) -> np.ndarray:
         if dtype == spec["dtype"]:
             if not value.is_cpu or value.is_nested or str(value.layout) != "torch.strided":
                 kind = f"{value.layout} on {value.device}"
-                raise InputError(f"input {spec['name']!r} must be dense and on the CPU, got {kind}")
+                raise InputError(
+                    f"{role} {spec['name']!r} must be dense and on the CPU, got {kind}"
+                )
             value = value.numpy(force=True)
     elif isinstance(value, np.ndarray | np.generic):
         dtype = value.dtype.name
@@ -38,11 +40,13 @@ def as_array(value: Any, spec: dict[str, Any]) -> np.ndarray:
     else:
         dtype = f"a {type(value).__name__}"
     if dtype != spec["dtype"]:
-        raise InputError(f"input {spec['name']!r} must be a tensor of {spec['dtype']}, got {dtype}")
+        raise InputError(
+            f"{role} {spec['name']!r} must be a tensor of {spec['dtype']}, got {dtype}"
+        )
     try:
         array = np.asarray(value, dtype, order="C")
     except OverflowError as error:
-        raise InputError(f"input {spec['name']!r} must fit in {dtype}, got {value}") from error
+        raise InputError(f"{role} {spec['name']!r} must fit in {dtype}, got {value}") from error
     except MemoryError:  # For the copy of an expanded tensor.
         raise no_memory_for(value.shape, dtype) from None
     return array if array.flags.aligned else array.copy()

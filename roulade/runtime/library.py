@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..errors import ModelError, RouladeError
-from . import format_1
+from . import format_1, format_2
 from .elf import Elf
 from .files import replacing, temporary_folder
-from .header import MARK, SUFFIXES, c_name, header, header_path
+from .header import MARK, c_name, header, header_path, verbs
+from .methods import EntryPoint
 from .vm import Machine, import_tvm
 
-FORMAT = 2  # Of the description, and of the functions in backend/c/interface.h.
+FORMAT = 3  # Of the description, and of the functions in backend/c/interface.h.
 DESCRIPTION = ".roulade"  # Its section.
 
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result's type, and then the arguments'.
@@ -31,10 +32,13 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result's type, and then the ar
     "state_extents": (c_int, c_void_p, c_void_p),
     "save_state": (c_int, c_void_p, c_void_p),
     "load_state": (c_int, c_void_p, c_void_p, c_void_p),
+    "copy_state": (c_int, c_void_p, c_void_p),
+    "configure_context": (c_int, c_void_p, c_int, c_void_p),
     "results": (None, c_void_p, c_void_p, c_void_p),
     "run_context": (c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p),
     "block": (c_int,),
 }
+_OLD_NAMES = {1: format_1.NAMES | format_2.NAMES, 2: format_2.NAMES}
 
 
 class Library:
@@ -61,7 +65,7 @@ class Library:
             return
         native = self.native = _open_native(self._file)
         weakref.finalize(self, ctypes.CDLL(None).dlclose, c_void_p(native._handle)).atexit = False
-        names = format_1.NAMES if self.description["format"] == 1 else {}
+        names = _OLD_NAMES.get(self.description["format"], {})
         for name, (result, *arguments) in _FUNCTIONS.items():
             if (stored := names.get(name, name)) is None:
                 continue
@@ -71,6 +75,11 @@ class Library:
             function.restype, function.argtypes = result, arguments
         if missing := self.functions["missing_feature"]():
             self.obstacle = f"it uses {missing.decode()} instructions, which this CPU lacks"
+
+    @cached_property
+    def entry_points(self) -> dict[str, EntryPoint]:
+        methods = enumerate(self.description["methods"])
+        return {x["name"]: EntryPoint(self.description, number) for number, x in methods}
 
     @cached_property
     def machine(self) -> Machine | None:
@@ -110,7 +119,7 @@ class Library:
                 now = json.loads(stored) | {"report": self.description["report"]}
                 elf.overwrite(DESCRIPTION, json.dumps(now).encode().ljust(len(stored)))
                 if self.description["standalone"]:
-                    elf.rename(SUFFIXES, c_name(path))
+                    elf.rename(verbs(self.description), c_name(path))
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is no file's path"
             raise RouladeError(f"cannot write {str(path)!r}: {cause}") from error
@@ -120,7 +129,7 @@ def _from_bytes(content: bytes, description: dict[str, Any]) -> Library:
     with temporary_folder() as folder:
         (folder / "pickled.so").write_bytes(content)
         library = Library(folder / "pickled.so")
-    library.description = description  # With the report of the compile that gave it.
+    library.description["report"] = description["report"]  # That of the compile that gave it.
     return library
 
 
@@ -134,6 +143,8 @@ def _describe(elf: Elf) -> dict[str, Any]:
             raise ModelError(f"its format, {description['format']}, needs a newer Roulade")
         if description["format"] == 1:
             format_1.upgrade(description)
+        if description["format"] <= 2:
+            format_2.upgrade(description)
     except (ValueError, KeyError, TypeError) as error:
         raise ModelError("its description is damaged") from error
     return description

@@ -1,9 +1,9 @@
 """The object that `compile` and `load` return."""
 
-import copy
 import os
 import pickle
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,27 +13,40 @@ from ..errors import InputError, ModelError, RouladeError
 from .contexts import Contexts
 from .device import DeviceContexts
 from .library import Library
+from .methods import FLUSH, MAIN, EntryPoint, main_of
+from .phases import names_of
 from .report import KernelTime, Profile, Report, states_of
+from .seeds import GENERATOR_STATE, generator_at
+from .settings import Settings
 from .signature import Signature
-from .threads import check_threads, default_threads
+from .state import State
 
 
 class Model:
-    """A compiled model. It may be called from several threads at once."""
+    """A compiled model. It may be called from several threads at once.
+
+    Each of its methods is a `Model` too, which shares its state.
+    """
 
     def __init__(
         self,
         library: Library,
-        classes: Mapping[str, type] | None = None,
-        threads: int | None = None,
+        classes: Mapping[str, Any] | None = None,
+        settings: Settings | int | None = None,
+        method: str | None = None,
     ) -> None:
-        self._library, self._description = library, library.description
-        self._threads = threads
-        kind = DeviceContexts if self._description["device"] else Contexts
-        self._contexts = None if library.obstacle else kind(library, threads or default_threads())
-        self._signature = Signature(**self._description["signature"], classes=dict(classes or {}))
-        self.report = Report.from_json(self._description["report"])
-        self.report.state[:] = states_of(self._description["state"])
+        """A method's `classes` have its name and "/" in front. A number is for the threads."""
+        self._library, self._classes = library, dict(classes or {})
+        self._settings = settings if isinstance(settings, Settings) else Settings(settings)
+        kind = DeviceContexts if library.description["device"] else Contexts
+        self._contexts = None if library.obstacle else kind(library, self._settings)
+        self._methods = {
+            name: (entry, Signature(**entry.description["signature"], classes=self._own(name)))
+            for name, entry in library.entry_points.items()
+        }
+        self._name = main_of(self._methods) if method is None else method
+        self.report = Report.from_json(library.description["report"])
+        self.report.state[:] = states_of(library.description["state"])
 
     @property
     def contexts(self) -> Contexts:
@@ -42,16 +55,42 @@ class Model:
         return self._contexts
 
     @property
+    def description(self) -> dict[str, Any]:
+        """The library's, with the fields of the method that a call runs."""
+        return self._method()[0].description
+
+    @property
+    def methods(self) -> list[str]:
+        return [name for name in self._methods if name not in (MAIN, FLUSH)]
+
+    @property
     def input_names(self) -> list[str]:
-        return [spec["name"] for spec in self._description["inputs"]]
+        return [spec["name"] for spec in self.description["inputs"]]
 
     @property
     def output_names(self) -> list[str]:
-        return [spec["name"] for spec in self._description["outputs"]]
+        return [spec["name"] for spec in self.description["outputs"]]
+
+    @property
+    def state(self) -> State:
+        """Arrays by name. Assigning one sets it."""
+        return State(self.contexts)
+
+    @state.setter
+    def state(self, arrays: Mapping[str, Any]) -> None:
+        self.state.update(arrays, alone=True)
+
+    def __getattr__(self, name: str) -> "Model":
+        if name not in vars(self).get("_methods", ()):
+            raise AttributeError(f"the model has no attribute or method {name!r}")
+        return vars(self).setdefault(name, self._with(_name=name))
+
+    def __dir__(self) -> list[str]:
+        return list({*super().__dir__(), *self.methods})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes and gives what the original does: torch tensors if it gets any, else NumPy's."""
-        return self._signature.call(self._compute, args, kwargs)
+        return self._method()[1].call(self._compute, args, kwargs)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Takes arrays by input name, and gives them by output name."""
@@ -61,16 +100,44 @@ class Model:
             raise InputError(f"expected a dict of the inputs {names}, got {got}")
         return dict(zip(self.output_names, self._compute([feeds[n] for n in names]), strict=True))
 
+    @property
+    def flush(self) -> "Model":
+        """A call of it ends a stream: it gives the results that are still held back, and resets."""
+        if FLUSH not in self._methods:
+            raise InputError("flush() ends a stream, but the model was not compiled with stream=")
+        return self._with(_name=FLUSH)
+
     def reset(self) -> None:
         """Puts the state back to before the first call."""
         self.contexts.reset()
 
-    def clone(self) -> Self:
-        """An independent stream from the present state, which shares the code and the weights."""
-        twin = copy.copy(self)
-        if self._contexts is not None:
-            twin._contexts = type(self._contexts)(self._library, self._contexts.threads)
-            twin._contexts.take_state(self._contexts)
+    def seed(self, seed: int) -> None:
+        """Restarts the model's random numbers, if it draws any."""
+        generator = generator_at(seed)
+        if (k := names_of(self._library.description["state"]).get(GENERATOR_STATE)) is not None:
+            self.contexts.write_state({k: generator})
+
+    def clone(
+        self,
+        *,
+        threads: int | None = None,
+        flush_denormals: bool | None = None,
+        reserve: Mapping[str, int] | bool | None = None,
+    ) -> Self:
+        """An independent stream from the present state, which shares the code and the weights.
+
+        It has this one's settings, but for those that are given.
+        """
+        given: dict[str, Any] = {"threads": threads, "flush_denormals": flush_denormals}
+        changes = {name: x for name, x in (given | {"reserve": reserve}).items() if x is not None}
+        twin = self._with(
+            _settings=replace(self._settings, **changes) if changes else self._settings
+        )
+        if (own := self._contexts) is not None:
+            twin._contexts = type(own)(
+                self._library, twin._settings, None if threads else own.threads
+            )
+            twin._contexts.take_state(own)
         return twin
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -79,34 +146,32 @@ class Model:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Makes one call, and times each kernel in it."""
-        return self._profile(self._signature.bind(args, kwargs))
+        return self._profile(self._method()[1].bind(args, kwargs))
 
     def profile_feeds(self, feeds: Mapping[str, Any]) -> Profile:
         """The same, for what `run` takes."""
         return self._profile([feeds[name] for name in self.input_names])
 
     def _profile(self, tensors: Sequence[Any]) -> Profile:
-        sites = self._description["sites"]
-        times = np.zeros((len(sites), 2))
+        sites = self.description["sites"]
+        times, own = np.zeros((len(sites), 2)), slice(*self.description["own_sites"])
         self._compute(tensors, times.ctypes.data)
         return Profile(
             KernelTime(site["kernel"], site["task"], site["origin"], seconds, int(calls))
-            for site, (seconds, calls) in zip(sites, times.tolist(), strict=True)
+            for site, (seconds, calls) in zip(sites[own], times[own].tolist(), strict=True)
             if "kernel" in site
         )
 
     def __copy__(self) -> Self:
-        same = object.__new__(type(self))
-        vars(same).update(vars(self))
-        return same
+        return self._with()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.clone()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the library and the state. A local class is lost, as it is on export."""
-        classes = {name: x for name, x in self._signature.classes.items() if _can_pickle(x)}
-        return type(self), (self._library, classes, self._threads), self.__getstate__()
+        classes = {name: x for name, x in self._classes.items() if _can_pickle(x)}
+        return type(self), (self._library, classes, self._settings, self._name), self.__getstate__()
 
     def __getstate__(self) -> list[np.ndarray] | None:
         return None if self._contexts is None else self._contexts.save_state()
@@ -115,19 +180,40 @@ class Model:
         if state is not None:
             self.contexts.load_state(state)
 
+    def _own(self, method: str) -> dict[str, Any]:
+        return {name.removeprefix(f"{method}/"): x for name, x in self._classes.items()}
+
+    def _with(self, **changes: Any) -> Self:
+        """A shallow copy, but for the methods that have been looked up."""
+        twin = object.__new__(type(self))
+        vars(twin).update({k: x for k, x in vars(self).copy().items() if k not in self._methods})
+        vars(twin).update(changes)
+        return twin
+
+    def _method(self) -> tuple[EntryPoint, Signature]:
+        if self._name is None:
+            raise InputError(f"the model has no plain call, only the methods {self.methods}")
+        return self._methods[self._name]
+
     def _compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
-        if self._signature.contiguous:
-            self._signature.check_layout(tensors, self.input_names)
-        return self.contexts.compute(tensors, profile)
+        entry, signature = self._method()
+        if signature.contiguous:
+            signature.check_layout(tensors, self.input_names)
+        return self.contexts.compute(entry, tensors, profile)
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+def load(
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    flush_denormals: bool = False,
+    reserve: Mapping[str, int] | bool = False,
+) -> Model:
     """Opens an exported library. A library is code: load only one that you trust."""
-    threads = None if threads is None else check_threads(threads)
-    library = Library(_path(path))
+    settings, library = Settings(threads, flush_denormals, reserve), Library(_path(path))
     if library.obstacle:
         raise ModelError(f"cannot load the library {os.fspath(path)!r}: {library.obstacle}")
-    return Model(library, threads=threads)
+    return Model(library, settings=settings)
 
 
 def _can_pickle(thing: Any) -> bool:

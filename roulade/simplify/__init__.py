@@ -4,5 +4,5 @@ from .concats import merge_concats
 from .dead import remove_dead
 from .layouts import choose_layouts
 from .narrowing import narrow_matmuls
-from .subexpressions import eliminate_common_subexpressions
+from .subexpressions import eliminate_common_subexpressions, share_constants
 from .weights import STORAGES, shrink_weights

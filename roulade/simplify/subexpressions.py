@@ -1,7 +1,11 @@
 """Computes once what a graph computes twice, and stores equal constants once."""
 
 from collections import ChainMap
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from functools import cache
+
+import numpy as np
+import xxhash
 
 from ..ir import Graph, Value
 from ..ops.primitive import identity_of
@@ -32,3 +36,25 @@ def eliminate_common_subexpressions(graph: Graph) -> None:
         graph.outputs = [canonical(value) for value in graph.outputs]
 
     visit(graph, ChainMap())
+
+
+def share_constants(graphs: Sequence[Graph]) -> None:
+    """Equal constants of several graphs become one value, wherever their elements lie."""
+    by_content: dict[Hashable, Value] = {}
+
+    @cache
+    def canonical(x: Value) -> Value:
+        if x.data is None:
+            return x
+        digest = xxhash.xxh3_128_digest(np.ascontiguousarray(x.data).data)
+        return by_content.setdefault((x.type, digest), x)
+
+    def visit(graph: Graph) -> None:
+        graph.outputs = list(map(canonical, graph.outputs))
+        for node in graph.nodes:
+            node.inputs = list(map(canonical, node.inputs))
+            for body in node.bodies:
+                visit(body)
+
+    for graph in graphs:
+        visit(graph)

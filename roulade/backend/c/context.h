@@ -28,11 +28,14 @@ typedef struct {
   roulade_fault fault; /* First, where the caller reads it. */
   char *state;         /* Second. The state tensors whose extents are fixed. */
   device_queue *queue; /* Third, where the caller reads it. Only a GPU has one. */
-  int64_t size[SIZES + 1];
+  int64_t size[SIZES + 1];            /* The variables of the method that runs, from the given ones. */
+  int64_t extents[STATE_EXTENTS + 1]; /* Of the state, between calls. */
   char *tensor[TENSORS + 1], *pointer[POINTERS + 1], *zeros;
-  buffer buffer[BUFFERS + 1], arena, staging;
+  buffer buffer[BUFFERS + 1], arena[METHODS], staging;
   undo_log undo;
-  int planned;     /* Whether the arena is planned for these sizes. */
+  int method, flushes_denormals;
+  int planned[METHODS]; /* Whether its arena is planned, for these sizes: */
+  int64_t planned_sizes[METHODS][GIVEN_SIZES + 1];
   double *profile; /* Seconds and calls for each call site, or NULL. */
 } context;
 
@@ -40,9 +43,23 @@ typedef struct {
   int rank, outermost, itemsize; /* `outermost` is the axis that comes first in memory. */
   int buffer;                    /* If an extent varies. Otherwise -1, and it lies at `offset`. */
   int64_t offset, first;         /* Its first value among the constants, or -1 for zeros. */
-  const int64_t *first_shape;
-  const int *variables; /* For each extent, its place among the sizes, or -1 if it is fixed. */
+  int extents;                   /* The place of its first one. */
 } state_tensor;
+
+/* An extent of the state that varies, and the size that a method knows it as. */
+typedef struct {
+  int tensor, extent, size;
+  int defines; /* If not, the call or an earlier extent has given that size its value. */
+  int64_t low, high;
+} state_size;
+
+typedef struct {
+  int sizes, inputs, tensors; /* How many a call gives. */
+  int resets;                 /* Whether it ends a stream. */
+  const state_size *state;    /* Up to one whose tensor is -1. */
+  int (*execute)(context *), (*measure)(context *);
+  int (*extents)(context *, int64_t *), (*tensor_bytes)(context *, int64_t *);
+} method;
 
 /* The weights lie last, so that at any size they leave the code's addresses near. */
 __asm__(".pushsection .lrodata, \"a\"\n.balign 64\n"
@@ -98,6 +115,7 @@ static __attribute__((unused)) int broken(context *ctx, int site, int64_t guard)
   return guard == OVERFLOW ? too_large(ctx, guard) : fail(ctx, FAULT_SIZES, site, 0);
 }
 
+#include "ranges.h"
 #include "undo.h"
 
 #define BLOCK static __attribute__((noinline)) int

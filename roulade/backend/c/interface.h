@@ -1,6 +1,8 @@
 /* The functions that runtime/library.py calls. They are part of the library's format.
  * None may end as those of standalone.h do, whose names begin with whatever a user likes.
- * The generated file has defined blocks, in_arena, execute, measure and extents. */
+ * The generated file has defined blocks, methods, arena_of and bound_buffers. */
+#include "denormals.h"
+#include "planning.h"
 #include "state.h"
 
 void roulade_reset_context(context *ctx) {
@@ -8,28 +10,42 @@ void roulade_reset_context(context *ctx) {
   reset_state(ctx);
 }
 
-/* See state.h. The tensors are in the host's memory. */
-int roulade_state_extents(context *ctx, int64_t *numbers) { return state_extents(ctx, numbers); }
+/* Returns how many it has written. */
+int roulade_state_extents(context *ctx, int64_t *numbers) {
+  memcpy(numbers, ctx->extents, STATE_EXTENTS * sizeof *numbers);
+  return STATE_EXTENTS;
+}
 
+/* See state.h. The tensors are in the host's memory, and those that are NULL are left out. */
 int roulade_save_state(context *ctx, char *const *to) {
   enter(ctx);
   ctx->fault.code = 0; /* That of the last call. */
-  return save_state(ctx, to);
+  for (int k = 0; k < STATE_TENSORS; k++)
+    if (to[k]) transfer(ctx, &state_tensors[k], to[k], 1);
+  return synchronize(ctx);
 }
 
 int roulade_load_state(context *ctx, const int64_t *numbers, char *const *from) {
   enter(ctx);
-  return load_state(ctx, numbers, from);
+  if (!resize_state(ctx, numbers)) return 0;
+  for (int k = 0; k < STATE_TENSORS; k++)
+    if (from[k]) transfer(ctx, &state_tensors[k], from[k], 0);
+  return synchronize(ctx);
+}
+
+int roulade_copy_state(context *ctx, const context *from) {
+  enter(ctx);
+  return copy_state(ctx, from);
 }
 
 void roulade_destroy_context(context *ctx) {
   enter(ctx);
   for (int k = 0; k < BUFFERS; k++)
-    if (!in_arena[k]) release(ctx->buffer[k].data);
-  release(ctx->arena.data);
+    if (arena_of[k] < 0) release(ctx->buffer[k].data);
+  for (int k = 0; k < METHODS; k++) release(ctx->arena[k].data);
   release(ctx->staging.data);
   release(ctx->state);
-  release(ctx->zeros);
+  release_zeros(ctx->zeros);
   detach();
   free(ctx->undo.data);
   free(ctx);
@@ -39,9 +55,17 @@ context *roulade_create_context(void) {
   context *ctx = calloc(1, sizeof *ctx);
   if (!ctx || !attach(ctx)) return free(ctx), NULL;
   ctx->state = allocate(aligned(STATE_BYTES));
-  if (ZEROS_BYTES && (ctx->zeros = allocate(aligned(ZEROS_BYTES)))) clear(ctx->zeros, ZEROS_BYTES);
+  if (ZEROS_BYTES) ctx->zeros = take_zeros();
   if (ctx->state && (ctx->zeros || !ZEROS_BYTES) && reset_state(ctx)) return ctx;
   return roulade_destroy_context(ctx), NULL;
+}
+
+/* `largest` is NULL, or as `reserve_all` takes it. Returns 0 for lack of memory. */
+int roulade_configure_context(context *ctx, int flushes_denormals, const int64_t *largest) {
+  enter(ctx);
+  ctx->flushes_denormals = flushes_denormals;
+  roulade_prepare_thread();
+  return !largest || reserve_all(ctx, largest);
 }
 
 #if DEVICE
@@ -51,49 +75,39 @@ char *roulade_stage(context *ctx, int64_t bytes) {
 }
 #endif
 
-/* Measures the buffers of the arena for the given sizes, and lays them out in it. */
-static int plan(context *ctx) {
-  int64_t total = 0;
-  for (int k = 0; k < BUFFERS; k++)
-    if (in_arena[k]) ctx->buffer[k].bytes = 0;
-  if (!measure(ctx)) return 0;
-  for (int k = 0; k < BUFFERS; k++)
-    if (in_arena[k]) total = checked_add(total, aligned(ctx->buffer[k].bytes));
-  if (over(total, ctx->arena.bytes)) {
-    release(ctx->arena.data); /* It holds nothing that `grow` should keep. */
-    ctx->arena = (buffer){0};
-    if (!grow(ctx, &ctx->arena, total)) return 0;
-  }
-  char *next = ctx->arena.data;
-  for (int k = 0; k < BUFFERS; k++)
-    if (in_arena[k]) ctx->buffer[k].data = next, next += aligned(ctx->buffer[k].bytes);
-  return 1;
-}
-
-static void set_sizes(context *ctx, const int64_t *sizes) {
-  ctx->planned &= !memcmp(ctx->size, sizes, GIVEN_SIZES * sizeof *sizes);
-  memcpy(ctx->size, sizes, GIVEN_SIZES * sizeof *sizes);
+/* `call` is the number of a method, and then its given sizes. */
+static const method *begin(context *ctx, const int64_t *call) {
+  const method *m = &methods[ctx->method = *call++];
+  for (int k = 0; k < m->sizes; k++) ctx->size[k] = call[k];
+  return m;
 }
 
 /* Writes the extents of every result, one after the other, and then each result's address.
- * Given `sizes`, that is right for the results that the caller allocates. After a call, and given
+ * Given a `call`, that is right for the results that the caller allocates. After a call, and given
  * NULL, it is right for those that the context owns too. */
-void roulade_results(context *ctx, const int64_t *sizes, int64_t *numbers) {
-  if (sizes) set_sizes(ctx, sizes);
-  numbers += extents(ctx, numbers);
-  for (int k = INPUTS; k < TENSORS; k++) *numbers++ = (intptr_t)ctx->tensor[k];
+void roulade_results(context *ctx, const int64_t *call, int64_t *numbers) {
+  const method *m = call ? begin(ctx, call) : &methods[ctx->method];
+  numbers += m->extents(ctx, numbers);
+  for (int k = m->inputs; k < m->tensors; k++) *numbers++ = (intptr_t)ctx->tensor[k];
 }
 
-/* `arguments` are the given sizes, and then the addresses of the inputs and of the results.
+/* `arguments` are a call as `begin` takes it, and then the addresses of the inputs and the results.
  * A `driver`, if there is one, runs the bytecode in place of `execute`. Returns the fault's code. */
 int roulade_run_context(context *ctx, const int64_t *arguments, int threads, double *profile,
-                      int (*driver)(void *)) {
-  set_sizes(ctx, arguments);
-  for (int k = 0; k < TENSORS; k++) ctx->tensor[k] = (char *)(intptr_t)arguments[GIVEN_SIZES + k];
-  ctx->profile = profile;
-  if (!ctx->planned && !(ctx->planned = plan(ctx))) return ctx->fault.code;
-  roulade_with_team_if_free(threads, &ctx->fault, driver ? driver : (int (*)(void *))execute, ctx);
+                        int (*driver)(void *)) {
+  const method *m = begin(ctx, arguments);
+  for (int k = 0; k < m->tensors; k++) ctx->tensor[k] = (char *)(intptr_t)arguments[1 + m->sizes + k];
+  ctx->profile = profile, ctx->fault.code = 0;
+  if (!plan(ctx) || !take_extents(ctx, m)) return ctx->fault.code;
+  uint64_t callers = ctx->flushes_denormals ? float_mode() : FLUSHING;
+  int changes = (callers & FLUSHING) != FLUSHING;
+  if (changes) set_float_mode(callers | FLUSHING); /* The team takes it from this thread. */
+  roulade_with_team_if_free(threads, &ctx->fault, driver ? driver : (int (*)(void *))m->execute, ctx);
+  if (changes) set_float_mode(callers);
   finish_call(ctx);
+  if (ctx->fault.code) return ctx->fault.code;
+  give_extents(ctx, m, ctx->extents);
+  if (m->resets) reset_state(ctx);
   return ctx->fault.code;
 }
 

@@ -16,6 +16,12 @@ static inline void clear(char *data, int64_t bytes) {
   static char zeros[1 << 20];
   for (int64_t k = 0; k < bytes; k += sizeof zeros) COPY(data + k, zeros, least(bytes - k, sizeof zeros));
 }
+static inline char *take_zeros(void) {
+  char *data = allocate(aligned(ZEROS_BYTES));
+  if (data) clear(data, ZEROS_BYTES);
+  return data;
+}
+static inline void release_zeros(char *data) { release(data); }
 #define constants device_constants
 
 #else
@@ -35,5 +41,16 @@ static inline char *allocate(int64_t bytes) {
 static inline void release(char *data) { free(data); }
 static inline int synchronize(context *ctx) { return !ctx->fault.code; }
 static inline void clear(char *data, int64_t bytes) { memset(data, 0, bytes); }
+
+/* Pages that are only read take no memory, and all contexts share them. */
+static char *zeros = MAP_FAILED;
+static __attribute__((constructor)) void map_zeros(void) {
+  if (ZEROS_BYTES) zeros = mmap(NULL, ZEROS_BYTES, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+}
+static __attribute__((destructor)) void unmap_zeros(void) {
+  if (zeros != MAP_FAILED) munmap(zeros, ZEROS_BYTES);
+}
+static inline char *take_zeros(void) { return zeros == MAP_FAILED ? NULL : zeros; }
+static inline void release_zeros(char *data) { (void)data; }
 
 #endif

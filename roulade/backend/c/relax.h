@@ -15,7 +15,8 @@ typedef struct {
   const extent_rule *shape;
 } tensor_type;
 
-static const tensor_type tensor_types[] = {TENSOR_TYPES{{0}}};
+static const tensor_type *const method_types[] = {METHOD_TYPES};
+#define tensor_types (method_types[h->ctx->method])
 
 /* Where TVM's loader looks for the modules that a library holds. */
 __asm__(".pushsection .rodata\n.globl __tvm_ffi__library_bin\n"
@@ -123,13 +124,13 @@ static int check_layout(handle *h, int k, const dl_tensor *x) {
 /* Writes the sizes and the inputs' addresses. */
 static int take_inputs(handle *h, const any *inputs, int64_t *arguments) {
   const char *sources[GIVEN_SIZES + 1] = {0};
-  for (int k = 0; k < GIVEN_SIZES; k++) arguments[k] = size_rules[k].low;
-  for (int k = 0, code; k < INPUTS; k++) {
+  for (int k = 0; k < M->sizes; k++) arguments[k] = size_rules[k].low;
+  for (int k = 0, code; k < M->inputs; k++) {
     const dl_tensor *x = tensor_in(inputs[k]);
     if (check_type(h, k, x)) return -1;
     if ((code = solve_sizes(h, k, x, arguments, sources)) || (code = check_layout(h, k, x)))
       return raise_fault(h, code);
-    arguments[GIVEN_SIZES + k] = (intptr_t)x->data + x->offset;
+    arguments[M->sizes + k] = (intptr_t)x->data + x->offset;
   }
   return 0;
 }
@@ -137,8 +138,8 @@ static int take_inputs(handle *h, const any *inputs, int64_t *arguments) {
 /* Allocates the outputs of one role, for their extents as they now are. */
 static int new_outputs(handle *h, int role, any *tensors) {
   int64_t all[RESULT_EXTENTS + 1], *shape = all;
-  extents(h->ctx, all);
-  for (int k = INPUTS; k < TENSORS; shape += tensor_rules[k++].rank)
+  M->extents(h->ctx, all);
+  for (int k = M->inputs; k < M->tensors; shape += tensor_rules[k++].rank)
     if ((int)tensor_rules[k].role == role &&
         new_tensor(tensor_types[k].dtype, tensor_rules[k].rank, shape, &tensors[k])) return -1;
   return 0;
@@ -159,23 +160,24 @@ static int run_bytecode(void *ctx) {
 
 /* Leaves a new tensor for each output in `tensors`, unless it overwrites an input. */
 static int compute_outputs(handle *h, const any *given, any *tensors) {
-  int64_t arguments[GIVEN_SIZES + TENSORS + 1] = {0}, bytes[TENSORS + 1];
-  if (take_inputs(h, given + 3, arguments)) return -1;
+  int64_t arguments[1 + GIVEN_SIZES + TENSORS] = {h->ctx->method = given[3].value}, bytes[TENSORS + 1];
+  if (take_inputs(h, given + 4, arguments + 1)) return -1;
   int code = measure_call(h, arguments, bytes);
   if (code) return raise_fault(h, code);
   if (new_outputs(h, GIVEN, tensors)) return -1;
-  for (int k = INPUTS; k < TENSORS; k++)
-    if (tensor_rules[k].role == GIVEN) arguments[GIVEN_SIZES + k] = (intptr_t)tensor_in(tensors[k])->data;
+  for (int k = M->inputs; k < M->tensors; k++)
+    if (tensor_rules[k].role == GIVEN) arguments[1 + M->sizes + k] = (intptr_t)tensor_in(tensors[k])->data;
   memcpy(invocation, given, 3 * sizeof *given), invocation_failed = 0;
   if ((code = make_call(h, arguments, bytes, run_bytecode)))
     return invocation_failed ? -1 : raise_fault(h, code);
-  if (OWNED_RESULTS && new_outputs(h, OWNED, tensors)) return -1;
-  for (int k = INPUTS; k < TENSORS; k++)
-    if (tensor_rules[k].role == OWNED) COPY(tensor_in(tensors[k])->data, h->lent[k].data, h->lent[k].bytes);
+  if (OWNS && new_outputs(h, OWNED, tensors)) return -1;
+  for (int k = M->inputs; k < M->tensors; k++)
+    if (tensor_rules[k].role == OWNED) COPY(tensor_in(tensors[k])->data, LENT[k].data, LENT[k].bytes);
   return 0;
 }
 
-/* Takes the VM, `execute`, the function that runs a block, and the inputs. Gives a tuple. */
+/* Takes the VM, `execute`, the function that runs a block, a method's number, and its inputs.
+ * Gives a tuple. */
 int __tvm_ffi_roulade_call_model(void *self, const any *given, int32_t count, any *result) {
   (void)self, (void)count;
   handle *h = handle_of(object_in(given[1]));
@@ -183,7 +185,7 @@ int __tvm_ffi_roulade_call_model(void *self, const any *given, int32_t count, an
   *h->error = 0;
   any tensors[TENSORS + 1] = {{0}}, results[TENSORS + 1];
   int failed = compute_outputs(h, given, tensors), returned = 0;
-  for (int k = INPUTS; k < TENSORS; k++)
+  for (int k = M->inputs; k < M->tensors; k++)
     if (tensors[k].type) results[returned++] = tensors[k];
   if (!failed) failed = tvm.call(tvm.make_tuple, results, returned, result);
   while (returned) tvm.drop(object_in(results[--returned]));

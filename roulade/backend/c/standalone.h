@@ -20,17 +20,45 @@ typedef struct {
   int written;     /* Whether an output overwrites it. */
 } tensor_rule;
 
-static const size_rule size_rules[] = {SIZE_RULES{0}};
-static const tensor_rule tensor_rules[] = {TENSOR_RULES{0}};
+typedef struct {
+  const size_rule *sizes;
+  const tensor_rule *tensors;
+  int owns; /* Whether any output is OWNED. */
+} method_rule;
+
+static const method_rule method_rules[] = {METHOD_RULES};
 static const char *const site_texts[] = {SITE_TEXTS 0};
+static const char *const state_texts[] = {STATE_TEXTS 0};
+
+/* What a program knows as NAME_options_t. */
+typedef struct {
+  int threads;
+  _Bool flush_denormals, reserve;
+  int64_t largest[1 + NAMED_SIZES];
+} options;
 
 /* What a program knows as NAME_t. */
 typedef struct {
   context *ctx;
-  buffer copies[INPUTS + 1]; /* Of inputs that are in the way. */
-  buffer lent[TENSORS + 1];  /* The owned results of the last call. */
+  options options;
+  buffer copies[INPUTS + 1];         /* Of inputs that are in the way. */
+  buffer lent[METHODS][TENSORS + 1]; /* The owned results of each method's last call. */
   char error[1024];
 } handle;
+
+/* Where the caller wants the address and the extents of an owned result. */
+typedef struct {
+  int tensor, first_extent;
+  void *pointer;
+  int64_t *shape;
+} owned_place;
+
+/* Of the method that has begun. */
+#define M (&methods[h->ctx->method])
+#define size_rules (method_rules[h->ctx->method].sizes)
+#define tensor_rules (method_rules[h->ctx->method].tensors)
+#define OWNS (method_rules[h->ctx->method].owns)
+#define LENT (h->lent[h->ctx->method])
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static char lacking[100]; /* Why this CPU cannot run the kernels, or "". */
@@ -63,24 +91,27 @@ static int explain(handle *h) {
   if (fault.code == FAULT_INDEX)
     say(h, 0, "index %" PRId64 " is out of range for an axis of %" PRId64, fault.value, fault.limit);
   if (fault.code == FAULT_DIVISION) say(h, 0, "an integer is divided by zero");
-  say(h, 0, "%s", site_texts[fault.site]);
-  for (int k = 0; fault.code == FAULT_SIZES && k < GIVEN_SIZES; k++)
+  if (fault.site >= 0) say(h, 0, "%s", site_texts[fault.site]);
+  else say(h, 0, "%s has an extent of %" PRId64 ", which does not fit this call",
+           state_texts[-1 - fault.site], fault.value);
+  for (int k = 0; fault.code == FAULT_SIZES && k < M->sizes; k++)
     say(h, 0, "; %s is %" PRId64, size_rules[k].name, h->ctx->size[k]);
   return fault.code;
 }
 
 /* Checks the sizes and sets them, and writes the bytes of each tensor that is not owned. */
-static int measure_call(handle *h, const int64_t *sizes, int64_t *bytes) {
-  for (int k = 0; k < GIVEN_SIZES; k++) {
+static int measure_call(handle *h, const int64_t *call, int64_t *bytes) {
+  const int64_t *sizes = call + 1;
+  begin(h->ctx, call);
+  for (int k = 0; k < M->sizes; k++) {
     size_rule rule = size_rules[k];
     int low = sizes[k] < rule.low;
     if (low || sizes[k] > rule.high)
       return say(h, FAULT_SIZES, "%s must be at %s %" PRId64 ", got %" PRId64, rule.name,
                  low ? "least" : "most", low ? rule.low : rule.high, sizes[k]);
   }
-  set_sizes(h->ctx, sizes);
-  tensor_bytes(h->ctx, bytes);
-  for (int k = 0; k < TENSORS; k++)
+  M->tensor_bytes(h->ctx, bytes);
+  for (int k = 0; k < M->tensors; k++)
     if (tensor_rules[k].role != OWNED && bytes[k] > LIMIT) return lacks_memory(h, bytes[k]);
   return 0;
 }
@@ -88,16 +119,16 @@ static int measure_call(handle *h, const int64_t *sizes, int64_t *bytes) {
 /* Kernels need all that they write to overlap nothing. That includes the last call's owned results,
  * which a caller may well pass back in. An input in the way gives way to a copy of it. */
 static int separate(handle *h, int64_t *at, int64_t *bytes) {
-  for (int k = INPUTS; k < TENSORS; k++) {
+  for (int k = M->inputs; k < M->tensors; k++) {
     if (tensor_rules[k].role == OVERWRITES) at[k] = at[tensor_rules[k].input];
-    if (tensor_rules[k].role == OWNED) at[k] = (intptr_t)h->lent[k].data, bytes[k] = h->lent[k].bytes;
+    if (tensor_rules[k].role == OWNED) at[k] = (intptr_t)LENT[k].data, bytes[k] = LENT[k].bytes;
   }
-  for (int k = 0; k < TENSORS; k++) {
+  for (int k = 0; k < M->tensors; k++) {
     const tensor_rule *own = &tensor_rules[k];
     if (bytes[k] <= 0 || own->written) continue; /* Its output stands for it. */
     if (!at[k]) return say(h, FAULT_ARGUMENT, "%s is NULL", own->name);
     int in_the_way = 0;
-    for (int j = most(k + 1, INPUTS); j < TENSORS; j++) {
+    for (int j = most(k + 1, M->inputs); j < M->tensors; j++) {
       if (!at[j] || most(at[j], at[k]) >= least(at[j] + bytes[j], at[k] + bytes[k])) continue;
       const tensor_rule *other = &tensor_rules[j];
       if (own->role == INPUT && other->role != OVERWRITES) in_the_way = 1;
@@ -113,42 +144,74 @@ static int separate(handle *h, int64_t *at, int64_t *bytes) {
 
 /* Runs the model after `measure_call`, and leaves its owned results in `lent`. */
 static int make_call(handle *h, int64_t *arguments, int64_t *bytes, int (*driver)(void *)) {
-  int code = separate(h, arguments + GIVEN_SIZES, bytes);
+  int code = separate(h, arguments + 1 + M->sizes, bytes);
   if (code) return code;
-  if (OWNED_RESULTS) memset(h->lent, 0, sizeof h->lent);
-  int threads = least(THREADS, roulade_default_threads());
+  if (OWNS) memset(LENT, 0, sizeof LENT);
+  int threads = least(THREADS, h->options.threads ?: THREADS > 1 ? roulade_default_threads() : 1);
   if (roulade_run_context(h->ctx, arguments, threads, NULL, driver)) return explain(h);
-  if (OWNED_RESULTS) tensor_bytes(h->ctx, bytes);
-  for (int k = INPUTS; OWNED_RESULTS && k < TENSORS; k++)
-    if (tensor_rules[k].role == OWNED) h->lent[k] = (buffer){h->ctx->tensor[k], bytes[k]};
+  if (OWNS) M->tensor_bytes(h->ctx, bytes);
+  for (int k = M->inputs; OWNS && k < M->tensors; k++)
+    if (tensor_rules[k].role == OWNED) LENT[k] = (buffer){h->ctx->tensor[k], bytes[k]};
   return 0;
 }
 
-handle *PUBLIC(create)(void) {
-  pthread_once(&once, check_cpu);
-  handle *h = *lacking ? NULL : calloc(1, sizeof *h);
-  if (h && !(h->ctx = roulade_create_context())) return free(h), NULL;
-  return h;
-}
-
-int PUBLIC(run)(handle *h PARAMETERS) {
+/* The body of NAME_run, and of each method's function. `owned` ends with a tensor of -1. */
+static int call_method(handle *h, int64_t *arguments, const owned_place *owned) {
   if (!h) return FAULT_ARGUMENT;
-  int64_t arguments[] = {ARGUMENTS 0}, bytes[TENSORS + 1], all[RESULT_EXTENTS + 1];
-  struct { int tensor, first_extent; void *pointer; int64_t *shape; } owned[] = {OWNED_PLACES{0}};
+  int64_t bytes[TENSORS + 1], all[RESULT_EXTENTS + 1];
   *h->error = 0;
-  for (int k = 0; k < OWNED_RESULTS; k++)
-    if (!owned[k].pointer || !owned[k].shape)
-      return say(h, FAULT_ARGUMENT, "the place for %s, or for its shape, is NULL",
-                 tensor_rules[owned[k].tensor].name);
   int code = measure_call(h, arguments, bytes);
+  for (const owned_place *x = owned; !code && x->tensor >= 0; x++)
+    if (!x->pointer || !x->shape)
+      return say(h, FAULT_ARGUMENT, "the place for %s, or for its shape, is NULL",
+                 tensor_rules[x->tensor].name);
   if (code || (code = make_call(h, arguments, bytes, NULL))) return code;
-  if (OWNED_RESULTS) extents(h->ctx, all);
-  for (int k = 0; k < OWNED_RESULTS; k++) {
-    int tensor = owned[k].tensor;
-    memcpy(owned[k].pointer, &h->lent[tensor].data, sizeof(void *));
-    memcpy(owned[k].shape, all + owned[k].first_extent, tensor_rules[tensor].rank * sizeof *all);
+  if (OWNS) M->extents(h->ctx, all);
+  for (const owned_place *x = owned; x->tensor >= 0; x++) {
+    memcpy(x->pointer, &LENT[x->tensor].data, sizeof(void *));
+    memcpy(x->shape, all + x->first_extent, tensor_rules[x->tensor].rank * sizeof *all);
   }
   return 0;
+}
+
+/* Reserves all that calls within the options' sizes need, with the copies of their inputs. */
+static int reserve_calls(handle *h) {
+  const int64_t *asked = h->options.largest, largest[] = {LARGEST}, *sizes = largest + 1;
+  if (!roulade_configure_context(h->ctx, h->options.flush_denormals, largest)) return 0;
+  for (int method = 0; method < METHODS; sizes += methods[method++].sizes) {
+    int64_t call[1 + GIVEN_SIZES] = {method}, bytes[TENSORS + 1];
+    memcpy(call + 1, sizes, methods[method].sizes * sizeof *sizes);
+    begin(h->ctx, call)->tensor_bytes(h->ctx, bytes);
+    for (int k = 0; k < M->inputs; k++) {
+      if (!reserve(h->ctx, &h->copies[k], bytes[k])) return 0;
+      touch(h->copies[k].data, h->copies[k].bytes);
+    }
+  }
+  return 1;
+}
+
+void PUBLIC(destroy)(handle *h) {
+  if (!h) return;
+  for (int k = 0; k < INPUTS; k++) free(h->copies[k].data);
+  roulade_destroy_context(h->ctx);
+  free(h);
+}
+
+handle *PUBLIC(create_with)(const options *given) {
+  pthread_once(&once, check_cpu);
+  handle *h = *lacking ? NULL : calloc(1, sizeof *h);
+  if (!h || !(h->ctx = roulade_create_context())) return free(h), NULL;
+  if (given) h->options = *given, h->options.threads = most(given->threads, 0);
+  if (h->options.reserve ? reserve_calls(h) : roulade_configure_context(h->ctx, h->options.flush_denormals, NULL))
+    return h;
+  return PUBLIC(destroy)(h), NULL;
+}
+
+handle *PUBLIC(create)(void) { return PUBLIC(create_with)(NULL); }
+
+handle *PUBLIC(clone)(const handle *h) {
+  handle *twin = h ? PUBLIC(create_with)(&h->options) : NULL;
+  return twin && !copy_state(twin->ctx, h->ctx) ? PUBLIC(destroy)(twin), NULL : twin;
 }
 
 const char *PUBLIC(error)(handle *h) {
@@ -162,9 +225,4 @@ void PUBLIC(reset)(handle *h) {
   roulade_reset_context(h->ctx);
 }
 
-void PUBLIC(destroy)(handle *h) {
-  if (!h) return;
-  for (int k = 0; k < INPUTS; k++) free(h->copies[k].data);
-  roulade_destroy_context(h->ctx);
-  free(h);
-}
+#include "accessors.h"

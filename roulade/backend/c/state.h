@@ -11,10 +11,14 @@ static int64_t span(int64_t factor, const int64_t *extents, int from, int to) {
   return factor;
 }
 
+static int64_t state_bytes(const state_tensor *t, const int64_t *all) {
+  return span(t->itemsize, all + t->extents, 0, t->rank);
+}
+
 /* Copies between the dense tensor and the context's, in which one axis has moved to the front. */
-static void transfer(const context *ctx, const state_tensor *t, const int64_t *extents, char *dense,
-                     int saves) {
-  int64_t bytes = span(t->itemsize, extents, 0, t->rank);
+static void transfer(const context *ctx, const state_tensor *t, char *dense, int saves) {
+  const int64_t *extents = ctx->extents + t->extents;
+  int64_t bytes = state_bytes(t, ctx->extents);
   int64_t outer = bytes ? span(1, extents, 0, t->outermost) : 0;
   int64_t rows = outer > 1 ? extents[t->outermost] : 1;
   for (int64_t i = 0; i < outer; i++)
@@ -25,56 +29,54 @@ static void transfer(const context *ctx, const state_tensor *t, const int64_t *e
     }
 }
 
-/* Returns how many extents it has written. */
-static int state_extents(const context *ctx, int64_t *extents) {
-  for (const state_tensor *t = state_tensors; t < state_tensors + STATE_TENSORS; t++)
-    for (int k = 0; k < t->rank; k++)
-      *extents++ = t->variables[k] < 0 ? t->first_shape[k] : ctx->size[t->variables[k]];
-  return STATE_EXTENTS;
-}
-
-static int save_state(context *ctx, char *const *to) {
-  ctx->fault.code = 0;
-  int64_t all[STATE_EXTENTS + 1], *extents = all;
-  state_extents(ctx, all);
-  for (int k = 0; k < STATE_TENSORS; extents += state_tensors[k++].rank)
-    transfer(ctx, &state_tensors[k], extents, to[k], 1);
-  return synchronize(ctx);
-}
-
 /* The extents must fit the state's types. Returns 0 for lack of memory, with the state unchanged. */
 static int resize_state(context *ctx, const int64_t *all) {
-  const int64_t *extents = all;
-  const state_tensor *t, *end = state_tensors + STATE_TENSORS;
-  for (t = state_tensors; t < end; extents += t++->rank) {
-    int64_t bytes = span(t->itemsize, extents, 0, t->rank);
-    if (t->buffer >= 0 && !reserve(ctx, &ctx->buffer[t->buffer], bytes)) return 0;
-  }
-  for (t = state_tensors, extents = all; t < end; extents += t++->rank)
-    for (int k = 0; k < t->rank; k++)
-      if (t->variables[k] >= 0) ctx->size[t->variables[k]] = extents[k];
+  ctx->fault.code = 0; /* That of the last call. */
+  for (const state_tensor *t = state_tensors; t < state_tensors + STATE_TENSORS; t++)
+    if (t->buffer >= 0 && !reserve(ctx, &ctx->buffer[t->buffer], state_bytes(t, all))) return 0;
+  memcpy(ctx->extents, all, STATE_EXTENTS * sizeof *all);
   return 1;
 }
 
-/* A tensor that is NULL becomes zeros. */
-static int load_state(context *ctx, const int64_t *extents, char *const *from) {
-  ctx->fault.code = 0;
-  if (!resize_state(ctx, extents)) return 0;
-  for (int k = 0; k < STATE_TENSORS; extents += state_tensors[k++].rank) {
-    const state_tensor *t = &state_tensors[k];
-    if (from[k]) transfer(ctx, t, extents, from[k], 0);
-    else clear(state_address(ctx, t), span(t->itemsize, extents, 0, t->rank));
+static int reset_state(context *ctx) {
+  if (!resize_state(ctx, first_extents)) return 0;
+  for (const state_tensor *t = state_tensors; t < state_tensors + STATE_TENSORS; t++) {
+    if (t->first >= 0) transfer(ctx, t, constants + t->first, 0);
+    else clear(state_address(ctx, t), state_bytes(t, first_extents));
   }
   return synchronize(ctx);
 }
 
-static int reset_state(context *ctx) {
-  int64_t all[STATE_EXTENTS + 1] = {0}, *extents = all;
-  char *first[STATE_TENSORS + 1] = {0};
-  for (int k = 0; k < STATE_TENSORS; extents += state_tensors[k++].rank) {
-    const state_tensor *t = &state_tensors[k];
-    memcpy(extents, t->first_shape, t->rank * sizeof *extents);
-    first[k] = t->first < 0 ? NULL : constants + t->first;
+static int copy_state(context *ctx, const context *from) {
+  if (!resize_state(ctx, from->extents)) return 0;
+  for (const state_tensor *t = state_tensors; t < state_tensors + STATE_TENSORS; t++)
+    COPY(state_address(ctx, t), state_address(from, t), state_bytes(t, ctx->extents));
+  return synchronize(ctx);
+}
+
+/* Writes the state's extents, as the method's sizes have them, over those in `all`. */
+static void give_extents(const context *ctx, const method *m, int64_t *all) {
+  for (const state_size *s = m->state; s->tensor >= 0; s++) all[s->extent] = ctx->size[s->size];
+}
+
+/* Sets a method's sizes from the state's extents, which must agree with those that are set.
+ * A tensor that is still empty along an axis that the call sizes, as a batch, starts from zeros. */
+static int take_extents(context *ctx, const method *m) {
+  int starts = 0;
+  for (const state_size *s = m->state; s->tensor >= 0; s++) {
+    int64_t n = ctx->extents[s->extent];
+    if (s->defines) ctx->size[s->size] = n;
+    if (n == ctx->size[s->size] && s->low <= n && n <= s->high) continue;
+    if (n || s->size >= m->sizes) return fail(ctx, FAULT_SIZES, -1 - s->tensor, n);
+    starts = 1;
   }
-  return load_state(ctx, all, first);
+  if (!starts) return 1;
+  int64_t all[STATE_EXTENTS + 1];
+  memcpy(all, ctx->extents, sizeof all), give_extents(ctx, m, all);
+  for (const state_tensor *t = state_tensors; t < state_tensors + STATE_TENSORS; t++) {
+    if (t->buffer < 0 || state_bytes(t, ctx->extents)) continue;
+    if (!reserve(ctx, &ctx->buffer[t->buffer], state_bytes(t, all))) return 0;
+    clear(state_address(ctx, t), state_bytes(t, all));
+  }
+  return 1;
 }

@@ -13,16 +13,21 @@ typedef struct {
   const int64_t *extents, *strides;
 } tensor_part;
 
+static int reserve_log(context *ctx, int64_t bytes) {
+  undo_log *log = &ctx->undo;
+  if (bytes <= log->bytes) return 1;
+  if (!synchronize(ctx)) return 0; /* A device may still be copying into it. */
+  char *data = realloc(log->data, bytes = most(bytes, 2 * log->bytes));
+  if (!data) return too_large(ctx, bytes);
+  log->data = data, log->bytes = bytes;
+  return 1;
+}
+
 static int log_bytes(context *ctx, char **base, int64_t offset, int64_t bytes) {
   undo_log *log = &ctx->undo;
   undo_entry entry = {base, offset, bytes};
   int64_t end = log->used + bytes + sizeof entry;
-  if (end > log->bytes) {
-    if (!synchronize(ctx)) return 0; /* A device may still be copying into it. */
-    char *data = realloc(log->data, 2 * end);
-    if (!data) return too_large(ctx, 2 * end);
-    log->data = data, log->bytes = 2 * end;
-  }
+  if (!reserve_log(ctx, end)) return 0;
   COPY(log->data + log->used, *base + offset, bytes);
   memcpy(log->data + end - sizeof entry, &entry, sizeof entry);
   log->used = end;
@@ -39,13 +44,22 @@ static int log_block(context *ctx, char **base, int64_t offset, const tensor_par
   return 1;
 }
 
-/* Logs a part of a tensor of `bytes`, or all of it. Once its parts have taken more room than it
+/* The room that `log_block` takes. */
+static int64_t block_room(const tensor_part *p) {
+  int dense = p->rank && p->strides[p->rank - 1] == 1;
+  int64_t room = sizeof(undo_entry) + p->itemsize * (dense ? p->extents[p->rank - 1] : 1);
+  for (int axis = 0; axis < p->rank - dense; axis++) room *= p->extents[axis];
+  return room;
+}
+
+/* Logs a part of a tensor of `bytes`, or all of it. Once its parts would take more room than it
  * has, it is logged whole and then no more, so the log stays small however long a loop runs. */
 static __attribute__((unused)) int remember(context *ctx, int tensor, char **base, int64_t offset,
                                             int64_t bytes, const tensor_part *p) {
   int64_t *logged = &ctx->undo.logged[tensor], before = ctx->undo.used;
-  for (int64_t k = 0; p && *logged >= 0 && *logged <= bytes; k++) {
+  for (int64_t k = 0; p && *logged >= 0; k++) {
     if (k >= p->number) return 1;
+    if (*logged + block_room(p) > bytes) break;
     int64_t start = p->start + (p->offsets ? READ(int64_t, p->offsets + 8 * k) : 0);
     if (ctx->fault.code) return 0; /* A kernel had failed on the device, so nothing was read. */
     if (!log_block(ctx, base, offset + start * p->itemsize, p, 0)) return 0;

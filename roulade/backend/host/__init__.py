@@ -2,4 +2,4 @@
 
 from .lowering import lower
 from .printing import Source, c_source, kernel_name
-from .statements import HostProgram
+from .statements import HostLibrary, HostProgram

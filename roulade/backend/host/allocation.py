@@ -88,6 +88,10 @@ class Buffers:
         self._bytes[number] = max(self._bytes[number], typical)
         return self.all[number]
 
+    def retire(self) -> None:
+        """No buffer so far is used again."""
+        self._free = {pool: [] for pool in Pool}
+
     def release(self, buffer: Buffer) -> None:
         number = buffer.number
         insort(self._free[self._pools[number]], (self._bytes[number], number))

@@ -28,10 +28,14 @@ Block: TypeAlias = int | _Control
 
 class Functions:
     def __init__(
-        self, statement: Callable[[Simple], str], condition: Callable[[Condition], str]
+        self,
+        statement: Callable[[Simple], str],
+        condition: Callable[[Condition], str],
+        texts: list[str],
     ) -> None:
+        """It adds to `texts`, which may have the functions of other methods."""
         self._statement, self._condition = statement, condition
-        self.texts: list[str] = []
+        self.texts = texts
 
     def add(self, lines: Sequence[str], result: str = "1") -> int:
         number, body = len(self.texts), "".join(f"  {line}\n" for line in lines)
@@ -55,6 +59,14 @@ class Functions:
             condition = self._condition(statement.condition)
             return _Control(condition, self.cut(statement.yes), self.cut(statement.no))
         return self._statement(statement)
+
+
+def dispatch(methods: Sequence[list[Block]]) -> list[Block]:
+    """Blocks that run those of the method that has been called."""
+    *others, blocks = methods
+    for number, own in reversed(list(enumerate(others))):
+        blocks = [_Control(f"ctx->method == {number}", own, blocks)]
+    return blocks
 
 
 def native(blocks: list[Block]) -> str:

@@ -5,9 +5,13 @@ updated is updated where it lies, under the undo log. Any other is computed asid
 place once nothing can fail any more.
 """
 
+from collections.abc import Mapping
 from typing import BinaryIO
 
-from ...ir import Expr, Program, Type, Value
+import numpy as np
+
+from ...errors import UnsupportedError
+from ...ir import Expr, Graph, Program, Type, Value
 from ...ir.sizes import symbols
 from .allocation import Constants, Pool, aligned, is_zero
 from .graphs import GraphLowering
@@ -19,6 +23,7 @@ from .statements import (
     Assign,
     Buffer,
     Copy,
+    HostLibrary,
     HostProgram,
     Point,
     Region,
@@ -28,16 +33,57 @@ from .statements import (
 )
 from .tied import Schedules, TiedWeights
 from .undo import commit_early
-from .writer import Destination, Writer
+from .writer import Destination, Shared, Writer
 
 
-def lower(program: Program, schedules: Schedules, constants: BinaryIO) -> HostProgram:
-    """Writes the constants to a file as it goes."""
-    return _ProgramLowering(program, Constants(constants)).write(schedules)
+def lower(
+    programs: Mapping[str, Program], schedules: Schedules, constants: BinaryIO
+) -> HostLibrary:
+    """Writes the constants to a file as it goes. The methods share their state by its names."""
+    shared = Shared(Constants(constants))
+    state, methods = _StateLayout(shared), {}
+    nodes = [node for program in programs.values() for node in program.graph.nodes]
+    weights = TiedWeights(Graph(nodes=nodes), schedules)
+    for name, program in programs.items():
+        methods[name] = _ProgramLowering(program, shared).write(state, weights)
+        shared.buffers.retire()
+    region_bytes = {
+        Region.CONSTANTS: shared.constants.nbytes,
+        Region.ZEROS: shared.constants.zero_bytes,
+        Region.STATE: state.nbytes,
+    }
+    kernels = list(shared.kernels.values())
+    return HostLibrary(methods, state.all, shared.sites, kernels, shared.buffers.all, region_bytes)
+
+
+class _StateLayout:
+    def __init__(self, shared: Shared) -> None:
+        self.shared, self.all, self.nbytes = shared, list[State](), 0
+        self._places: dict[str, int] = {}
+
+    def place(self, name: str, x: Value, outermost: int, data: np.ndarray) -> int:
+        """`x` has its axes in the order of `data`."""
+        shape = tuple(n if isinstance(n, int) else None for n in x.shape)
+        if name in self._places:
+            known = self.all[self._places[name]]
+            if (known.dtype, known.shape, known.outermost) != (x.dtype, shape, outermost):
+                raise UnsupportedError(
+                    f"the state {name!r} is {known.dtype}{list(known.shape)} in one method, and "
+                    f"{x.dtype}{list(shape)} in another, or grows along another axis"
+                )
+            return self._places[name]
+        if None in shape:
+            address = Address(self.shared.buffers.new(Pool.GROWING))
+        else:
+            address = Address(Region.STATE, self.nbytes)
+            self.nbytes += aligned(data.nbytes)
+        first = Address(Region.ZEROS) if is_zero(data) else self.shared.constants.place(x, [data])
+        self.all.append(State(name, x.dtype, shape, outermost, address, first, data.shape))
+        return self._places.setdefault(name, len(self.all) - 1)
 
 
 class _ProgramLowering:
-    def __init__(self, program: Program, constants: Constants) -> None:
+    def __init__(self, program: Program, shared: Shared) -> None:
         self.program, graph = program, program.graph
         self.inputs, self.state = _split(graph.inputs, len(program.input_names))
         self.results, self.next_state = _split(graph.outputs, len(program.output_names))
@@ -45,23 +91,23 @@ class _ProgramLowering:
         self.lasting = {k: graph.inputs[j] for k, j in program.written.items()}
         self.lasting.update(enumerate(self.state, len(self.results)))
         pairs = [(x, graph.outputs[k]) for k, x in self.lasting.items()]
-        self.out = Writer(program, Liveness(graph, pairs), constants)
+        self.out = Writer(program, Liveness(graph, pairs), shared)
         self.out.lasting = {x: number for number, x in enumerate(self.lasting.values())}
         self.commit: list[Statement] = []  # What ends a call that has succeeded. It cannot fail.
-        self.state_bytes = 0
 
-    def write(self, schedules: Schedules) -> HostProgram:
+    def write(self, layout: _StateLayout, weights: TiedWeights) -> HostProgram:
         out, graph = self.out, self.program.graph
+        first_site, first_buffer = len(out.sites), len(out.buffers.all)
         for symbol in self.program.sizes:
             out.limit(symbol.size, f"the size {symbol}")
         out.addresses.update((x, Address(Argument(k))) for k, x in enumerate(self.inputs))
-        state = [self._state(k, x) for k, x in enumerate(self.state)]
+        state = dict(self._state(layout, k, x) for k, x in enumerate(self.state))
         owned = [not symbols(*x.shape) <= out.given for x in self.results]
         destinations = [
             self._replace(self.lasting[k], x) if k in self.lasting else self._result(k, x, owned[k])
             for k, x in enumerate(graph.outputs)
         ]
-        GraphLowering(out, TiedWeights(graph, schedules)).graph(graph, destinations)
+        GraphLowering(out, weights).graph(graph, destinations)
         results = [
             self._keep_extents(x) if own else x.type
             for x, own in zip(self.results, owned, strict=True)
@@ -79,28 +125,19 @@ class _ProgramLowering:
             state,
             list(out.plan),
             body + self.commit,
-            out.sites,
-            list(out.kernels.values()),
-            out.buffers.all,
+            range(first_site, len(out.sites)),
+            range(first_buffer, len(out.buffers.all)),
             out.pointers,
-            {
-                Region.CONSTANTS: out.constants.nbytes,
-                Region.ZEROS: out.constants.zero_bytes,
-                Region.STATE: self.state_bytes,
-            },
         )
 
-    def _state(self, k: int, x: Value) -> State:
-        out, data = self.out, self.program.state[k]
-        if symbols(*x.shape):
-            out.addresses[x] = Address(out.buffers.new(Pool.GROWING))
-        else:
-            out.addresses[x] = Address(Region.STATE, self.state_bytes)
-            self.state_bytes += aligned(data.nbytes)
-        first = Address(Region.ZEROS) if is_zero(data) else out.constants.place(x, [data])
-        axis, (outermost, *others) = self.program.outermost.get(k, 0), x.shape or (1,)
-        shape = (*others[:axis], outermost, *others[axis:]) if x.shape else ()
-        return State(Type(shape, x.dtype), axis, out.at(x), first, data.shape)
+    def _state(self, layout: _StateLayout, k: int, x: Value) -> tuple[int, Value]:
+        program = self.program
+        axis, (outermost, *others) = program.outermost.get(k, 0), x.shape or (1,)
+        dense = Value((*others[:axis], outermost, *others[axis:]) if x.shape else (), x.dtype)
+        name = program.state_names[k] if program.state_names else f"state_{k}"
+        place = layout.place(name, dense, axis, program.state[k])
+        self.out.addresses[x] = layout.all[place].address
+        return place, dense
 
     def _replace(self, x: Value, after: Value) -> Destination:
         out = self.out

@@ -4,6 +4,7 @@ The text is the same for a GPU, where a call launches its kernel and a copy join
 """
 
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import NamedTuple, assert_never
 
 import numpy as np
@@ -12,9 +13,11 @@ from ...codegen import Target
 from ...ir import Size, Symbol, Value
 from ...ir.sizes import at_most, symbols
 from ...partition import Task
+from ...runtime.methods import FLUSH
 from . import statements as st
 from .arithmetic import Arithmetic
-from .blocks import Functions, Instruction, bytecode, native
+from .blocks import Block, Functions, Instruction, bytecode, dispatch, native
+from .reserving import bound_buffers
 
 _REGIONS = {
     st.Region.CONSTANTS: "constants",
@@ -32,56 +35,92 @@ def kernel_name(task: Task) -> str:
     return f"kernel_{task.digest}"
 
 
-def c_source(host: st.HostProgram, target: Target, for_vm: bool) -> Source:
+def c_source(host: st.HostLibrary, target: Target, for_vm: bool) -> Source:
     """All the C that c/interface.h builds on, which it includes last."""
-    printer = _Printer(host.sizes)
-    functions = Functions(printer.statement, printer.condition)
-    blocks = functions.cut(host.body)
-    code = bytecode(blocks, functions) if for_vm else None
-    table = ", ".join(f"block_{k}" for k in range(len(functions.texts) if for_vm else 0)) or "NULL"
-    plan = native(functions.cut(host.plan))
-    extents = printer.measures("extents", (n for x in host.results for n in x.shape))
-    nbytes = printer.measures(
-        "tensor_bytes", (Value(*x).nbytes for x in host.inputs + host.results)
+    printers = [_Printer(method.sizes) for method in host.methods.values()]
+    defined, bodies, texts, table = list[str](), list[list[Block]](), list[str](), ""
+    for k, ((name, method), printer) in enumerate(zip(host.methods.items(), printers, strict=True)):
+        functions = Functions(printer.statement, printer.condition, defined)
+        bodies.append(functions.cut(method.body))
+        plan, tensors = functions.cut(method.plan), method.inputs + method.results
+        texts += (
+            f"static int execute_{k}(context *ctx) {{\n{native(bodies[k])}return 1;\n}}",
+            f"static int measure_{k}(context *ctx) {{\n{native(plan)}return 1;\n}}",
+            printer.measures(f"extents_{k}", (n for x in method.results for n in x.shape)),
+            printer.measures(f"tensor_bytes_{k}", (Value(*x).nbytes for x in tensors)),
+        )
+        table += (
+            f"{{{len(method.sizes)}, {len(method.inputs)}, {len(tensors)}, {int(name == FLUSH)}, "
+            f"{printer.state_sizes(method, host.state)}, "
+            f"execute_{k}, measure_{k}, extents_{k}, tensor_bytes_{k}}},\n"
+        )
+    code = bytecode(dispatch(bodies), functions) if for_vm else None
+    blocks = ", ".join(f"block_{k}" for k in range(len(functions.texts) if for_vm else 0)) or "NULL"
+    arenas = (
+        str(k if host.buffers[number].in_arena else -1)
+        for k, method in enumerate(host.methods.values())
+        for number in method.buffers
     )
-    state = "".join(printer.state(x) for x in host.state)
+    state = "".join(map(_state_tensor, host.state, _first_extents(host.state)))
+    first_extents = _array(str(n) for x in host.state for n in x.first_shape)
     features = "".join(
         f'if (!({test})) return "{name}";\n' for name, test in target.feature_tests.items()
     )
     parts = [
-        *(f"#define {name} {n}" for name, n in _counts(host, printer, target).items()),
+        *(f"#define {name} {n}" for name, n in _counts(host, printers, target).items()),
         '#include "context.h"',
         *(_prototype(template.task) for template, _ in host.kernels),
         *functions.texts,
-        f"static int (*const blocks[])(context *) = {{{table}}};",
-        f"static const char in_arena[] = {_array(str(int(x.in_arena)) for x in host.buffers)};",
+        f"static int (*const blocks[])(context *) = {{{blocks}}};",
+        f"static const int arena_of[] = {_array(arenas)};",
         f"static const state_tensor state_tensors[] = {{\n{state}{{0}}}};",
-        f"static int execute(context *ctx) {{\n{native(blocks)}return 1;\n}}",
-        f"static int measure(context *ctx) {{\n{plan}return 1;\n}}",
-        extents,
-        nbytes,
+        f"static const int64_t first_extents[] = {first_extents};",
+        *texts,
+        f"static const method methods[] = {{\n{table}}};",
+        bound_buffers(host),
         f"const char *roulade_missing_feature(void) {{\n{features}return NULL;\n}}",
         '#include "interface.h"\n',
     ]
     return Source("\n".join(parts), code)
 
 
-def _counts(host: st.HostProgram, printer: "_Printer", target: Target) -> dict[str, int]:
-    logged = [x.tensor for x in st.walk(host.body) if isinstance(x, st.Remember)]
+def _counts(host: st.HostLibrary, printers: list["_Printer"], target: Target) -> dict[str, int]:
+    """Where methods differ, the most that any has."""
+    methods = host.methods.values()
+    logged = [x.tensor for m in methods for x in st.walk(m.body) if isinstance(x, st.Remember)]
     return {
         "DEVICE": int(bool(target.device)),
         "LIMIT": st.LIMIT,
         **{f"{region.name}_BYTES": nbytes for region, nbytes in host.region_bytes.items()},
-        "GIVEN_SIZES": len(host.sizes),
-        "SIZES": len(printer.places),
-        "INPUTS": len(host.inputs),
-        "TENSORS": len(host.inputs) + len(host.results),
+        "METHODS": len(methods),
+        "GIVEN_SIZES": max(len(m.sizes) for m in methods),
+        "SIZES": max(len(printer.places) for printer in printers),
+        "INPUTS": max(len(m.inputs) for m in methods),
+        "TENSORS": max(len(m.inputs) + len(m.results) for m in methods),
         "STATE_TENSORS": len(host.state),
-        "STATE_EXTENTS": sum(len(x.type.shape) for x in host.state),
+        "STATE_EXTENTS": _first_extents(host.state)[-1],
         "LOGGED": max(logged, default=-1) + 1,
-        "POINTERS": host.pointers,
+        "POINTERS": max(m.pointers for m in methods),
         "BUFFERS": len(host.buffers),
     }
+
+
+def _first_extents(state: list[st.State]) -> list[int]:
+    """Where each tensor's begin among all of them, and then where they end."""
+    return list(accumulate((len(x.shape) for x in state), initial=0))
+
+
+def _state_tensor(x: st.State, first_extent: int) -> str:
+    fields = {
+        "rank": len(x.shape),
+        "outermost": x.outermost,
+        "itemsize": np.dtype(x.dtype).itemsize,
+        "buffer": x.address.base.number if isinstance(x.address.base, st.Buffer) else -1,
+        "offset": x.address.offset,
+        "first": x.first.offset if x.first.base is st.Region.CONSTANTS else -1,
+        "extents": first_extent,
+    }
+    return "{" + ", ".join(f".{name} = {value}" for name, value in fields.items()) + "},\n"
 
 
 def _prototype(task: Task) -> str:
@@ -145,21 +184,17 @@ class _Printer(Arithmetic):
         lines = "".join(f"n[{k}] = saturated({text});\n" for k, text in enumerate(texts))
         return f"static int {name}(context *ctx, int64_t *n) {{\n{lines}return {len(texts)};\n}}"
 
-    def state(self, x: st.State) -> str:
-        """A `state_tensor` of c/state.h."""
-        shape = x.type.shape
-        places = (self.places[s] if (s := _variable(n)) else -1 for n in shape)
-        fields = {
-            "rank": len(shape),
-            "outermost": x.outermost,
-            "itemsize": np.dtype(x.type.dtype).itemsize,
-            "buffer": x.address.base.number if isinstance(x.address.base, st.Buffer) else -1,
-            "offset": x.address.offset,
-            "first": x.first.offset if x.first.base is st.Region.CONSTANTS else -1,
-            "first_shape": f"(const int64_t[]){_array(map(str, x.first_shape))}",
-            "variables": f"(const int[]){_array(map(str, places))}",
-        }
-        return "{" + ", ".join(f".{name} = {value}" for name, value in fields.items()) + "},\n"
+    def state_sizes(self, method: st.HostProgram, state: list[st.State]) -> str:
+        """An array of the `state_size`s of c/context.h."""
+        firsts, known, rows = _first_extents(state), set(self.given), ""
+        for k, x in method.state.items():
+            for extent, symbol in enumerate(map(_variable, x.shape), firsts[k]):
+                if symbol is not None:
+                    low, high = (int(min(n, st.LIMIT)) for n in symbol.interval)
+                    defines = int(symbol not in known)
+                    rows += f"{{{k}, {extent}, {self.places[symbol]}, {defines}, {low}, {high}}}, "
+                    known.add(symbol)
+        return f"(const state_size[]){{{rows}{{-1}}}}"
 
     def _base(self, x: st.Buffer | st.Argument | st.Pointer | st.Region) -> str:
         if isinstance(x, st.Buffer):

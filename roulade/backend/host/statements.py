@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
-from ...ir import Node, Shape, Size, Symbol, Type
+from ...ir import Node, Shape, Size, Symbol, Type, Value
 from ...partition import Task
 from ...schedules import Knobs, Template
 
@@ -197,7 +197,9 @@ def walk(statements: Sequence[Statement]) -> Iterator[Simple]:
 
 
 class State(NamedTuple):
-    type: Type  # An extent that varies is a variable.
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...]  # None for an extent that varies.
     outermost: int  # The axis that lies outermost in memory. The others follow in their order.
     address: Address
     first: Address
@@ -206,15 +208,25 @@ class State(NamedTuple):
 
 @dataclass
 class HostProgram:
+    """One method."""
+
     sizes: list[Symbol]  # Those that the caller gives.
     inputs: list[Type]
     results: list[Type]
     owned: list[bool]  # For each result: whether it lies in the context, for lack of its extents.
-    state: list[State]
+    state: dict[int, Value]  # By place in the library's state. An extent that varies is a variable.
     plan: list[Reserve | Limit]  # Of the arena. It runs only when the given sizes change.
     body: list[Statement]
-    sites: list[Node]  # What can fail or be timed, by the number that it reports.
-    kernels: list[tuple[Template, Knobs]]  # Those that it calls.
-    buffers: list[Buffer]
+    sites: range  # Its own among the library's, as are the buffers.
+    buffers: range
     pointers: int
+
+
+@dataclass
+class HostLibrary:
+    methods: dict[str, HostProgram]
+    state: list[State]
+    sites: list[Node]  # What can fail or be timed, by the number that it reports.
+    kernels: list[tuple[Template, Knobs]]  # Those that are called.
+    buffers: list[Buffer]
     region_bytes: dict[Region, int]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import count
 from typing import TypeAlias
 
@@ -34,14 +35,23 @@ Plan: TypeAlias = dict[Reserve | Limit, None]  # An ordered set.
 _SURELY_FITS = 1 << 26  # Bytes that a branch may have in the arena, whether it is taken or not.
 
 
+@dataclass
+class Shared:
+    """What the methods of a library have in common."""
+
+    constants: Constants
+    buffers: Buffers = field(default_factory=Buffers)
+    sites: list[Node] = field(default_factory=list)
+    kernels: dict[str, tuple[Template, Knobs]] = field(default_factory=dict)  # By digest.
+
+
 class Writer:
-    def __init__(self, program: Program, liveness: Liveness, constants: Constants) -> None:
-        self.liveness, self.constants, self.buffers = liveness, constants, Buffers()
+    def __init__(self, program: Program, liveness: Liveness, shared: Shared) -> None:
+        self.liveness, self.constants, self.buffers = liveness, shared.constants, shared.buffers
         self.given = frozenset(program.sizes)
         self.statements: list[Statement] = []
         self.plan: Plan = {}
-        self.sites: list[Node] = []
-        self.kernels: dict[str, tuple[Template, Knobs]] = {}  # By digest.
+        self.sites, self.kernels = shared.sites, shared.kernels
         self.pointers = 0
         self.addresses: dict[Value, Address] = {}
         self.lasting: dict[Value, int] = {}  # Inputs that a failed call must leave as they were.

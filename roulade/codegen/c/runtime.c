@@ -61,6 +61,8 @@ static __attribute__((constructor)) void start(void) {
     dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
 }
 
+void roulade_prepare_thread(void) { current_fault = NULL; }
+
 int roulade_default_threads(void) {
   int asked = omp_get_max_threads();
   return asked < quota ? asked : quota;

@@ -14,6 +14,9 @@ int roulade_with_team(int threads, roulade_fault *fault, int (*work)(void *), vo
 /* The same, but with fewer threads while other programs keep the cores from them. */
 int roulade_with_team_if_free(int threads, roulade_fault *, int (*work)(void *), void *argument);
 
+/* Has the C library give this thread its variables, which it may allocate at their first use. */
+void roulade_prepare_thread(void);
+
 /* OMP_NUM_THREADS, or else the process's cores; and at most its CPU quota. */
 int roulade_default_threads(void);
 

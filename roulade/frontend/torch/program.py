@@ -94,11 +94,25 @@ class _Builder:
             replace(first.signature, contiguous=any(t.signature.contiguous for t in self.traces)),
             self.inputs.typical(typical),
             [first_value(slot, starting.get(slot)) for slot in self.state],
-            state_names=[slot.path for slot in self.state],
+            state_names=list(self._names().values()),
         )
-        self._join(program, [self._phase(phase) for phase in self.phases])
+        numbers = self._join(program, [self._phase(phase) for phase in self.phases])
+        for slot, name in self._names().items():
+            held = [number for number, phase in enumerate(numbers) if slot in self._slots(phase)]
+            if len(held) < len(numbers):
+                program.state_phases[name] = held
         self._write_back(program)
         return program
+
+    def _slots(self, phase: Phase) -> list[Slot]:
+        return list(map(slot_of, self.carried.stored(phase)))
+
+    def _names(self) -> dict[Slot, str]:
+        """Where a path has held tensors of several types, the last has the plain name."""
+        names: dict[Slot, str] = {}
+        for slot in reversed(self.state):
+            names[slot] = unused(slot.path, list(names.values()))
+        return dict(reversed(names.items()))
 
     def _phase(self, phase: Phase) -> Graph:
         graph, pairs = Graph(), zip(phase.cases, phase.targets, strict=True)
@@ -131,23 +145,27 @@ class _Builder:
                 graph.outputs.append(_like(new[slot], x, slot) if slot in new else x)
         return graph
 
-    def _join(self, program: Program, graphs: list[Graph]) -> None:
-        """Phases that compute the same share a branch, and a last one that does adds nothing."""
+    def _join(self, program: Program, graphs: list[Graph]) -> list[Phase]:
+        """Phases that compute the same share a branch, and a last one that does adds nothing.
+
+        Gives the phases that are left, by number.
+        """
         graph, is_chain = program.graph, all(len(set(p.targets)) == 1 for p in self.phases)
         keys: list[object] = list(range(len(graphs)))
+        numbered = list(self.phases)
         if len(graphs) > 1 and is_chain and len(self.machine.forms) == 1:
             for g in graphs:  # The copies share their nodes, whose dead results `fingerprint` cuts.
                 needed(g)
             keys = [fingerprint(Graph(graph.inputs, g.nodes, g.outputs[:-1])) for g in graphs]
             while self.phases[-1].targets[0] is self.phases[-1] and keys[-2:-1] == keys[-1:]:
-                del keys[-2], graphs[-2]
+                del keys[-2], graphs[-2], numbered[-2]
             keys = [(key, str(g.outputs[-1].data)) for key, g in zip(keys, graphs, strict=True)]
         with building(graph):
             if len(graphs) == 1:
                 for node in graphs[0].nodes:
                     append(node)
                 graph.outputs = graphs[0].outputs[:-1]
-                return
+                return numbered
             graph.inputs.append(phase := Value((), "int64"))
             program.state.append(np.zeros((), "int64"))
             program.state_names.append(f"#phase of {len(graphs)}")
@@ -162,6 +180,7 @@ class _Builder:
             for node in last.nodes:
                 append(node)
             graph.outputs = [*last.outputs[:-1], phase + last.outputs[-1]]
+        return numbered
 
     def _write_back(self, program: Program) -> None:
         """A tensor that ousts an argument's, and is of its type, is written over it."""
