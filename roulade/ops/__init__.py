@@ -42,6 +42,7 @@ from .layers import (
     group_norm,
     hard_sigmoid,
     in_float32,
+    instance_norm,
     layer_norm,
     leaky_relu,
     log_softmax,

@@ -119,12 +119,22 @@ def rms_norm(x: Value, axes: Sequence[int], weight: Value | None, epsilon: float
 
 
 @in_float32
+def instance_norm(x: Value, weight: Value | None, bias: Value | None, epsilon: float) -> Value:
+    """Over all axes but the first two. The weight and bias broadcast against `x`."""
+    centre = mean(x, range(2, x.rank), keep=True)
+    # Channels-last, this takes several kernels. Two that shared a difference would store it.
+    gap = centre - x
+    variance = mean(gap * gap, range(2, x.rank), keep=True)
+    return _affine((x - centre) * (1 / sqrt(variance + epsilon)), weight, bias)
+
+
+@in_float32
 def group_norm(
     x: Value, groups: int, weight: Value | None, bias: Value | None, epsilon: float
 ) -> Value:
     """The weight and bias have one entry for each channel."""
     grouped = reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    y = reshape(layer_norm(grouped, range(2, x.rank + 1), None, None, epsilon), x.shape)
+    y = reshape(instance_norm(grouped, None, None, epsilon), x.shape)
     return _affine(y, *(None if v is None else per_channel(v, x) for v in (weight, bias)))
 
 

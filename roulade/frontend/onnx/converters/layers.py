@@ -43,7 +43,7 @@ def batch_normalization(
 @converts("InstanceNormalization")
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     affine = ops.per_channel(scale, x), ops.per_channel(bias, x)
-    return ops.layer_norm(x, range(2, x.rank), *affine, epsilon)
+    return ops.instance_norm(x, *affine, epsilon)
 
 
 @converts("LayerNormalization")
