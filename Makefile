@@ -3,7 +3,7 @@ VENV ?= .venv
 TARGET ?= opencl
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint loops onnx gpu real package bench docs soak
+.PHONY: demo test lint attention loops onnx gpu real package bench docs soak
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# More forms and schedules of attention than `make test` has time for.
+attention: $(VENV)/installed
+	THOROUGH=1 $(BIN)/pytest -q tests/test_attention.py
 
 # More random Python loops than `make test` has time for.
 loops: $(VENV)/installed

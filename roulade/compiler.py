@@ -108,7 +108,7 @@ class _Recipe:
             )
             provenance = Provenance.of_original(original, plan.precision).to_json()
         with stage("optimizing the graph"):
-            tasks = pipeline.lower(program, self.weights)
+            tasks = pipeline.lower(program, self.weights, machine)
             share_packings([program.graph], machine)
             executor = choose_executor(program, self.executor)
         builds = Builds(self.cache_dir)
@@ -181,7 +181,8 @@ def tune(
         if source.missing:
             raise InputError(f"a model cannot be tuned without {source.missing}")
         plan = Plan(source.convert(None), None)
-        own, executor = pipeline.lower(plan.program), choose_executor(plan.program, "auto")
+        own = pipeline.lower(plan.program, target=machine)
+        executor = choose_executor(plan.program, "auto")
         lowered.append(
             _Lowered(plan, _original(source, example), own, machine, executor, Builds(cache_dir))
         )

@@ -25,7 +25,7 @@ from .ir.conditions import conditions_of
 from .ir.printer import show
 from .ir.verify import verify
 from .ops.generator import thread_generator
-from .partition import Kernel, Task, partition
+from .partition import Kernel, Task, fuse_attention, partition
 from .runtime.cache import Builds
 from .runtime.files import temporary_folder
 from .runtime.library import Library
@@ -36,6 +36,7 @@ from .schedules import Knobs, Template, specialized
 from .simplify import (
     choose_layouts,
     eliminate_common_subexpressions,
+    halve_exact_weights,
     merge_concats,
     narrow_matmuls,
     remove_dead,
@@ -72,8 +73,13 @@ LAST_PASSES: list[Callable[[Graph], None]] = [
 ]
 
 
-def lower(programs: Programs, weights: str | None = None) -> list[Task]:
-    """Turns each program, in place, into calls of kernels. Returns their tasks, each once."""
+def lower(
+    programs: Programs, weights: str | None = None, target: Target | None = None
+) -> list[Task]:
+    """Turns each program, in place, into calls of kernels. Returns their tasks, each once.
+
+    Without a `target`, they are for any CPU.
+    """
     methods = backend.methods_of(programs)
     _checkpoint("0-imported", methods)
     for program in methods.values():
@@ -99,6 +105,10 @@ def lower(programs: Programs, weights: str | None = None) -> list[Task]:
             shrink_weights(graph, weights)
     if len(methods) > 1:
         share_constants(graphs)
+    if target and not weights:
+        halve_exact_weights(methods.values(), target)
+    for graph in () if target and target.device else graphs:
+        fuse_attention(graph)
     tasks = partition(*methods.values())
     _checkpoint(f"{next(numbers)}-partition", methods)
     return tasks

@@ -39,7 +39,8 @@ def compiled(function, *inputs, typical=20, **options):
 def built(program, executor="auto", target="cpu", knobs=None, weights=None):
     """`knobs` picks a schedule from a template, in place of the default."""
     machine = make_target(target, 2)
-    templates = [template_for(task, machine) for task in pipeline.lower(program, weights)]
+    tasks = pipeline.lower(program, weights, machine)
+    templates = [template_for(task, machine) for task in tasks]
     choices = {t.task: Choice(knobs(t) if knobs else t.default()) for t in templates}
     runs_on = choose_executor(program, executor)
     return pipeline.build(program, choices, machine, runs_on, Builds(None))

@@ -58,7 +58,7 @@ def _of_model(options: Namespace, page: Path | None) -> Outcome:
         text = f"{listed('Input', inputs)}\n\nThe kernels are not known yet: {printable(lack)}"
         return Outcome({"inputs": inputs, "unsupported": [], "missing": lack}, text)
     program = source.convert(None)
-    tasks = pipeline.lower(program, options.weights)
+    tasks = pipeline.lower(program, options.weights, target)
     executor = choose_executor(program, options.executor or "auto")
     choices = choose_schedules(tasks, target, None, options.cache_dir)
     report, graph = pipeline.report_of(program, choices, executor), program.graph

@@ -123,6 +123,8 @@ class Statements:
             yield
         name = f"outlined{next(self._serial)}"
         self.add(tirx.AttrStmt(0, "compute_scope", name, sequence(body)))
+        # Until the next statement, TVM leaves the debug location inside it, which LLVM refuses.
+        self.add(sequence([]))
 
     def branch(self, condition: Term, yes: Callable[[], Any], no: Callable[[], Any] = list) -> None:
         if condition.lanes > 1:

@@ -25,6 +25,7 @@ class Kind(Enum):
     REDUCE = "each element comes from a row"
     MATMUL = "a matmul"
     OPAQUE = "has a kernel to itself"
+    ATTENTION = "of a task only: a matmul, a softmax of its rows, and a matmul over those"
     SCAN = "of a task only: a loop whose channels do not mix, with primitives for its body"
 
 

@@ -102,6 +102,8 @@ class Task:
             batch, rows, k, columns = anchor.op.extents(anchor)
             shape = (*batch, product(rows), product(k), columns)
             steps[:0] = [anchor.op.name] * (anchor in others)
+        if self.kind is Kind.ATTENTION:
+            steps = ["attention"]
         steps[:0] = self.operators
         extents = "x".join(str(self.typical(extent)) for extent in shape)
         sparse = "sparse_" if self.pattern else ""

@@ -2,6 +2,7 @@
 
 from .concats import merge_concats
 from .dead import remove_dead
+from .halving import halve_exact_weights
 from .layouts import choose_layouts
 from .narrowing import narrow_matmuls
 from .subexpressions import eliminate_common_subexpressions, share_constants

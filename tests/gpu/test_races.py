@@ -65,7 +65,7 @@ def oclgrind():
 
 
 def templates(name):
-    tasks = pipeline.lower(program_of(*PROGRAMS[name], typical=11))
+    tasks = pipeline.lower(program_of(*PROGRAMS[name], typical=11), target=TARGET)
     return [template_for(task, TARGET) for task in tasks]
 
 

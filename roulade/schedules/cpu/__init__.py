@@ -6,6 +6,7 @@ from ...ops.primitive import Kind
 from ...ops.updates import Update
 from ...partition import Task
 from ..template import Template
+from .attention import Attend
 from .matmul import matmul_template
 from .opaque import InPlace, Opaque
 from .rows import Rows
@@ -17,6 +18,8 @@ from .user import User
 def cpu_template(task: Task, target: Target) -> Template:
     if task.kind is Kind.MATMUL:
         return matmul_template(task, target)
+    if task.kind is Kind.ATTENTION:
+        return Attend(task, target)
     if isinstance(task.anchor.op, Update):
         return InPlace(task, target)
     if task.kind is Kind.OPAQUE:
