@@ -34,6 +34,7 @@ from .elementwise import (
     where,
 )
 from .flow import cond, data_dim
+from .fourier import dft
 from .layers import (
     attention,
     batch_norm,
@@ -57,6 +58,7 @@ from .layers import (
 )
 from .lookups import bounded, put, take, take_along
 from .loops import for_loop, scan, while_loop
+from .ordering import nonzero, search_sorted, sort, top_k
 from .places import (
     add_patches,
     corner,
@@ -72,7 +74,7 @@ from .places import (
 from .primitive import constant
 from .recurrent import Weights, gru_cell, lstm_cell, recur, rnn_cell
 from .reductions import arg_reduce, max_of, mean, min_of, reduce, sum_of, widened
-from .sequences import cumulative, nonzero, sort, top_k
+from .sequences import cumulative
 from .terms import is_float
 from .transposed import conv_transpose
 from .views import (

@@ -11,8 +11,9 @@ from .elementwise import absolute, apply, cast, equal, floor, fmod, log, sqrt, w
 from .flow import require_true
 from .generator import random_bits
 from .lookups import take_along
+from .ordering import sort
 from .reductions import arg_reduce, reduce, sum_of
-from .sequences import cumulative, sort
+from .sequences import cumulative
 from .views import narrow, squeeze, unsqueeze
 
 # Rejection samplers make so many attempts side by side. All of them fail less than once in 1e9.

@@ -20,17 +20,19 @@ from ..ops.custom import Scheduled
 from ..ops.elementwise import Cast, Elementwise, Iota
 from ..ops.formulas import Formula
 from ..ops.lookups import Bounded, Gather, Scatter
+from ..ops.ordering import ArgSelect, ArgSort, Compact
 from ..ops.reductions import Reduce
-from ..ops.sequences import ArgSort
 from ..ops.updates import Update
 from ..ops.views import Copy, View, base_of, position
 
 # Every primitive needs a word of its own, which never changes.
 TAGS: dict[type[Op], str] = {
+    ArgSelect: "argselect",
     ArgSort: "argsort",
     BitCast: "bitcast",
     Bounded: "bounded",
     Cast: "cast",
+    Compact: "compact",
     Concat: "concat",
     Contract: "matmul",
     Copy: "copy",

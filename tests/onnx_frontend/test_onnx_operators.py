@@ -124,3 +124,15 @@ def test_outputs_that_are_inputs_constants_or_repeated():
         z = Identity(y)
     }"""
     check(parse(text, gain=normal(2)), {"x": normal(2, seed=1)})
+
+
+@pytest.mark.parametrize("centred", [0, 1])
+def test_suppression_with_many_few_and_no_candidates(centred):
+    text = f"""g (float[2, n, 4] boxes, float[2, 5, n] scores, float[1] least) => (int64[?, 3] y) {{
+        y = NonMaxSuppression <center_point_box = {centred}> (boxes, scores, most, overlap, least)
+    }}"""
+    calls = (
+        {"boxes": abs(normal(2, n, 4)), "scores": normal(2, 5, n), "least": np.float32([least])}
+        for n, least in ((300, -9), (300, 2.6), (7, 0), (1, 0), (40, 9))
+    )
+    check(parse(text, most=ints(12), overlap=np.float32([0.3])), *calls)

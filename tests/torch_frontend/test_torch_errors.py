@@ -33,8 +33,8 @@ def is_unsupported(x):
 
 
 def is_refused_by_a_converter(x):
-    y = x.repeat(1, 2000)
-    return torch.fft.rfft(y).abs()  # Here.
+    y = x[None, None].to(torch.uint8)
+    return torch.nn.functional.interpolate(y, (7, 7), mode="bilinear")  # Here.
 
 
 def mismatches_in_a_branch(x):
@@ -71,7 +71,7 @@ def casts(x):
         (mismatches, "same reduction dim"),
         (leaves_pytorch, "PyTorch's operators"),
         (is_unsupported, "custom_op"),
-        (is_refused_by_a_converter, "(?s)4096 points.*another way"),
+        (is_refused_by_a_converter, "(?s)only floats.*another way"),
         (mismatches_in_a_branch, "same reduction dim"),
         (is_unsupported_in_a_loop, "airy_ai"),
         (leaves_pytorch_in_a_scan, "PyTorch's operators"),

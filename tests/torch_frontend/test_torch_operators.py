@@ -297,7 +297,6 @@ def test_every_core_operator_for_inference_has_a_converter():
         if torch.Tag.core in operator.tags and "backward" not in name:
             core.add(str(operator).removesuffix(".default"))
     assert {name.removeprefix("aten.") for name in core - set(supported_operators())} == {
-        *("rand", "randn", "randperm"),
         *("atan2.out", "resize_"),  # Writes, which tracing replaces.
         *("sym_is_contiguous", "sym_storage_offset", "sym_stride.int"),  # Memory layout.
     }

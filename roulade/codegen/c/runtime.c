@@ -20,6 +20,7 @@
 #include <unistd.h>
 
 #include "process.h"
+#include "sort.h"
 
 /* TVM's TVMParallelGroupEnv and FTVMParallelLambda. */
 typedef struct {
@@ -219,33 +220,4 @@ int64_t roulade_power(int64_t base, int64_t exponent) {
     if (exponent & 1) result *= square;
   }
   return result;
-}
-
-typedef struct {
-  const void *keys;
-  int64_t kind, descending;
-} ordering;
-
-#define COMPARE(type) \
-  ((((type *)by->keys)[i] > ((type *)by->keys)[j]) - (((type *)by->keys)[i] < ((type *)by->keys)[j]))
-
-static int compare_indices(const void *a, const void *b, void *argument) {
-  const ordering *by = argument;
-  int64_t i = *(const int64_t *)a, j = *(const int64_t *)b;
-  int order = by->kind == 'f' ? COMPARE(double) : by->kind == 'u' ? COMPARE(uint64_t) : COMPARE(int64_t);
-  if (!order && by->kind == 'f') {
-    const double *keys = by->keys;
-    order = (keys[i] != keys[i]) - (keys[j] != keys[j]);
-  }
-  return order ? (by->descending ? -order : order) : (i > j) - (i < j);
-}
-
-/* Sorts one row of a matrix of 64-bit keys, whose kind is NumPy's letter. See ops/sequences.py. */
-int roulade_argsort(const uint64_t *keys, int64_t *indices, int64_t row, int64_t width,
-                    int64_t kind, int64_t descending) {
-  ordering by = {keys + row * width, kind, descending};
-  indices += row * width;
-  for (int64_t i = 0; i < width; i++) indices[i] = i;
-  qsort_r(indices, width, sizeof *indices, compare_indices, &by);
-  return 0;
 }

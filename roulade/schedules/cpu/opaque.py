@@ -1,20 +1,26 @@
 """The templates for operators that have a kernel to themselves."""
 
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 from tvm import tirx
 
 from ...codegen import Builder
+from ...codegen.statements import Variable
 from ...ir import Size, Value
 from ...ir.indexing import with_axis
+from ...ir.sizes import ceildiv
+from ...ops import scalar
 from ...ops.elementwise import Elementwise
 from ...ops.lookups import Scatter, inside
-from ...ops.sequences import ArgSort
+from ...ops.ordering import ArgSort, Compact
 from ...ops.terms import Term
 from ...ops.updates import Update
 from ..template import Knobs, Template
 from .loops import Lanes, shared, sweep
+
+_STRETCH = 32  # So many elements of a mask are passed over at once, if all are false.
 
 
 def _combine(code: Builder, how: str, x: Value, position: Size, new: Term, at: Lanes) -> None:
@@ -59,6 +65,8 @@ class Opaque(Template):
         op = self.task.anchor.op
         if isinstance(op, Scatter):
             self._scatter(code, op, knobs["threads"])
+        elif isinstance(op, Compact):
+            self._compact(code, op)
         else:
             assert isinstance(op, ArgSort)
             self._sort(code, op, knobs["threads"])
@@ -81,11 +89,41 @@ class Opaque(Template):
             row = inside(code.read(rows, (k,)), height)
             sweep(code, width, lanes, update)
 
+    def _compact(self, code: Builder, op: Compact) -> None:
+        """Every position is stored, and only a true one moves the slot on: no branch to guess."""
+        node, slot = self.task.anchor, Variable(code, "int64")
+        (mask,), result, count = node.inputs, code.memory[node.output], op.count
+        slot.set(code.integer(0))
+
+        def take(first: Size, length: Size, is_checked: bool) -> None:
+            def store() -> None:
+                code.store(result, code.as_index(slot.get(), count), code.integer(at))
+                slot.set(slot.get() + scalar.cast(code.read(mask, (at,)), "int64"))
+
+            with code.loop(length) as i:
+                at = code.name(first + i, 0, mask.count - 1)
+                code.branch(slot.get() < code.integer(count), store) if is_checked else store()
+
+        def whole() -> None:
+            with code.lanes(first, _STRETCH, 0, mask.count - 1) as (at, _):
+                has_any = code.keep(code.read(mask, (at,)).in_any_lane())
+            has_room = slot.get() + _STRETCH <= code.integer(count)
+            sides = (partial(take, first, _STRETCH, is_checked) for is_checked in (False, True))
+            code.branch(has_any, lambda: code.branch(has_room, *sides))
+
+        with code.loop(ceildiv(mask.count, _STRETCH)) as stretch:
+            first, left = stretch * _STRETCH, mask.count - stretch * _STRETCH
+            code.if_at_most(_STRETCH, left, whole, lambda: take(first, left, True))
+        filled = code.name(slot.get(), 0, count)
+        with code.loop(count - filled) as i:
+            code.store(result, filled + i, code.integer(0))
+
     def _sort(self, code: Builder, op: ArgSort, threads: int) -> None:
         node = self.task.anchor
         (keys,) = node.inputs
         with shared(code, keys.shape[0], threads) as row:
-            numbers = row, keys.shape[1], ord(np.dtype(keys.dtype).kind), int(op.descending)
+            kind = ord(np.dtype(keys.dtype).kind)
+            numbers = row, keys.shape[1], kind, int(op.descending), op.wanted(node)
             pointers = code.pointers[keys], code.pointers[node.output]
             arguments = (*pointers, *(code.integer(number).expr for number in numbers))
             code.add(tirx.Evaluate(tirx.call_extern("int32", "roulade_argsort", *arguments)))

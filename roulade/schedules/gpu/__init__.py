@@ -4,18 +4,20 @@ from ...codegen import Target
 from ...errors import UnsupportedError
 from ...ops.contraction import Contract
 from ...ops.lookups import Scatter
+from ...ops.ordering import ArgSelect, ArgSort, Compact
 from ...ops.primitive import Kind
-from ...ops.sequences import ArgSort
 from ...ops.updates import Update
 from ...partition import Task
 from ..template import Template
 from .matmul import GridMatmul
-from .opaque import GridScatter, GridSort, GridUpdate
+from .opaque import GridCompact, GridScatter, GridSort, GridUpdate
 from .rows import GridRows
 
 _BY_ANCHOR: dict[type, type[Template]] = {
     Contract: GridMatmul,
     Scatter: GridScatter,
+    ArgSelect: GridSort,
+    Compact: GridCompact,
     ArgSort: GridSort,
     Update: GridUpdate,
 }

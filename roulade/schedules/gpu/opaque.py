@@ -1,13 +1,15 @@
-"""Scatters, updates and sorts."""
+"""Scatters, updates, sorts and compaction."""
 
 import numpy as np
 
 from ...codegen.grid import GridBuilder
+from ...codegen.statements import Variable
 from ...ir.indexing import unflatten
 from ...ir.sizes import ceildiv, product
+from ...ops import scalar
 from ...ops.elementwise import Elementwise
 from ...ops.lookups import Scatter, inside
-from ...ops.sequences import ArgSort
+from ...ops.ordering import ArgSort
 from ...ops.updates import Update
 from ..template import Knobs
 from .template import GridTemplate, powers
@@ -85,3 +87,33 @@ class GridSort(GridTemplate):
         numbers = row, keys.shape[1], ord(np.dtype(keys.dtype).kind), int(node.op.descending)
         pointers = code.pointers[keys], code.pointers[node.output]
         code.do("roulade_argsort", *pointers, *(code.integer(n).expr for n in numbers))
+
+
+class GridCompact(GridTemplate):
+    """One work group. Each item counts in its own stretch, and writes behind those before it."""
+
+    def write_grid(self, code: GridBuilder, knobs: Knobs) -> None:
+        node, items = self.task.anchor, knobs["items"]
+        (mask,), result, count = node.inputs, code.memory[node.output], node.output.count
+        _, item = code.launch(1, items)
+        length, totals = ceildiv(mask.count, items), code.shared("int64", items)
+        slot, total, zero = Variable(code, "int64"), Variable(code, "int64"), code.integer(0)
+        slot.set(zero)
+        with code.loop(length) as i, code.below(item * length + i, mask.count) as at:
+            slot.set(slot.get() + scalar.cast(code.read(mask, (at,)), "int64"))
+        code.store(totals, item, slot.get())
+        code.barrier()
+        slot.set(zero)
+        total.set(zero)
+        with code.rolled(items) as other:
+            total.set(total.get() + code.load(totals, other))
+            slot.set((code.integer(other) < code.integer(item)).pick(total.get(), slot.get()))
+
+        def write() -> None:
+            code.store(result, code.as_index(slot.get(), count), code.integer(at))
+            slot.set(slot.get() + 1)
+
+        with code.loop(length) as i, code.below(item * length + i, mask.count) as at:
+            code.branch(code.read(mask, (at,)) & (slot.get() < code.integer(count)), write)
+        with code.strided(count, item, items) as k:
+            code.branch(code.integer(k) >= total.get(), lambda: code.store(result, k, zero))

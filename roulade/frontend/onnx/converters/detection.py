@@ -19,38 +19,59 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Value:
-    """Each trip picks the best box that is left, for every class of every image at once."""
+    """Each trip picks the best candidate that is left, for every class of every image at once."""
     if boxes.rank != 3 or scores.rank != 3:
         raise ModelError(f"the boxes {boxes.type} and the scores {scores.type} must have rank 3")
     if limit is None or 0 in scores.shape:
         return ops.full((0, 3), 0, "int64")
-    a, b = ops.split(ops.unsqueeze(boxes, 1), -1, [2, 2])
-    a, b = (a - b / 2, a + b / 2) if center_point_box else (a, b)
-    low, high = ops.minimum(a, b), ops.maximum(a, b)
+    passes = ~ops.is_nan(scores) if score_threshold is None else scores > score_threshold
+    image, kind, box, left = _candidates(passes)
+    ranks = ops.take(scores, [image, kind, box])
+    corners = [ops.take(ops.select(boxes, -1, k), [image, box]) for k in range(4)]
+    sides = zip(corners[:2], corners[2:], strict=True)
+    ends = [(a - b / 2, a + b / 2) if center_point_box else (a, b) for a, b in sides]
+    lows, highs = ([pick(*pair) for pair in ends] for pick in (ops.minimum, ops.maximum))
+    areas = (highs[0] - lows[0]) * (highs[1] - lows[1])
     threshold = 0 if iou_threshold is None else ops.reshape(iou_threshold, ())
-
-    def area(low: Value, high: Value) -> Value:
-        return ops.reduce("prod", ops.relu(high - low), -1)
+    places = ops.positions(left.shape, -1)
 
     def step(_: Value, carried: list[Value]) -> tuple[Value, list[Value], list[Value]]:
         (left,) = carried
-        top = ops.max_of(ops.where(left, scores, -math.inf), -1, keep=True)
-        places = ops.positions(scores.shape, -1)
-        best = ops.min_of(
-            ops.where(left & ops.equal(scores, top), places, scores.shape[-1] - 1), -1
-        )
-        own = [ops.take_along(x, ops.unsqueeze(best, (2, 3)), 2) for x in (low, high)]
-        shared = area(ops.maximum(low, own[0]), ops.minimum(high, own[1]))
-        overlaps = shared / (area(low, high) + area(*own) - shared) > threshold
-        after = left & ~overlaps & ~ops.equal(places, ops.unsqueeze(best, 2))
-        return ops.max_of(after), [after], [ops.where(ops.max_of(left, -1), best, -1)]
+        top = ops.max_of(ops.where(left, ranks, -math.inf), -1, keep=True)
+        is_top = left & ops.equal(ranks, top)
+        best = ops.min_of(ops.where(is_top, places, left.shape[-1] - 1), -1, keep=True)
 
-    left = ~ops.is_nan(scores) if score_threshold is None else scores > score_threshold
+        def own(x: Value) -> Value:
+            return ops.take_along(x, best, -1)
+
+        height, width = (
+            ops.relu(ops.minimum(high, own(high)) - ops.maximum(low, own(low)))
+            for low, high in zip(lows, highs, strict=True)
+        )
+        overlaps = height * width / (areas + own(areas) - height * width) > threshold
+        after = left & ~overlaps & ~ops.equal(places, best)
+        return ops.max_of(after), [after], [ops.select(ops.where(own(left), own(box), -1), 1, 0)]
+
     _, (picked,) = ops.while_loop(step, ops.max_of(left), [left], limit)
-    picked = ops.move_axis(picked, 0, -1)
-    found = ops.nonzero(picked >= 0)
-    image, kind, trip = (ops.select(found, 1, k) for k in range(3))
-    return ops.stack([image, kind, ops.take(picked, [image, kind, trip])], 1)
+    found = ops.nonzero(ops.swap_axes(picked) >= 0)
+    row, trip = ops.select(found, 1, 0), ops.select(found, 1, 1)
+    groups = (ops.take(ops.ravel(x), row) for x in (image, kind))
+    return ops.stack([*groups, ops.take(picked, [trip, row])], 1)
+
+
+def _candidates(passes: Value) -> tuple[Value, Value, Value, Value]:
+    """A row for each class of each image that has candidates, as long as the longest.
+
+    Gives the row's image and class, its boxes in order, and which of them are not padding.
+    """
+    _, kinds, boxes = passes.shape
+    counts = ops.cast(ops.ravel(ops.sum_of(ops.cast(passes, "int32"), -1)), "int64")
+    group, found = ops.nonzero(counts), ops.ravel(ops.nonzero(ops.ravel(passes)))
+    count = ops.take(counts, group)
+    places = ops.arange(ops.data_dim(ops.maximum(ops.max_of(counts), 0)))
+    at = ops.cumulative("sum", count, 0, exclusive=True) + ops.minimum(places, count - 1)
+    box = ops.take(found, at) - group * boxes
+    return group / kinds, ops.fmod(group, kinds), box, places < count
 
 
 @converts("RoiAlign", before=16)

@@ -1,4 +1,4 @@
-"""Fourier transforms, as matmuls: their time grows with the square of a frame's length."""
+"""Fourier transforms, and the filters that follow them."""
 
 import math
 
@@ -7,7 +7,6 @@ import numpy as np
 from .... import ops
 from ....errors import ModelError
 from ....ir import Size, Value
-from ....ir.sizes import minimum
 from ..registry import Count, Float, Int, converts
 from ..tensors import dtype_of
 
@@ -26,27 +25,11 @@ def dft(
     axis = ops.axis_of(axis, x.rank)
     if axis == x.rank - 1 or x.shape[-1] not in (1, 2):
         raise ModelError(f"the last axis of {x.type} must hold real and imaginary parts alone")
-    signal = ops.widened(ops.move_axis(x, axis, -2))
-    from_half = bool(inverse and onesided)
     if length is None:
-        length = 2 * (x.shape[axis] - 1) if from_half else x.shape[axis]
-    ops.require(1, length, f"{length} is not the length of a transform")
-    half = length // 2 + 1
-    used = minimum(x.shape[axis], half if from_half else length)
-    n = ops.unsqueeze(ops.arange(used), 1)
-    turns = ops.fmod(n * ops.arange(half if onesided and not inverse else length), length)
-    angles = ops.cast(turns, "float64") * (2 * math.pi if inverse else -2 * math.pi) / length
-    cos, sin = ops.apply("cos", angles), ops.apply("sin", angles)
-    # From [n, parts of the input] to [k, parts of the result].
-    matrix = ops.stack([ops.stack([cos, sin], -1), ops.stack([-sin, cos], -1)], 1)
-    if from_half:  # Every bin but the first and the middle one stands for its mirror image too.
-        copies = 1 + ops.cast((n > 0) & (n * 2 < length), "float64")
-        matrix = ops.narrow(matrix, -1, 0, 1) * ops.unsqueeze(copies, (2, 3))
-    matrix = ops.narrow(matrix / length if inverse else matrix, 1, 0, x.shape[-1])
-    columns = ops.reshape(ops.cast(matrix, signal.dtype), (*matrix.shape[:2], -1))
-    y = ops.contract(ops.narrow(signal, -2, 0, used), columns)
-    y = ops.reshape(y, (*y.shape[:-1], *matrix.shape[2:]))
-    return ops.cast(ops.move_axis(y, -2, axis), x.dtype)
+        length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
+    parts = [ops.select(ops.widened(x), -1, k) for k in range(2 if x.shape[-1] == 2 else 1)]
+    y = ops.stack(ops.dft(parts, axis, length, bool(inverse), bool(onesided)), -1)
+    return ops.cast(y / length if inverse else y, x.dtype)
 
 
 @converts("STFT")

@@ -49,11 +49,7 @@ def median(x: Value) -> Value:
 def searchsorted(
     edges: Value, x: Operand, *, out_int32: bool, right: bool, side: str | None, dtype: str
 ) -> Value:
-    """Counts the edges that each value is not before."""
-    edges, values = promoted(edges, x)
-    edges, values = ops.unsqueeze(edges, -2) if edges.rank > 1 else edges, ops.unsqueeze(values, -1)
-    before = values < edges if right or side == "right" else values <= edges
-    return ops.sum_of(ops.cast(~before, dtype), -1)
+    return ops.cast(ops.search_sorted(*promoted(edges, x), right or side == "right"), dtype)
 
 
 @converts("bucketize.Tensor", "bucketize.Scalar")

@@ -1,24 +1,18 @@
 """Fourier transforms, and the complex arithmetic that usually stands around them.
 
-A complex tensor is two real ones, and exists only inside a model. A transform is a matmul,
-which suits the short frames of a spectrogram.
+A complex tensor is two real ones, and exists only inside a model.
 """
 
 from collections.abc import Sequence
 
-import numpy as np
 from torch.fx import Node
 
 from .... import ops
-from ....errors import UnsupportedError
 from ....ir import Size, Value
-from ..dtypes import Complex
+from ..dtypes import Complex, working
 from ..registry import converts, converts_by_parts
 from ..scalars import Operand, as_tensor
 from . import arithmetic, creation, indexing, reductions, views
-
-# The matrices of a transform of this length take 134 MB.
-_LONGEST = 4096
 
 converts_by_parts(
     *(views.reshape, views.flatten, views.unflatten, views.permute, views.transpose, views.flip),
@@ -30,28 +24,23 @@ converts_by_parts(
 
 @converts("_fft_r2c", on_complex=True)
 def fft_of_real(x: Value, dims: Sequence[int], norm: int, onesided: bool) -> Complex:
-    length = _length(x.shape[dims[-1]])
-    waves = _waves(length, norm, -1)[:, : length // 2 + 1 if onesided else length]
-    y = Complex(_along(x, dims[-1], waves.real), _along(x, dims[-1], waves.imag))
-    return fft(y, dims[:-1], norm, True)
+    length = x.shape[dims[-1]]
+    y = _scaled(ops.dft([x], dims[-1], length, onesided=onesided), length, norm)
+    return fft(Complex(*y), dims[:-1], norm, True)
 
 
 @converts("_fft_c2c", on_complex=True)
 def fft(x: Complex, dims: Sequence[int], norm: int, forward: bool) -> Complex:
     for dim in dims:
-        waves = _waves(_length(x.real.shape[dim]), norm, -1 if forward else 1)
-        x = Complex(_real_part(x, dim, waves), _real_part(x, dim, -1j * waves))
+        length = x.real.shape[dim]
+        x = Complex(*_scaled(ops.dft([x.real, x.imag], dim, length, not forward), length, norm))
     return x
 
 
 @converts("_fft_c2r", on_complex=True)
 def fft_to_real(x: Complex, dims: Sequence[int], norm: int, length: Size) -> Value:
-    length = _length(length)
-    waves = _waves(length, norm, 1)[: length // 2 + 1]
-    waves[1 : (length + 1) // 2] *= 2  # These stand for their mirror images too.
     x = fft(x, dims[:-1], norm, False)
-    parts = (ops.narrow(part, dims[-1], 0, len(waves)) for part in (x.real, x.imag))
-    return _real_part(Complex(*parts), dims[-1], waves)
+    return _scaled(ops.dft([x.real, x.imag], dims[-1], length, True, True), length, norm)[0]
 
 
 @converts("complex", on_complex=True)
@@ -129,25 +118,8 @@ def _complex(x: Complex | Operand | complex, dtype: str) -> Complex:
     return Complex(as_tensor(real, dtype), as_tensor(imag, dtype))
 
 
-def _length(extent: Size) -> int:
-    length = views.fixed(extent, "the length of a Fourier transform")
-    if length > _LONGEST:
-        raise UnsupportedError(f"a Fourier transform can have {_LONGEST} points, not {length}")
-    return length
-
-
-def _waves(length: int, norm: int, sign: int) -> np.ndarray:
+def _scaled(parts: list[Value], length: Size, norm: int) -> list[Value]:
     """`norm` is the power of the length's square root that the result is divided by."""
-    k = np.arange(length)
-    # Rounding makes the zeros exact, so that a real bin's angle is 0 or pi.
-    roots = np.exp(sign * 2j * np.pi * k / length).round(15) + 0.0
-    return roots[np.outer(k, k) % length] / length ** (norm / 2)
-
-
-def _along(x: Value, dim: int, matrix: np.ndarray) -> Value:
-    rows = ops.matmul(ops.move_axis(x, dim, -1), ops.constant(matrix.astype(x.dtype)))
-    return ops.move_axis(rows, -1, dim)
-
-
-def _real_part(x: Complex, dim: int, matrix: np.ndarray) -> Value:
-    return _along(x.real, dim, matrix.real) - _along(x.imag, dim, matrix.imag)
+    count = ops.as_value(length, working(parts[0].dtype))
+    factor = ops.cast(1 / (count if norm == 2 else ops.sqrt(count)), parts[0].dtype)
+    return [part * factor for part in parts] if norm else parts
