@@ -11,6 +11,7 @@ from . import backend
 from .codegen import Target
 from .controlflow import (
     absorb_peeled,
+    find_scans,
     hoist,
     merge_matmuls,
     resolve_subscripts,
@@ -78,7 +79,7 @@ def lower(
 ) -> list[Task]:
     """Turns each program, in place, into calls of kernels. Returns their tasks, each once.
 
-    Without a `target`, they are for any CPU.
+    Without a `target`, they are for any CPU. For a GPU, more loops become one kernel.
     """
     methods = backend.methods_of(programs)
     _checkpoint("0-imported", methods)
@@ -103,6 +104,9 @@ def lower(
     if weights:
         for graph in graphs:
             shrink_weights(graph, weights)
+    for graph in graphs:
+        find_scans(graph, target)
+    _checkpoint(f"{next(numbers)}-find_scans", methods)
     if len(methods) > 1:
         share_constants(graphs)
     if target and not weights:
@@ -160,8 +164,9 @@ def report_of(
     for node in (node for program in methods.values() for node in program.graph.walk()):
         if isinstance(node.op, Kernel):
             report.kernels.append(KernelReport(node.op.task.name, node.op.task.key, node.origin))
-        elif isinstance(node.op, Loop):
-            trips = None if node.op.conditional else node.op.trips
+        loop = node.op.loop if isinstance(node.op, Kernel) else node.op
+        if isinstance(loop, Loop):
+            trips = None if loop.conditional else loop.trips
             report.loops.append(
                 LoopReport(trips if isinstance(trips, int | None) else str(trips), node.origin)
             )

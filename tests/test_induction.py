@@ -57,7 +57,10 @@ def test_a_conditional_loop_has_an_index(trips):
 
 
 def loops_of(program):
-    return [node for node in program.graph.walk() if isinstance(node.op, Loop)]
+    """Those that have become one kernel too."""
+    nodes = program.graph.walk()
+    nodes = (n.op.task.graph.nodes[-1] if isinstance(n.op, Kernel) else n for n in nodes)
+    return [node for node in nodes if isinstance(node.op, Loop)]
 
 
 def kernels_in(graph):

@@ -57,7 +57,8 @@ def test_a_slice_is_not_broadcast_against_a_large_tensor_for_all_trips():
 
         return ops.scan(step, [ops.select(x, 0, 0)], [x], 100)[0]
 
-    assert all("100" not in name for name in kernels(function, (100, 8), (50, 8)))
+    pipeline.lower(program := program_of(function, (100, 8), (50, 8)))
+    assert all(100 not in x.shape for node in program.graph.walk() for x in node.outputs)
 
 
 @pytest.mark.parametrize(

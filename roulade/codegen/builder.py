@@ -43,6 +43,8 @@ class Builder(Statements):
         # What a schedule has computed: from a flat position to the element, or to None if that
         # element is not among them.
         self.computed: dict[Value, Callable[[Size], Term | None]] = {}
+        # What a schedule holds in memory of its own: from an index to the element.
+        self.held: dict[Value, Callable[[Index], Term]] = {}
         self._elements = ChainMap[tuple[Value, Size], Term]()
 
     def finish(self, name: str) -> Any:
@@ -63,6 +65,8 @@ class Builder(Statements):
     def read(self, value: Value, index: Index) -> Term:
         if value.data is not None:
             return literal(self, value.data.item(), value.dtype)
+        if value in self.held:
+            return self.held[value](index)
         position = flatten(index, value.shape)
         if value.node is None:
             return self.load(self.memory[value], position)

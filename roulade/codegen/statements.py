@@ -153,7 +153,7 @@ class Statements:
 
     def retyped(self, memory: Memory, dtype: str) -> Memory:
         """The same bytes, as elements of another type."""
-        buffer = tirx.decl_buffer((1 << 30,), dtype, "retyped", layout=None)
+        buffer = tirx.decl_buffer((1 << 30,), stored_as(dtype), "retyped", layout=None)
         self.add(tirx.DeclBuffer(buffer, data=memory.buffer.data))
         return Memory(buffer, dtype)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
+from ..controlflow import Scan
 from ..ir import Expr, Graph, Loop, Node, Op, Size, Symbol, Value
 from ..ir.indexing import any_index, is_axis
 from ..ir.sizes import Atom, Binary, symbols, terms
@@ -40,8 +41,8 @@ TAGS: dict[type[Op], str] = {
     Formula: "formula",
     Gather: "gather",
     Iota: "iota",
-    Loop: "loop",
     Reduce: "reduce",
+    Scan: "scan",
     Scatter: "scatter",
     Scheduled: "scheduled",
     Update: "update",

@@ -95,7 +95,7 @@ class Task:
     @cached_property
     def name(self) -> str:
         anchor = self.anchor
-        others = [node for node in self.graph.nodes if not isinstance(node.origin, Custom)]
+        others = [node for node in self.graph.walk() if not isinstance(node.origin, Custom)]
         steps = [node.op.name for node in others if kind_of(node) is not Kind.FREE]
         shape = (anchor.inputs[0] if self.kind is Kind.REDUCE else anchor.output).shape
         if isinstance(anchor.op, Contract):
@@ -104,6 +104,9 @@ class Task:
             steps[:0] = [anchor.op.name] * (anchor in others)
         if self.kind is Kind.ATTENTION:
             steps = ["attention"]
+        if isinstance(loop := self.graph.nodes[-1].op, Loop):
+            states = self.graph.nodes[-1].inputs
+            shape = (loop.trips or 0, *max(states, key=lambda x: self.typical(x.count)).shape)
         steps[:0] = self.operators
         extents = "x".join(str(self.typical(extent)) for extent in shape)
         sparse = "sparse_" if self.pattern else ""
@@ -170,6 +173,13 @@ class Kernel(Op):
     def infer(self, node: Node) -> list[Type]:
         values = dict(zip(self.task.symbols, self.arguments, strict=True))
         return [_substituted(x, values) for x in self.task.graph.outputs]
+
+    @property
+    def loop(self) -> Op | None:
+        """That of a scan, in the sizes of the call site."""
+        values = dict(zip(self.task.symbols, self.arguments, strict=True))
+        last = self.task.graph.nodes[-1].op
+        return last.substitute(values) if self.task.kind is Kind.SCAN else None
 
 
 @dataclass(frozen=True)

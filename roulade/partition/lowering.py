@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from .. import ops
+from ..controlflow import Scan
 from ..ir import Graph, Loop, Node, Program, Require, Symbol, Value, building, emit
 from ..ir.control import is_fence, size_symbols
 from ..ir.graph import append, originating
@@ -45,7 +46,7 @@ def _partition(graph: Graph, tasks: dict[str, Task]) -> None:
     writes = {node: overwritten(node) for node in graph.nodes}
     _give_memory(graph)
     for node in graph.nodes:
-        for body in node.bodies:
+        for body in () if isinstance(node.op, Scan) else node.bodies:
             _partition(body, tasks)
     nodes = [node for node in graph.nodes if kind_of(node) is not Kind.FREE]
     readers = defaultdict[Value, list[Node | None]](list, {x: [None] for x in graph.outputs})
@@ -60,6 +61,8 @@ def _partition(graph: Graph, tasks: dict[str, Task]) -> None:
     graph.nodes = []
     for stretch in _between_fences(nodes):
         for group in fuse(stretch, set(read_outside(stretch)), writes):
+            if isinstance(group.nodes[0].op, Scan):
+                group.kind = Kind.SCAN
             if group.kind is None:
                 graph.nodes += group.nodes
             elif outputs := read_outside(group.nodes):
@@ -83,7 +86,7 @@ def _give_memory(graph: Graph) -> None:
     nodes, graph.nodes = graph.nodes, []
     with building(graph):
         for node in nodes:
-            if kind_of(node) is None:
+            if kind_of(node) is None and not isinstance(node.op, Scan):
                 node.inputs = [addressable(x) for x in node.inputs]
             append(node)
         graph.outputs = [addressable(x) for x in graph.outputs]
@@ -106,7 +109,7 @@ def _between_fences(nodes: list[Node]) -> Iterator[list[Node]]:
 def _call(group: Group, outputs: list[Value], tasks: dict[str, Task]) -> Node:
     task, operands, sizes = extract(group, outputs)
     # The origin shows in errors, so it is that of a node that can fail, if there is one.
-    origin = (task.fallible or task.anchor).origin
+    origin = (task.fallible or (group.nodes[0] if task.kind is Kind.SCAN else task.anchor)).origin
     node = Node(Kernel(tasks.setdefault(task.digest, task), sizes), operands, [], outputs, origin)
     for x in outputs:
         x.node = node

@@ -16,7 +16,6 @@ from roulade.codegen import make_target
 from roulade.ir import Value
 
 TAG = 1 << 60
-WEIGHT = normal(8, 8) / 3
 
 
 class Mock(ctypes.Structure):
@@ -36,9 +35,13 @@ class OnDevice(torch.Tensor):
         return super().data_ptr() | TAG
 
 
+def weight(x):
+    return normal(x.shape[-1], x.shape[-1]) / x.shape[-1]
+
+
 def recurrent(x, index):
     def step(state, row):
-        after = [ops.tanh(ops.matmul(state[0], ops.constant(WEIGHT)) + row[0])]
+        after = [ops.tanh(ops.matmul(state[0], ops.constant(weight(x))) + row[0])]
         return after, after
 
     return ops.scan(step, [ops.take(x, index)], [x], T)[1][0]
@@ -47,12 +50,12 @@ def recurrent(x, index):
 def expected(x):
     rows = [x[0]]
     for row in x:
-        rows.append(np.tanh(rows[-1] @ WEIGHT + row))
+        rows.append(np.tanh(rows[-1] @ weight(x) + row))
     return np.stack(rows[1:])
 
 
-def build(executor="graph"):
-    return compiled(recurrent, (T, 1, 8), Value((), "int64"), target="cuda", executor=executor)
+def build(executor="graph", width=8):
+    return compiled(recurrent, (T, 1, width), Value((), "int64"), target="cuda", executor=executor)
 
 
 def counted(call):
@@ -66,12 +69,14 @@ def test_the_architecture_is_the_device_s():
     assert make_target("cuda").tvm.attrs["arch"] == "sm_86"
 
 
-@pytest.mark.parametrize("executor", ["graph", "vm"])
-def test_a_step_is_one_launch_and_nothing_else(executor):
-    model, x = build(executor), normal(200, 1, 8)
+@pytest.mark.parametrize(
+    ("executor", "width", "launches"), [("graph", 400, 1), ("vm", 400, 1), ("graph", 8, 0)]
+)
+def test_a_step_is_at_most_one_launch_and_nothing_else(executor, width, launches):
+    model, x = build(executor, width), normal(60, 1, width)
     close(model(x, 0), expected(x))
     short, long = counted(lambda: model(x[:10], 0)), counted(lambda: model(x, 0))
-    assert long == short | {"launches": short["launches"] + 190}
+    assert long == short | {"launches": short["launches"] + 50 * launches}
     assert (long["uploads"], long["downloads"]) == (2, 2)  # The inputs; the fault and the result.
     model = None
     gc.collect()

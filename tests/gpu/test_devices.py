@@ -33,8 +33,9 @@ def test_every_kind_of_kernel_gives_what_the_cpu_does(target):
             np.testing.assert_array_equal(found, expected)
 
 
-def test_an_lstm_stays_rolled_and_is_exported(target, tmp_path):
-    model, length = nn.LSTM(12, 20).eval(), torch.export.Dim("T")
+@pytest.mark.parametrize(("width", "launches"), [(20, 1), (200, 70)])
+def test_an_lstm_stays_rolled_and_is_exported(target, width, launches, tmp_path):
+    model, length = nn.LSTM(12, width).eval(), torch.export.Dim("T")
     built = roulade.compile(
         model, (torch.randn(30, 2, 12),), dynamic_shapes=({0: length},), target=target
     )
@@ -45,7 +46,7 @@ def test_an_lstm_stays_rolled_and_is_exported(target, tmp_path):
     with ThreadPoolExecutor(3) as threads:
         for x, result in zip(inputs, threads.map(loaded, inputs), strict=True):
             torch.testing.assert_close(result, model(x), rtol=1e-4, atol=1e-4)
-    assert max(row.calls for row in loaded.profile(inputs[1])) == 70
+    assert max(row.calls for row in loaded.profile(inputs[1])) == launches
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,8 @@ class GraphLowering:
         out, (template, knobs, operands) = self.out, self.weights.call(node, op.task)
         sizes = dict(zip(op.task.symbols, op.arguments, strict=True))
         stored = [x.count for x in node.inputs + node.outputs]
-        for count in dict.fromkeys(substitute(n.output.count, sizes) for n in op.task.graph.nodes):
+        values = (x for inner in op.task.graph.walk() for x in inner.outputs)
+        for count in dict.fromkeys(substitute(x.count, sizes) for x in values):
             if not any(at_most(count, other) for other in stored):
                 out.limit(count, f"the elements of a view{_within(node)}")
         if isinstance(op.task.anchor.op, Update):

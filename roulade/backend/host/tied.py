@@ -78,7 +78,7 @@ def _transposes(x: Value, y: Value) -> bool:
 def _is_looked_up(task: Task, k: int) -> bool:
     """Whether a kernel only picks rows from an input."""
     x = task.graph.inputs[k]
-    readers = [node for node in task.graph.nodes if x in node.inputs]
+    readers = [node for node in task.graph.nodes if x in node.reads()]
     return all(node.op == Gather(0) and node.inputs[1] is not x for node in readers)
 
 

@@ -10,6 +10,7 @@ from .attention import Attend
 from .matmul import matmul_template
 from .opaque import InPlace, Opaque
 from .rows import Rows
+from .scan import ScanRows
 from .stencil import stencil_template
 from .transpose import Transpose
 from .user import User
@@ -20,6 +21,8 @@ def cpu_template(task: Task, target: Target) -> Template:
         return matmul_template(task, target)
     if task.kind is Kind.ATTENTION:
         return Attend(task, target)
+    if task.kind is Kind.SCAN:
+        return ScanRows(task, target)
     if isinstance(task.anchor.op, Update):
         return InPlace(task, target)
     if task.kind is Kind.OPAQUE:

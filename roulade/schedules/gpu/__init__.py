@@ -12,6 +12,7 @@ from ..template import Template
 from .matmul import GridMatmul
 from .opaque import GridCompact, GridScatter, GridSort, GridUpdate
 from .rows import GridRows
+from .scan import GridScan
 
 _BY_ANCHOR: dict[type, type[Template]] = {
     Contract: GridMatmul,
@@ -26,6 +27,8 @@ _BY_ANCHOR: dict[type, type[Template]] = {
 def grid_template(task: Task, target: Target) -> Template:
     if task.kind in (Kind.ELEMENTWISE, Kind.REDUCE):
         return GridRows(task, target)
+    if task.kind is Kind.SCAN:
+        return GridScan(task, target)
     if type(task.anchor.op) not in _BY_ANCHOR:
         where = f" (in {task.anchor.origin})" if task.anchor.origin else ""
         raise UnsupportedError(f"{task.anchor.op.name}{where} has no schedule for {target.device}")
