@@ -7,7 +7,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 ORDER = ["errors", "runtime", "ir", "ops", "codegen", "simplify", "frontend", "controlflow"]
-ORDER += ["inplace", "partition", "schedules", "scheduler", "backend", "pipeline", "stages"]
+ORDER += [
+    "streaming",
+    "inplace",
+    "partition",
+    "schedules",
+    "scheduler",
+    "backend",
+    "pipeline",
+    "stages",
+]
 ORDER += ["variants", "checking", "compiler", "verification", "__init__", "dynamo", "cli"]
 ORDER += ["__main__"]
 # Besides each library's own frontend.

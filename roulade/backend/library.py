@@ -27,6 +27,8 @@ def choose_executor(programs: Program | Mapping[str, Program], asked: str) -> tu
     if asked == "vm":
         return "vm", "asked for"
     methods = methods_of(programs).values()
+    if any(x.time for x in methods):
+        return "graph", "it is a stream"
     node = next((node for x in methods for node in x.graph.walk() if node.op.defines()), None)
     if node is not None:
         return "graph", f"{node.origin or node.op.name} gives a size that depends on data"

@@ -18,13 +18,14 @@ TORCH_VERSION = "2.13.0"  # As the `torch` extra pins it.
 
 
 def open_model(model: Any, example: Call | None, sizes: dict[str, int], **options: Any) -> Source:
-    """`options` are `dynamic_shapes`, `shapes` and `constants`, each None unless it was given."""
+    """`options` are `dynamic_shapes`, `shapes`, `constants` and `stream`, or None for each."""
     if isinstance(model, TeModel):
         if given := [name for name, value in options.items() if value is not None]:
             raise InputError(f"{given[0]}= does not apply to tensor expressions")
         return TeSource(model, example, sizes)
     model, is_onnx = _classified(model)
-    kind, own = ("ONNX", ("shapes", "constants")) if is_onnx else ("PyTorch", ("dynamic_shapes",))
+    kind = "ONNX" if is_onnx else "PyTorch"
+    own = (*(("shapes", "constants") if is_onnx else ("dynamic_shapes",)), "stream")
     for name, value in options.items():
         if value is not None and name not in own:
             raise InputError(f"{name}= does not apply to {kind} models, which take {own}")

@@ -43,3 +43,12 @@ def check_names(option: str, given: Any, kind: str, known: Collection[str]) -> N
 
 def guess_size(name: str) -> int:
     return GUESSED_BATCH if "batch" in name.lower() or name in ("N", "B") else GUESSED_SIZE
+
+
+def with_time(program: Program, name: str | None) -> Program:
+    """`name` is that of the size which arrives in chunks, if there is one."""
+    if name is not None:
+        symbols = {symbol.name: symbol for symbol in program.sizes}
+        check_names("stream", {name: None}, "symbolic sizes", symbols)
+        program.time = symbols[name]
+    return program

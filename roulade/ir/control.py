@@ -113,6 +113,24 @@ class DataDim(Op):
 
 
 @dataclass(frozen=True)
+class Let(Op):
+    """Gives `size`, a new symbol, the value of another size. That must lie in the symbol's range.
+
+    A kernel then takes a long expression as one plain size. It is scheduled for `typical`.
+    """
+
+    size: Size
+    value: Size
+    typical: int
+
+    def infer(self, node: Node) -> list[Type]:
+        return []
+
+    def defines(self) -> list[Symbol]:
+        return list(symbols(self.size))
+
+
+@dataclass(frozen=True)
 class Require(Op):
     """Fails the call with `message` unless `guard >= 0`: a rule about sizes that is not proven."""
 

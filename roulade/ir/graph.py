@@ -197,6 +197,10 @@ class Program:
     # By name, the phases in which a state tensor has a value, unless it has in all.
     state_phases: dict[str, list[int]] = field(default_factory=dict)
     conditions: list[str] = field(default_factory=list)  # The rules about sizes, for the report.
+    time: Symbol | None = None  # The size that arrives in chunks, with `stream=`.
+    # Once it is streamed: the frames that a result waits for, and where time lies in each result.
+    lookahead: int | None = None
+    time_axes: dict[str, int] = field(default_factory=dict)
 
 
 _graph: ContextVar[Graph] = ContextVar("graph")

@@ -299,18 +299,18 @@ def _interpret(node: Node, tables: list[np.ndarray]) -> np.ndarray | None:
                 [_cast(e, node.inputs[0].dtype, op.dtype) for e in tables[0].flat], shape
             )
         case Elementwise():
-            function = _function(op.function, node.inputs[-1].dtype)
+            function = function_on_sizes(op.function, node.inputs[-1].dtype)
             columns = (table.flat for table in np.broadcast_arrays(*tables))
             return _objects(list(map(function, *columns)), shape)
         case Reduce():
-            step = _function(_STEPS[op.function], node.output.dtype)
+            step = function_on_sizes(_STEPS[op.function], node.output.dtype)
             return _objects(
                 [reduce(step, r) for r in tables[0].reshape(math.prod(static(shape)), -1)], shape
             )
     return None
 
 
-def _function(name: str, dtype: str) -> Callable[..., Element]:
+def function_on_sizes(name: str, dtype: str) -> Callable[..., Element]:
     function = _FUNCTIONS.get(dtype, {}).get(name)
     return lambda *operands: None if function is None or None in operands else function(*operands)
 

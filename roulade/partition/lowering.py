@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from .. import ops
 from ..controlflow import Scan
-from ..ir import Graph, Loop, Node, Program, Require, Symbol, Value, building, emit
+from ..ir import Graph, Let, Loop, Node, Program, Require, Symbol, Value, building, emit
 from ..ir.control import is_fence, size_symbols
 from ..ir.graph import append, originating
 from ..ir.indexing import any_index, flatten, is_axis
@@ -120,6 +120,8 @@ def _weigh(
     graph: Graph, sizes: dict[Symbol, int], runs: int, looped: bool, tasks: dict[Task, None]
 ) -> None:
     for node in graph.nodes:
+        if isinstance(node.op, Let):
+            sizes.update(dict.fromkeys(node.op.defines(), node.op.typical))
         if isinstance(node.op, Kernel):
             task = node.op.task
             if task not in tasks:

@@ -10,6 +10,7 @@ from .. import ops
 from ..ir import Graph, Index, Node, Value
 from ..ir.indexing import any_index, flatten, strides, with_axis
 from ..ir.rewrite import rewrite
+from ..ir.sizes import symbols
 from ..ops.concatenation import FAN_IN, Concat
 from ..ops.primitive import static
 from ..ops.views import base_of, constant_shift, source_of
@@ -47,7 +48,7 @@ def _pieces(x: Value, axis: int) -> list[Value]:
     if shift is None or any(shift[k] != 0 or x.shape[k] != base.shape[k] for k in others):
         return [x]
     low, high = shift[axis], shift[axis] + x.shape[axis]
-    if not (isinstance(low, int) and isinstance(high, int) and isinstance(ends[-1], int)):
+    if not (isinstance(low, int) and isinstance(high, int)) or symbols(*ends):
         return [x]
     ranges = zip(base.node.inputs, static((0, *ends)), static(tuple(ends)), strict=False)
     return [

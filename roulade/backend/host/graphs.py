@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ...ir import DataDim, Graph, If, Loop, Node, Require, Size, Symbol, Value
+from ...ir import DataDim, Graph, If, Let, Loop, Node, Require, Size, Symbol, Value
 from ...ir.control import Append
 from ...ir.sizes import at_most, substitute, symbols
 from ...ops.updates import Update
@@ -113,6 +113,8 @@ class GraphLowering:
             out.add(Branch(Condition(None, out.at(node.inputs[0])), yes, no))
         elif isinstance(op, DataDim):
             out.add(ReadSize(op.size, out.at(node.inputs[0])), Check(op.size, out.site(node)))
+        elif isinstance(op, Let):
+            out.let(op)
         elif isinstance(op, Require):
             out.add(Check(op.guard, out.site(node)))
         else:

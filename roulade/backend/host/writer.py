@@ -8,7 +8,7 @@ from itertools import count
 from typing import TypeAlias
 
 from ...errors import UnsupportedError
-from ...ir import Node, Program, Size, Symbol, Value
+from ...ir import Let, Node, Program, Size, Symbol, Value
 from ...ir.ranges import bounds
 from ...ir.sizes import at_most, evaluate, interval, maximum, symbols
 from ...partition.lowering import GUESSED_FROM_DATA
@@ -18,6 +18,7 @@ from .liveness import Liveness
 from .statements import (
     LIMIT,
     Address,
+    Assign,
     Blocks,
     Buffer,
     Copy,
@@ -59,6 +60,7 @@ class Writer:
         self._typical = defaultdict(lambda: GUESSED_FROM_DATA, program.sizes)
         self._entry = self.plan  # What runs on entering the innermost branch, if there is one.
         self._indices: list[Symbol] = []  # Of the loops around that go through all their values.
+        self._named: list[Symbol] = []  # By a `Let`, with a range.
         self._serial = count()
 
     def add(self, *statements: Statement) -> None:
@@ -83,6 +85,12 @@ class Writer:
 
     def variable(self) -> Size:
         return Symbol(f"?host{next(self._serial)}", 0).size
+
+    def let(self, op: Let) -> None:
+        """Memory is planned for the symbol's largest value."""
+        self.add(Assign((op.size,), (op.value,)))
+        self._named += op.defines()
+        self._typical.update(dict.fromkeys(op.defines(), op.typical))
 
     def pointer(self) -> Pointer:
         self.pointers += 1
@@ -144,7 +152,7 @@ class Writer:
             self.add(Remember(self.lasting[root], self.at(x), x.nbytes, part))
 
     def _largest(self, size: Size) -> Size:
-        for index in self._indices:
+        for index in *self._indices, *self._named:
             if index in symbols(size) and index.high is not None:
                 size = maximum(bounds(size, index)[1], 0)
         return size

@@ -15,7 +15,7 @@ from ...errors import InputError, UnsupportedError
 from ...ir import Graph, Program, Size, Symbol, Value, building, originating
 from ...ir import sizes as sz
 from ...runtime.signature import Signature, Tree
-from ..source import Call, check_names, guess_size
+from ..source import Call, check_names, guess_size, with_time
 from . import inputs as declared
 from .assumptions import Assumptions, Attempt, loosest
 from .converters.branches import refuse_if
@@ -65,7 +65,11 @@ class OnnxSource:
         sizes: dict[str, int],
         shapes: Mapping[str, Any] | None,
         constants: Mapping[str, Any] | None,
+        stream: str | None = None,
     ) -> None:
+        if not isinstance(stream, str | None):
+            raise InputError(f"for an ONNX model, stream= is a dimension's name, got {stream!r}")
+        self._stream = stream
         self.model = read_model(model) if isinstance(model, Path) else model
         check_complete(self.model)
         self._support = Support(self.model)
@@ -114,7 +118,7 @@ class OnnxSource:
                 extents = declared.extents_in(self._inputs, self._feeds(call) or {})
                 program = self._import(variant, extents, variant.assumed).program
             self._weights.clear()
-            return replace(program, follows=variant.follows)
+            return with_time(replace(program, follows=variant.follows), self._stream)
 
     def _check_sizes(self, names: list[str]) -> None:
         for name, value in (self._feeds(None) or {}).items():
@@ -161,7 +165,10 @@ class OnnxSource:
         axes = (axis for name, rank in ranks.items() for axis in self._inputs[name].axes(rank))
         free = [a for a in axes if a not in variant.pinned and a.name not in self._constant_sizes]
         strict = Assumptions.strictest(free, extents)
-        attempt, tied, variant.needed = loosest(partial(self._import, variant, extents), strict)
+        if self._stream is None:
+            attempt, tied, variant.needed = loosest(partial(self._import, variant, extents), strict)
+        else:  # A stream has one length, and the offline model sees it whole.
+            attempt, tied, variant.needed = self._import(variant, extents, strict), strict, strict
         _check_call(attempt.assumed, extents)
         variant.assumed, variant.decisions = attempt.assumed, attempt.decisions
         symbols = attempt.assumed.symbols

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from torch.export import Dim
@@ -27,6 +27,7 @@ class Dimension:
     offset: int = 0
     named: bool = True  # If not, it may turn out to be another dimension under a second name.
     optional: bool = False  # Whether the model may fix it, as `Dim.AUTO` allows.
+    streamed: bool = False
 
     def extent(self, size: Any) -> Any:
         return self.scale * size + self.offset
@@ -39,7 +40,9 @@ class Dimension:
 Dimensions: TypeAlias = dict[tuple[int, int], Dimension]
 
 
-def read_dimensions(spec: Any, arguments: Arguments, parameters: inspect.Signature) -> Dimensions:
+def read_dimensions(
+    spec: Any, arguments: Arguments, parameters: inspect.Signature, option: str = "dynamic_shapes"
+) -> Dimensions:
     found: Dimensions = {}
 
     def visit(tree: Tree, spec: Any, path: str) -> None:
@@ -63,14 +66,32 @@ def read_dimensions(spec: Any, arguments: Arguments, parameters: inspect.Signatu
     def read(parts: dict[str, Any]) -> Dimensions:
         found.clear()
         for name, part in parts.items():
-            visit(arguments.trees[name], part, f"dynamic_shapes[{name!r}]")
+            visit(arguments.trees[name], part, f"{option}[{name!r}]")
         return found
 
     # PyTorch takes `*args` and `**kwargs` as one argument each. Listing their items works too.
     if spec is not None and list(arguments.bound) != list(arguments.trees):
         with suppress(InputError):
             return read(_by_parameter(spec, arguments, parameters))
-    return {} if spec is None else read(_matched(spec, list(arguments.trees), "dynamic_shapes"))
+    return {} if spec is None else read(_matched(spec, list(arguments.trees), option))
+
+
+def with_stream(dimensions: Dimensions, streamed: Dimensions) -> Dimensions:
+    """Adds the axes of `stream=`, as one size. A stream has no bounds but the model's own."""
+    names = list(dict.fromkeys(dim.name for dim in streamed.values() if dim.named))
+    if not streamed or len(names) > 1:
+        raise InputError(
+            "stream= must give one Dim, on each axis that arrives in chunks, but gives "
+            f"{names or 'none'}. Other sizes that vary belong in dynamic_shapes="
+        )
+    name = names[0] if names else next(iter(streamed.values())).name
+    streamed = {key: dim for key, dim in dimensions.items() if dim.name == name} | streamed
+    are_alike = len({(dim.scale, dim.offset) for dim in streamed.values()}) == 1
+    time = Dimension(name, streamed=True)
+    return dimensions | {
+        key: time if are_alike else replace(time, scale=dim.scale, offset=dim.offset)
+        for key, dim in streamed.items()
+    }
 
 
 def sizes_of(dimensions: Dimensions, names: Sequence[str], shapes: Sequence[Any]) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Builds the `Program` of a model's phases and cases: its inputs, state and outputs."""
 
+import re
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -195,13 +196,18 @@ class _Builder:
             signature.updates = signature.updates or []
 
     def warn(self, program: Program) -> None:
-        """Of the rules that the arguments alone can break, whatever the state's sizes."""
+        """Of the rules that the arguments alone can break, whatever the state's sizes.
+
+        Those on a stream's length are left out: its chunks need not meet them.
+        """
+        streamed = {dim.name for dim in self.traces[0].dimensions.values() if dim.streamed}
         texts, empty = dict[str, None](), [s.name for s in program.sizes if s.low == 0]
         inputs = Inputs(self.machine.traces, self.machine.example, empty)
         for phase in self.phases:
             cases, axes = Cases(phase.cases), axes_of(inputs.values)
             for rule in cases.unmet(inputs.admits):
-                if "axis_" not in (text := rule.text(axes)):
+                text = rule.text(axes)
+                if "axis_" not in text and streamed.isdisjoint(re.findall(r"\w+", text)):
                     texts[text] = None
         if texts:
             rules = textwrap.shorten("; ".join(texts), 300, placeholder=" ... (report.conditions)")

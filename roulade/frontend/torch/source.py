@@ -10,10 +10,10 @@ from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
 from ...errors import InputError, ModelError
 from ...ir import Program
-from ..source import Call
+from ..source import Call, check_names, with_time
 from . import exported
 from .capture import Tracer
-from .dimensions import Dimensions, read_dimensions, sizes_of
+from .dimensions import Dimensions, read_dimensions, sizes_of, with_stream
 from .flow.following import with_fallbacks
 from .nesting import Arguments, parameters_of
 from .phases import settle
@@ -25,7 +25,12 @@ class TorchSource:
     """A module, a function, an `ExportedProgram`, or the path of a .pt2 file."""
 
     def __init__(
-        self, model: Any, example: Call | None, sizes: dict[str, int], dynamic_shapes: Any = None
+        self,
+        model: Any,
+        example: Call | None,
+        sizes: dict[str, int],
+        dynamic_shapes: Any = None,
+        stream: Any = None,
     ) -> None:
         self.model = exported.load(model) if isinstance(model, Path) else model
         self.example, self.sizes, self.dynamic_shapes = example, sizes, dynamic_shapes
@@ -35,6 +40,9 @@ class TorchSource:
                 "an exported program already has its dynamic shapes: "
                 "give dynamic_shapes= to torch.export.export"
             )
+        self.stream = stream
+        if is_exported and not isinstance(stream, str | None):
+            raise InputError("for an exported program, stream= is the name of a symbolic size")
         refuse_scripted(self.model)
         if not is_exported:
             if not callable(self.model) or isinstance(self.model, type):
@@ -60,7 +68,8 @@ class TorchSource:
 
     def convert(self, call: Call | None) -> Program:
         if isinstance(self.model, ExportedProgram):
-            return exported.adopt(self.model, self.example).program(None, self.sizes)
+            program = exported.adopt(self.model, self.example).program(None, self.sizes)
+            return with_time(program, self.stream)
         given = call or self.example
         assert given is not None
         arguments, dimensions = self._read(given)
@@ -82,7 +91,7 @@ class TorchSource:
         unnamed = set(arguments.by_place) - set(self.parameters.parameters)
         if unnamed or any(name not in arguments.trees for name in arguments.names):
             self.nestings[frozenset(arguments.names)] = arguments
-        return program
+        return with_time(program, next((d.name for d in dimensions.values() if d.streamed), None))
 
     def _traced(self, arguments: Arguments, dimensions: Dimensions) -> tuple[Machine, Program]:
         def attempt() -> tuple[Machine, Program]:
@@ -129,7 +138,14 @@ class TorchSource:
         arguments, spec = Arguments(self.parameters, call), self.dynamic_shapes
         if isinstance(spec, ShapesCollection | AdditionalInputs):
             spec = spec.dynamic_shapes(self.model, call.args, dict(call.kwargs))
-        return arguments, read_dimensions(spec, arguments, self.parameters)
+        dimensions = read_dimensions(spec, arguments, self.parameters)
+        if isinstance(self.stream, str):
+            names = dict.fromkeys(dim.name for dim in dimensions.values())
+            check_names("stream", {self.stream: None}, "dynamic sizes", names)
+            streamed = {key: dim for key, dim in dimensions.items() if dim.name == self.stream}
+        elif self.stream is not None:
+            streamed = read_dimensions(self.stream, arguments, self.parameters, "stream")
+        return arguments, dimensions if self.stream is None else with_stream(dimensions, streamed)
 
 
 def _uncompiled(model: Any) -> Any:
