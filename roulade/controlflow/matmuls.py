@@ -104,11 +104,13 @@ def _within(graph: Graph) -> list[Graph]:
 
 
 def _by_matrix(node: Node) -> bool:
-    return node.op == Contract(0) and node.inputs[1].data is not None and node.inputs[1].rank == 2
+    if not isinstance(node.op, Contract) or node.op.batch:
+        return False
+    return node.inputs[1].data is not None and node.inputs[1].rank == 2
 
 
 def _split(node: Node, carried: set[Value]) -> list[Value] | None:
-    if not _by_matrix(node):
+    if not _by_matrix(node) or type(node.op) is not Contract:
         return None
     (a, weight), joined = node.inputs, base_of(node.inputs[0])
     index = any_index(a.shape)
@@ -134,7 +136,7 @@ def _merge_siblings(body: Graph, merged: dict[tuple[Value, ...], Value], is_loop
     """`merged` has the weights that are side by side already."""
     families = defaultdict[Hashable, list[Node]](list)
     for node in filter(_by_matrix, body.nodes):
-        families[node.inputs[0], node.inputs[1].shape].append(node)
+        families[node.op, node.inputs[0], node.inputs[1].shape].append(node)
     siblings: dict[Node, tuple[list[Node], Value]] = {}
     for family in (x for x in families.values() if 1 < len(x) <= PART_LIMIT):
         weights = tuple(node.inputs[1] for node in family)
@@ -146,7 +148,7 @@ def _merge_siblings(body: Graph, merged: dict[tuple[Value, ...], Value], is_loop
     def rule(node: Node) -> list[Value] | None:
         if node in siblings and node not in results:
             family, weight = siblings[node]
-            whole = ops.matmul(node.inputs[0], weight)
+            (whole,) = emit(node.op, [node.inputs[0], weight])
             results.update(zip(family, ops.split(whole, -1, len(family)), strict=True))
         return [results[node]] if node in results else None
 

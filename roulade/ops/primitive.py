@@ -65,6 +65,8 @@ class Primitive(Op):
         assert isinstance(count, int)
         if count > max(FOLD_LIMIT, sum(array.size for array in arrays)):
             return None
+        if _is_quantized(arrays) and np.dtype(node.output.dtype).itemsize > 1:
+            return None
         with np.errstate(all="ignore"):
             result = self.fold(node, *arrays)
             if result is None:
@@ -74,6 +76,11 @@ class Primitive(Op):
         # The node's own result becomes the constant, so that it can still be seen how it was made.
         node.output.node, node.output.data, node.output.recipe = None, result, node
         return [node.output]
+
+
+def _is_quantized(arrays: list[np.ndarray]) -> bool:
+    """Large 8-bit integers would take more bytes once widened, so their readers do that."""
+    return any(x.dtype in ("int8", "uint8") and x.size > FOLD_LIMIT for x in arrays)
 
 
 def constant(data: Any, dtype: str | None = None) -> Value:

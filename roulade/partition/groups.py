@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from ..ir import Node, Size, Value
 from ..ir.indexing import any_index, broadcast_index, flatten
 from ..ir.sizes import divide
-from ..ops.contraction import PART_LIMIT
+from ..ops.contraction import PART_LIMIT, Contract
 from ..ops.elementwise import Pointwise
 from ..ops.patterns import is_sparse
 from ..ops.primitive import Kind, Primitive
@@ -85,7 +85,8 @@ class Group:
         return fits
 
     def _end_with(self, node: Node) -> bool:
-        if self.parts == 1 and is_sparse(self.nodes[0].inputs[1]):
+        matmul = self.nodes[0]
+        if self.parts == 1 and type(matmul.op) is Contract and is_sparse(matmul.inputs[1]):
             self.ended = transposes(node, self.rows, self.columns)
         return self.ended
 

@@ -16,6 +16,7 @@ from ..ops.custom import Custom
 from ..ops.flow import depends_on_data
 from ..ops.patterns import Pattern, pattern_of
 from ..ops.primitive import Kind, Primitive
+from ..ops.quantized import QuantizedMatmul
 from .forms import digest_of, exact_form, symbols_in, task_form
 from .groups import Group, kind_of, transposes
 
@@ -217,7 +218,8 @@ def extract(group: Group, outputs: list[Value]) -> tuple[Task, list[Value], Shap
     graph = Graph(copier.inputs, [copier.node(node, outermost=True) for node in nodes])
     graph.outputs = [copier.copies[x] for x in outputs]
     operands, packed = copier.operands, copier.packed
-    pattern = None if packed is None else pattern_of(operands[packed])
+    is_quantized = any(isinstance(node.op, QuantizedMatmul) for node in nodes)
+    pattern = None if packed is None or is_quantized else pattern_of(operands[packed])
     task = Task(graph, own, group.kind, group.parts, packed, pattern)
     return task, operands, tuple(symbol.size for symbol in symbols)
 

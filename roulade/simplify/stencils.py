@@ -74,7 +74,7 @@ def planar_results(graph: Graph) -> set[Node]:
 def choose_form(node: Node, wanted_planar: set[Node]) -> list[Value] | None:
     if isinstance(node.op, Reduce):
         y = _planar(_of_reduction(node))
-    elif isinstance(node.op, Contract):
+    elif type(node.op) is Contract:
         y = _convolution(node, node in wanted_planar)
     else:
         return None

@@ -27,7 +27,7 @@ from . import custom, partial_evaluation
 from .registry import Item, condition
 from .sequences import Flag, flag_of
 from .support import Opsets, Schema, Standard, Support, describe, opsets_of
-from .tensors import CODES, array_of
+from .tensors import CODES, array_of, nibbles_of
 
 # The most loops, branches and functions that may lie inside one another.
 NESTING_LIMIT = 30
@@ -83,7 +83,10 @@ class Scope:
         for name, tensor in stored:
             if name not in inputs:
                 with _blaming(f"the initializer {name!r}"):
-                    self.values[name] = ops.constant(array_of(tensor))
+                    data = nibbles_of(tensor)
+                    if data is None or not _is_only_dequantized(name, graph):
+                        data = array_of(tensor)
+                    self.values[name] = ops.constant(data)
         self.values.update(inputs)
         declared = {entry.name: entry for entry in (*graph.value_info, *graph.output)}
         return replace(self, declared=declared)._convert_nodes(graph.node, outputs)
@@ -188,6 +191,17 @@ class Scope:
             for proto in node.attribute
         }
         return {name: attribute for name, attribute in found.items() if attribute}
+
+
+def _is_only_dequantized(name: str, graph: GraphProto) -> bool:
+    """Then a tensor's type does not matter, only its numbers."""
+    readers = (node for node in graph.node if name in node.input)
+    bodies = (x.g for node in graph.node for x in node.attribute if x.HasField("g"))
+    return (
+        all(entry.name != name for entry in graph.output)
+        and all(node.op_type in ("DequantizeLinear", "GatherBlockQuantized") for node in readers)
+        and all(_is_only_dequantized(name, body) for body in bodies)
+    )
 
 
 @contextmanager

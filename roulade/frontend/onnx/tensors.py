@@ -13,6 +13,7 @@ CODES: dict[str, int] = {
     dtype: helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in DTYPES
 }
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
+_NIBBLES = TensorProto.INT4, TensorProto.UINT4
 
 
 def dtype_of(code: int) -> str:
@@ -32,8 +33,19 @@ def array_of(tensor: TensorProto | SparseTensorProto) -> np.ndarray:
         raise ModelError(f"a tensor's data does not fit its shape {shape}: {error}") from error
 
 
+def nibbles_of(tensor: TensorProto | SparseTensorProto) -> np.ndarray | None:
+    """A tensor of 4-bit integers, signed or not, as int8."""
+    if not isinstance(tensor, TensorProto) or tensor.data_type not in _NIBBLES:
+        return None
+    return _stored(tensor).astype("int8")
+
+
 def _dense(tensor: TensorProto) -> np.ndarray:
     dtype_of(tensor.data_type)
+    return _stored(tensor)
+
+
+def _stored(tensor: TensorProto) -> np.ndarray:
     if tensor.data_location == TensorProto.EXTERNAL:
         raise ModelError(
             f"the tensor {tensor.name!r} is stored in a file of its own: "

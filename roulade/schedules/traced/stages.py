@@ -85,7 +85,7 @@ class Stages:
         nodes = [n for n in task.graph.nodes if kind_of(n) not in (Kind.FREE, Kind.ELEMENTWISE)]
         if target.device or task.pattern:
             raise Declined("it is sparse, or for a GPU")
-        if not all(isinstance(node.op, Reduce | Contract) for node in nodes):
+        if not all(type(node.op) in (Reduce, Contract) for node in nodes):
             raise Declined("it has more than elementwise operators, reductions and matmuls")
         if len(nodes) > _REDUCTION_LIMIT:
             raise Declined("it has too many reductions")

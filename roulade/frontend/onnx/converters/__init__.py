@@ -12,6 +12,7 @@ from . import (
     layout,
     loops,
     quantization,
+    quantization_contrib,
     recurrent,
     reductions,
     resampling,

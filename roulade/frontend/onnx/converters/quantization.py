@@ -1,17 +1,18 @@
-"""Quantised tensors. Matmuls are computed in int32."""
-
-import numpy as np
+"""Quantised tensors. Matmuls are written in int32, and `simplify.quantized` narrows them."""
 
 from .... import ops
-from ....errors import ModelError
 from ....ir import Value
 from ....ir.sizes import ceildiv
+from ....ops.quantized import centred, quantize_dynamically, to_codes
 from ..registry import converts
 from ..tensors import dtype_of
 from .windows import Numbers, conv
 
+converts("DynamicQuantizeLinear")(quantize_dynamically)
+
 
 @converts("QuantizeLinear")
+@converts("com.microsoft::QuantizeLinear")
 def quantize(
     x: Value,
     scale: Value,
@@ -27,11 +28,12 @@ def quantize(
     zero = ops.constant(0, dtype) if zero_point is None else zero_point
     real = dtype_of(precision) if precision else scale.dtype
     real = real if ops.is_float(real) else "float32"
-    steps = ops.cast(x, real) / ops.cast(_spread(scale, x, axis, block_size), real)
-    return _rounded(steps, _spread(zero, x, axis, block_size))
+    steps = ops.cast(x, real) / ops.cast(spread(scale, x, axis, block_size), real)
+    return to_codes(steps, spread(zero, x, axis, block_size))
 
 
 @converts("DequantizeLinear")
+@converts("com.microsoft::DequantizeLinear")
 def dequantize(
     x: Value,
     scale: Value,
@@ -41,9 +43,9 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    zero = None if zero_point is None else _spread(zero_point, x, axis, block_size)
-    step = ops.widened(_spread(scale, x, axis, block_size))
-    y = ops.cast(_centred(x, zero), step.dtype) * step
+    zero = None if zero_point is None else spread(zero_point, x, axis, block_size)
+    step = ops.widened(spread(scale, x, axis, block_size))
+    y = ops.cast(centred(x, zero), step.dtype) * step
     return ops.cast(y, dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
@@ -52,7 +54,7 @@ def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     return ops.matmul(
-        _centred(a, None if a_zero is None else _per_row(a_zero)), _centred(b, b_zero)
+        centred(a, None if a_zero is None else _per_row(a_zero)), centred(b, b_zero)
     )
 
 
@@ -69,7 +71,7 @@ def quantized_matmul(
 ) -> Value:
     a_scale, b_scale, y_scale = map(ops.widened, (a_scale, b_scale, y_scale))
     total = ops.cast(matmul_integer(a, b, a_zero, b_zero), a_scale.dtype)
-    return _rounded(total * (_per_row(a_scale) * b_scale / y_scale), y_zero)
+    return to_codes(total * (_per_row(a_scale) * b_scale / y_scale), y_zero)
 
 
 @converts("ConvInteger")
@@ -87,8 +89,8 @@ def conv_integer(
     strides: Numbers = None,
 ) -> Value:
     return conv(
-        _centred(x, x_zero),
-        _centred(w, None if w_zero is None else _spread(w_zero, w, 0)),
+        centred(x, x_zero),
+        centred(w, None if w_zero is None else spread(w_zero, w, 0)),
         auto_pad=auto_pad,
         dilations=dilations,
         group=group,
@@ -118,8 +120,8 @@ def quantized_conv(
     strides: Numbers = None,
 ) -> Value:
     total = conv(
-        _centred(x, x_zero),
-        _centred(w, _spread(w_zero, w, 0)),
+        centred(x, x_zero),
+        centred(w, spread(w_zero, w, 0)),
         bias,
         auto_pad=auto_pad,
         dilations=dilations,
@@ -128,11 +130,11 @@ def quantized_conv(
         pads=pads,
         strides=strides,
     )
-    scale = _spread(x_scale * w_scale / y_scale, total, 1)
-    return _rounded(ops.cast(total, scale.dtype) * scale, y_zero)
+    scale = spread(x_scale * w_scale / y_scale, total, 1)
+    return to_codes(ops.cast(total, scale.dtype) * scale, y_zero)
 
 
-def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     """A scale or a zero point, in a shape that broadcasts against `x`."""
     if parameter.count == 1:
         return ops.reshape(parameter, ())
@@ -150,15 +152,3 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value
 def _per_row(parameter: Value) -> Value:
     is_vector = parameter.rank == 1 and parameter.count != 1
     return ops.unsqueeze(parameter, 1) if is_vector else parameter
-
-
-def _centred(x: Value, zero: Value | None) -> Value:
-    if ops.is_float(x.dtype):
-        raise ModelError(f"expected quantised integers, got {x.type}")
-    return ops.cast(x, "int32") if zero is None else ops.cast(x, "int32") - ops.cast(zero, "int32")
-
-
-def _rounded(steps: Value, zero: Value) -> Value:
-    limits, whole = np.iinfo(zero.dtype), ops.apply("round", ops.widened(steps))
-    shifted = whole + ops.cast(zero, whole.dtype)
-    return ops.cast(ops.clamp(shifted, limits.min, limits.max), zero.dtype)

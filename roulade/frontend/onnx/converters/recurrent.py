@@ -1,11 +1,13 @@
 """LSTM, GRU and RNN."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from .... import ops
 from ....errors import ModelError
 from ....ir import Size, Value
+from ....ops.quantized import dequantize, quantize_dynamically
 from ....ops.recurrent import Activation, Cell
 from ..registry import converts, one_of
 
@@ -97,8 +99,83 @@ def lstm(
     layout: int = 0,
 ) -> tuple[Value, ...]:
     functions = _activations(activations, activation_alpha, activation_beta)
+    cells = _lstm_cells(_weights(x, w, r, b, 4, direction, hidden_size), r, p, functions, clip, input_forget)
+    return _run(cells, x, r, [initial_h, initial_c], sequence_lens, direction, layout)
+
+
+@dataclass(frozen=True)
+class _Projected(ops.Weights):
+    """For an input that is already multiplied, for all directions side by side."""
+
+    direction: int = 0
+
+    def gates(self, x: Value, h: Value) -> Value:
+        count = self.hidden.shape[0]
+        return ops.narrow(x, -1, self.direction * count, count) + ops.linear(_coarse(h), self.hidden)
+
+
+def _coarse(x: Value) -> Value:
+    return dequantize(*quantize_dynamically(x))
+
+
+@converts("com.microsoft::DynamicQuantizeLSTM")
+def dynamically_quantized_lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    p: Value | None = None,
+    w_scale: Value | None = None,
+    w_zero: Value | None = None,
+    r_scale: Value | None = None,
+    r_zero: Value | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = ("Sigmoid", "Tanh", "Tanh") * 2,
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> tuple[Value, ...]:
+    """As in ONNX Runtime, the input is quantised as a whole, and the state at each step."""
+
+    def side_by_side(codes: Value, scale: Value | None, zero: Value | None) -> list[Value]:
+        """Of [features, directions * gates * hidden], and its scales and zero points."""
+        if scale is None or zero is None or codes.rank != 3:
+            raise ModelError("W and R must have rank 3, and each a scale and a zero point")
+        count, features, gates = codes.shape
+        columns = (ops.broadcast_to(ops.reshape(v, (count, -1)), (count, gates)) for v in (scale, zero))
+        joined = ops.reshape(ops.swap_axes(codes, 0, 1), (features, -1))
+        return [joined, *(ops.reshape(v, (-1,)) for v in columns)]
+
+    wide_w = dequantize(*side_by_side(w, w_scale, w_zero))
+    wide_r = dequantize(*side_by_side(r, r_scale, r_zero))
+    w, r = ops.swap_axes(w), ops.reshape(ops.swap_axes(wide_r), ops.swap_axes(r).shape)
+    plain = _weights(x, w, r, b, 4, direction, hidden_size)
+    projected = ops.matmul(_coarse(x), wide_w)
+    if b is not None:
+        of_input, of_state = ops.split(b, 1, 2)
+        projected += ops.reshape(of_input + of_state, (-1,))
+    weights = [_Projected(own.input, own.hidden, direction=k) for k, own in enumerate(plain)]
+    functions = _activations(activations, activation_alpha, activation_beta)
+    cells = _lstm_cells(weights, r, p, functions, clip, input_forget)
+    return _run(cells, projected, r, [initial_h, initial_c], sequence_lens, direction, 0)
+
+
+def _lstm_cells(
+    directions: Sequence[ops.Weights],
+    r: Value,
+    p: Value | None,
+    functions: list[Activation],
+    clip: float | None,
+    input_forget: int,
+) -> list[Cell]:
     cells = []
-    for k, weights in enumerate(_weights(x, w, r, b, 4, direction, hidden_size)):
+    for k, weights in enumerate(directions):
         peepholes = None
         if p is not None:
             _check_shape("P", p, r.shape[0], 3 * r.shape[2])
@@ -106,7 +183,7 @@ def lstm(
         # The gates' inputs are clipped, and the cell state is not.
         own = [*_share(functions, k, 3, clip)[:2], functions[3 * k + 2]]
         cells.append(ops.lstm_cell(weights, "iofg", None, peepholes, own, bool(input_forget)))
-    return _run(cells, x, r, [initial_h, initial_c], sequence_lens, direction, layout)
+    return cells
 
 
 def _activations(

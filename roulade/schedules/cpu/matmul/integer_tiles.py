@@ -1,7 +1,6 @@
 """The sums of a matmul in integers. See integers.py."""
 
 from functools import partial, reduce
-from typing import NamedTuple
 
 import numpy as np
 from tvm import tirx
@@ -13,25 +12,13 @@ from ....ir.sizes import ceildiv, minimum
 from ....ops.terms import Term, literal, vector_type
 from ...segments import Span
 from .dense_tiles import Tiles
+from .dots import PAIRS
 from .panels import Unit
 
 KC = 256  # The sum of a block of k fits an int32 twice over.
 _TOP = float(np.iinfo("int16").max)
 _INFINITY = int(np.float32("inf").view("int32"))  # The bits of a NaN are more.
 _LEAST = int(np.float32(1e-33).view("int32"))  # `_TOP` over this is still finite.
-
-
-class Instruction(NamedTuple):
-    feature: str
-    intrinsic: str
-
-
-# What multiplies int16s and adds each two neighbours, by the lanes of its result.
-PAIRS = {
-    4: Instruction("sse4.1", "x86.sse2.pmadd.wd"),  # Before 4.1, rounding is a call.
-    8: Instruction("avx2", "x86.avx2.pmadd.wd"),
-    16: Instruction("avx512bw", "x86.avx512.pmaddw.d.512"),
-}
 
 
 class IntegerTiles(Tiles):
@@ -127,7 +114,7 @@ class IntegerTiles(Tiles):
     def _times(self, weights: Term, pair: Term) -> Term:
         """Each column's two weights times the two halves of an int32, and added."""
         halves = tirx.reinterpret(vector_type("int16", weights.lanes), pair.spread(self.lanes))
-        name, result = f"llvm.{PAIRS[self.lanes].intrinsic}", vector_type("int32", self.lanes)
+        name, result = f"llvm.{PAIRS[self.lanes]}", vector_type("int32", self.lanes)
         expr = tirx.call_llvm_pure_intrin(result, name, weights.expr, halves)
         return Term(self.code, expr, "int32", self.lanes, nodes=4)
 

@@ -13,9 +13,10 @@ import numpy as np
 from ....codegen import Builder
 from ...template import Knobs
 from .dense import Matmul
-from .integer_tiles import PAIRS, IntegerTiles
+from .integer_tiles import IntegerTiles
 
 _PLAIN = {"depth": 0, "unroll": 1, "fetch_weights": 0}
+_NEEDED = {4: "sse4.1", 8: "avx2", 16: "avx512bw"}  # Before 4.1, rounding is a call.
 _SUMMING = {"avx512vnni", "avxvnni"}
 
 
@@ -27,8 +28,7 @@ class Integers(Matmul):
             types == ("float32", "int8")
             and self.task.packed is not None
             and self.lanes == self.target.lanes(self.dtype)
-            and self.lanes in PAIRS
-            and PAIRS[self.lanes].feature in self.target.features
+            and _NEEDED.get(self.lanes) in self.target.features
             and self.run == self.k
         )
 

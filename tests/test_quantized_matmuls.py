@@ -1,0 +1,154 @@
+"""Matmuls that read a quantised weight as it is stored."""
+
+import numpy as np
+import pytest
+import torch
+from graphs import T, any_knobs, compiled, normal, program_of
+from torch.nn import functional as F
+
+from roulade import ops, pipeline
+from roulade.codegen import make_target
+from roulade.ir import Value
+from roulade.ops.quantized import block_matmul, block_weight, centred, dequantize
+
+TARGETS = ["cpu"]
+if "avx2" in make_target().features:
+    TARGETS += ["x86-64-v3", "x86-64"]
+
+
+def codes(dtype, *shape, seed=0):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng([seed, *shape]).integers(limits.min, limits.max + 1, shape, dtype)
+
+
+def matmuls(model):
+    return [kernel.name.partition("matmul")[0] for kernel in model.report.kernels if "matmul" in kernel.name]
+
+
+@pytest.mark.parametrize(
+    ("k", "n", "left", "right", "target"),
+    [
+        (7, 5, "uint8", "int8", TARGETS[0]),
+        (258, 83, "int8", "uint8", TARGETS[0]),
+        (300, 290, "uint8", "uint8", TARGETS[len(TARGETS) // 2]),
+        (65, 18, "int8", "int8", TARGETS[-1]),
+    ],
+)
+def test_integers_are_exact_with_any_schedule(k, n, left, right, target):
+    weight, zeros = codes(right, k, 2 * n), codes(right, 2 * n)
+    weight[:, 0], weight[:, 1] = np.iinfo(right).min, np.iinfo(right).max
+
+    def function(x, zero):
+        y = ops.matmul(centred(x, zero), centred(ops.constant(weight), ops.constant(zeros)))
+        a, b = ops.split(y, -1, 2)
+        return a - b
+
+    knobs = any_knobs(np.random.default_rng(k))
+    model = compiled(function, Value((T, k), left), Value((), left), target=target, knobs=knobs)
+    assert matmuls(model) == ["int8_"]
+    for rows in 1, 6, 47:
+        x, zero = codes(left, rows, k), codes(left, seed=rows)
+        x[0] = np.iinfo(left).max  # What saturates some of x86's instructions.
+        whole = (x.astype("int64") - zero) @ (weight.astype("int64") - zeros)
+        np.testing.assert_array_equal(model(x, zero), np.subtract(*np.split(whole, 2, -1)))
+
+
+@pytest.mark.parametrize(("channels", "groups", "dtype"), [(3, 1, "uint8"), (20, 2, "int8")])
+def test_a_convolution_is_padded_with_its_zero_point(channels, groups, dtype):
+    weight, x = codes("uint8", 40, channels // groups, 3, 3), codes(dtype, 2, channels, 9, 8)
+    window, zero = ops.Window((3, 3), (2, 1), [(1, 1), (2, 2)], (1, 2)), np.array(77, dtype)
+
+    def function(x, zero):
+        w = centred(ops.constant(weight), ops.constant(131, "uint8"))
+        return ops.conv(centred(x, zero), w, None, window, groups)
+
+    model = compiled(function, x, zero)
+    a, b = torch.tensor(x).double() - 77, torch.tensor(weight).double() - 131
+    np.testing.assert_array_equal(model(x, zero), F.conv2d(a, b, None, (2, 1), (1, 2), (1, 2), groups))
+    assert matmuls(model) == ["int8_"]
+
+
+def in_blocks(bits, size, k, n, zero, scale):
+    rng, count = np.random.default_rng([bits, size, k]), -(-k // size)
+    whole = rng.integers(0, 1 << bits, (k, n), "uint8")
+    scales = rng.uniform(-0.1, 0.1, (count, n)).astype(scale).astype("f")
+    zeros = rng.uniform(0, 1 << bits, (count, n)).astype(zero or "f").astype("f")
+    zeros = zeros if zero else np.full_like(zeros, 1 << bits - 1)
+    blocks, weight = block_weight(bits, size, whole, scales, zeros)
+    assert (blocks.zero, blocks.scale) == (zero, scale)
+    wide = (whole - zeros.repeat(size, 0)[:k]) * scales.repeat(size, 0)[:k]
+    np.testing.assert_array_equal(blocks.decode(weight.data, k), wide)
+    return blocks, weight, wide.astype("d")
+
+
+@pytest.mark.parametrize(
+    ("bits", "size", "k", "n", "zero", "scale", "rounds", "target"),
+    [
+        (4, 32, 96, 64, "", "float16", True, TARGETS[0]),
+        (4, 16, 75, 21, "uint8", "float32", True, TARGETS[0]),
+        (4, 128, 130, 9, "float32", "float16", True, TARGETS[len(TARGETS) // 2]),
+        (4, 32, 70, 33, "", "float32", False, TARGETS[0]),
+        (4, 8, 21, 3, "float32", "float32", False, TARGETS[0]),
+        (8, 64, 191, 17, "uint8", "float16", False, TARGETS[-1]),
+    ],
+)
+def test_blocks_with_any_schedule(bits, size, k, n, zero, scale, rounds, target):
+    blocks, weight, wide = in_blocks(bits, size, k, 2 * n, zero, scale)
+
+    def function(x):
+        a, b = ops.split(block_matmul(x, blocks, weight, rounds=rounds), -1, 2)
+        return a - b
+
+    model = compiled(function, (T, k), target=target, knobs=any_knobs(np.random.default_rng(k)))
+    for rows in 1, 6, 47:
+        x = normal(rows, k)
+        if rounds:  # Inputs that rounding leaves as they are, with a step for each row.
+            x = codes("int8", rows, k).clip(-127).astype("f")
+            x[:, ::size] = 127
+            x *= np.logspace(-20, 20, rows, dtype="f")[:, None]
+        expected = np.subtract(*np.split(x @ wide, 2, -1))
+        assert (abs(model(x) - expected) <= 1e-5 * abs(expected).max(-1, keepdims=True)).all()
+
+
+def test_a_rounded_row_with_nan_or_infinity_gives_nan_and_spares_the_others():
+    blocks, weight, wide = in_blocks(4, 32, 64, 16, "", "float16")
+    x = normal(4, 64)
+    x[0, 3], x[1, 40], x[2] = np.nan, np.inf, 0
+    y = compiled(lambda x: block_matmul(x, blocks, weight, rounds=True), x)(x)
+    assert not np.isfinite(y[:2]).any() and not y[2].any()
+    np.testing.assert_allclose(y[3], x[3] @ wide, atol=0.05)
+
+
+@pytest.mark.parametrize("scales", [(), (300,), (260, 1)], ids=["tensor", "column", "row"])
+def test_a_dequantised_weight_in_a_loop(scales):
+    weight, scale = codes("int8", 260, 300), abs(normal(*scales)) / 3000
+
+    def function(x, h):
+        def step(state, rows):
+            wide = dequantize(ops.constant(weight), ops.constant(scale), ops.constant(3, "int8"))
+            return [ops.tanh(ops.narrow(ops.matmul(state[0], wide), 1, 0, 260) + rows[0])], []
+
+        return ops.scan(step, [h], [x], x.shape[0])[0][0]
+
+    x, h = normal(5, 2, 260), normal(2, 260)
+    model, expected = compiled(function, (T, 2, 260), h), h
+    for row in x:
+        expected = np.tanh((expected @ ((weight.astype("f") - 3) * scale))[:, :260] + row)
+    np.testing.assert_allclose(model(x, h), expected, atol=1e-5)
+    # A scale for each row of k fits no block. The weight is then widened once, while compiling.
+    assert matmuls(model) == ["" if scales == (260, 1) else "block8_"]
+    assert not any("cast" in kernel.name for kernel in model.report.kernels)
+
+
+def test_a_quantised_table_stays_small():
+    table, scales = codes("uint8", 700, 100), normal(700, 1)
+
+    def function(i):
+        wide = dequantize(ops.constant(table), ops.constant(scales), ops.constant(9, "uint8"))
+        return ops.take(wide, i)
+
+    i = np.array([[3, -1], [0, 5]])
+    np.testing.assert_array_equal(compiled(function, i)(i), ((table.astype("f") - 9) * scales)[i])
+    program = program_of(function, i)
+    pipeline.lower(program)
+    assert sum(x.nbytes for x in program.graph.captures()) < 1.1 * table.nbytes
