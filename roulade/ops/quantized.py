@@ -19,7 +19,8 @@ from .reductions import max_of, min_of, widened
 from .terms import is_float
 from .views import move_axis, select
 
-LONGEST = 1 << 16  # The longest reduction axis of these matmuls, which copy whole rows to a stack.
+# The longest reduction axis of these matmuls. So many products of 255 and 255 fit an int32.
+LONGEST = 1 << 15
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from ..ops.elementwise import Cast, Elementwise, Iota
 from ..ops.formulas import Formula
 from ..ops.lookups import Bounded, Gather, Scatter
 from ..ops.ordering import ArgSelect, ArgSort, Compact
+from ..ops.quantized import BlockMatmul, IntegerMatmul
 from ..ops.reductions import Reduce
 from ..ops.updates import Update
 from ..ops.views import Copy, View, base_of, position
@@ -31,6 +32,7 @@ TAGS: dict[type[Op], str] = {
     ArgSelect: "argselect",
     ArgSort: "argsort",
     BitCast: "bitcast",
+    BlockMatmul: "block_matmul",
     Bounded: "bounded",
     Cast: "cast",
     Compact: "compact",
@@ -40,6 +42,7 @@ TAGS: dict[type[Op], str] = {
     Elementwise: "elementwise",
     Formula: "formula",
     Gather: "gather",
+    IntegerMatmul: "integer_matmul",
     Iota: "iota",
     Reduce: "reduce",
     Scan: "scan",

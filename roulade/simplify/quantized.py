@@ -24,14 +24,14 @@ from ..ops.contraction import Contract
 from ..ops.elementwise import Cast, Elementwise
 from ..ops.lookups import Gather
 from ..ops.primitive import FOLD_LIMIT, Primitive, static
-from ..ops.quantized import LONGEST, BlockMatmul, IntegerMatmul, block_matmul, block_weight
+from ..ops.quantized import LONGEST, BlockMatmul, IntegerMatmul, block_matmul, block_weight, centred
 from ..ops.views import View, base_of
 from .weights import LARGE
 
 _T = TypeVar("_T")
 
 _BLOCK_SIZES = (256, 128, 64, 32, 16, 8)
-_DEEPEST = 16  # Operators between a matmul and the codes of its operand.
+_DEEPEST = 12  # Operators between a matmul and the codes of its operand.
 
 
 class Affine(NamedTuple):
@@ -81,7 +81,8 @@ def keep_quantized(graph: Graph, on_device: bool = False) -> None:
                 return [_in_integers(node, x, *integers)]
             if op.batch == 0 and b.dtype == "float32" and (blocks := once(_as_blocks, b)):
                 return [block_matmul(a, *blocks, depth=b.rank - 1)]
-        operands = [once(_widened, x) or x if x.node else x for x in node.inputs]
+        wide = (once(_widened, x) if x.node else None for x in node.inputs)
+        operands = [x if y is None else y for x, y in zip(node.inputs, wide, strict=True)]
         return None if operands == node.inputs else emit(op, operands)
 
     rewrite(graph, rule)
@@ -102,7 +103,7 @@ def _affine(x: Value, depth: int = _DEEPEST) -> Affine | None:
         return inner and inner.through(lambda y: emit(op, [y])[0])
     if isinstance(op, Concat):
         return _padded(op, inputs, depth - 1)
-    if op not in (Elementwise("sub"), Elementwise("mul")):
+    if op != Elementwise("sub") and (op, x.dtype) != (Elementwise("mul"), "float32"):
         return None
     for first, other in (inputs, inputs[::-1])[: 1 if op.name == "sub" else 2]:
         inner = _affine(first, depth - 1) if first.shape == x.shape else None
@@ -155,7 +156,7 @@ def _weight(x: Value, batch: int) -> _Weight | None:
     zero = ops.constant(0, "int8") if found.zero is None else found.zero
     scale = ops.constant(1, "float32") if found.scale is None else found.scale
     codes, zeros, scales = map(_evaluated, (found.codes, zero, scale))
-    if codes is None or zeros is None or scales is None or scales.dtype != "float32":
+    if codes is None or zeros is None or scales is None:
         return None
     if not np.isfinite(scales).all():
         return None
@@ -204,8 +205,8 @@ def _in_integers(
         summed = ops.sum_of(ops.cast(codes, "int32"), range(-len(depth), 0))
         total = total - ops.unsqueeze(summed, -1) * by_column(zeros)
     if node.output.dtype == "int32":
-        return total if x.scale is None else total * x.scale
-    scale = by_column(scales) if x.scale is None else ops.cast(x.scale, "float32") * by_column(scales)
+        return total
+    scale = by_column(scales) if x.scale is None else x.scale * by_column(scales)
     return ops.cast(total, "float32") * scale
 
 
@@ -241,8 +242,8 @@ def _looked_up(node: Node) -> list[Value] | None:
     if found is None or not isinstance(table.count, int) or base_of(found.codes).data is None:
         return None
     codes, zero, scale = found.through(lambda x: emit(node.op, [x, *indices])[0])
-    rows = ops.cast(ops.centred(codes, zero), table.dtype)
-    return [rows if scale is None else rows * ops.cast(scale, table.dtype)]
+    rows = ops.cast(centred(codes, zero), table.dtype)
+    return [rows if scale is None else rows * scale]
 
 
 def _decoded(x: Value, blocks: Blocks, depth: tuple[int, ...]) -> Value:

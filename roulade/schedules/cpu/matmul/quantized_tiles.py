@@ -76,9 +76,8 @@ class Strips(Panels):
                 self.prefetch_epilogue(unit, 0, left)
 
             def add(start: Size, size: int) -> None:
-                with code.outlined():
-                    corner = start * self.vectors * self.full
-                    self.accumulate(unit._replace(corner=corner), i * rows + start, size)
+                corner = start * self.vectors * self.full
+                self.accumulate(unit._replace(corner=corner), i * rows + start, size)
 
             def rest() -> None:
                 if isinstance(m, int):
@@ -88,10 +87,11 @@ class Strips(Panels):
                     tail = left % (2 * size)
                     code.if_at_most(size, tail, partial(add, left - tail, size))
 
-            if m % rows == 0:
-                add(0, rows)
-            else:
-                code.if_at_most(rows, left, partial(add, 0, rows), rest)
+            with code.outlined():
+                if m % rows == 0:
+                    add(0, rows)
+                else:
+                    code.if_at_most(rows, left, partial(add, 0, rows), rest)
             if self.lanes < self.full:
                 with code.loop(left * self.vectors) as j:
                     self.store(tile, j * self.lanes, self.load(tile, j * self.full))
