@@ -38,11 +38,13 @@ from .simplify import (
     choose_layouts,
     eliminate_common_subexpressions,
     halve_exact_weights,
+    keep_quantized,
     merge_concats,
     narrow_matmuls,
     remove_dead,
     share_constants,
     shrink_weights,
+    widen_quantized,
 )
 
 _T = TypeVar("_T")
@@ -94,6 +96,7 @@ def lower(
 
     graphs = [program.graph for program in methods.values()]
     run(thread_generator, methods.values())
+    run(widen_quantized if target and target.device else keep_quantized, graphs)
     for stage in PASSES:
         run(stage, graphs)
     if len(methods) > 1:

@@ -22,7 +22,11 @@ def codes(dtype, *shape, seed=0):
 
 
 def matmuls(model):
-    return [kernel.name.partition("matmul")[0] for kernel in model.report.kernels if "matmul" in kernel.name]
+    return [
+        kernel.name.partition("matmul")[0]
+        for kernel in model.report.kernels
+        if "matmul" in kernel.name
+    ]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +68,9 @@ def test_a_convolution_is_padded_with_its_zero_point(channels, groups, dtype):
 
     model = compiled(function, x, zero)
     a, b = torch.tensor(x).double() - 77, torch.tensor(weight).double() - 131
-    np.testing.assert_array_equal(model(x, zero), F.conv2d(a, b, None, (2, 1), (1, 2), (1, 2), groups))
+    np.testing.assert_array_equal(
+        model(x, zero), F.conv2d(a, b, None, (2, 1), (1, 2), (1, 2), groups)
+    )
     assert matmuls(model) == ["int8_"]
 
 

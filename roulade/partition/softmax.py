@@ -81,7 +81,7 @@ class Attention:
 
     @classmethod
     def ending_in(cls, node: Node) -> "Attention | None":
-        if not isinstance(node.op, Contract) or not is_float(node.output.dtype):
+        if type(node.op) is not Contract or not is_float(node.output.dtype):
             return None
         batch, rows, keys, _ = node.op.extents(node)
         if len(keys) != 1:
@@ -116,7 +116,7 @@ class Attention:
             return True
         if x.node is None or x in self._outer or not reach:
             return False
-        if isinstance(x.op, Contract):
+        if type(x.op) is Contract:
             follows = self._take_scores(read, x.node, x.op)
         elif isinstance(x.op, Reduce):
             (row,) = x.node.inputs

@@ -5,5 +5,6 @@ from .dead import remove_dead
 from .halving import halve_exact_weights
 from .layouts import choose_layouts
 from .narrowing import narrow_matmuls
+from .quantized import keep_quantized, widen_quantized
 from .subexpressions import eliminate_common_subexpressions, share_constants
 from .weights import STORAGES, shrink_weights

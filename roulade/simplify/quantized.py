@@ -9,7 +9,8 @@ If only the weight has, it is kept in blocks, and the matmul stays one of floats
 """
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -54,38 +55,54 @@ class _Weight(NamedTuple):
     scales: np.ndarray
 
 
-def keep_quantized(graph: Graph, on_device: bool = False) -> None:
-    """A GPU has no kernels for quantised weights, so they are widened for it."""
-    made: dict[Hashable, object] = {}
+class _Once(dict[Hashable, Any]):
+    """Converts a weight once, though each matmul that reads it has a view of its own."""
 
-    def once(make: Callable[..., _T], x: Value, *rest: Hashable) -> _T:
-        """Each matmul has a view of its own of a weight that they share."""
-        key = make, base_of(x), x.op if isinstance(x.op, View) else None, *rest
-        if key not in made:
-            made[key] = make(x, *rest)
-        return made[key]  # type: ignore[return-value]
+    def __call__(self, convert: Callable[..., _T], x: Value, *rest: Hashable) -> _T:
+        key = convert, base_of(x), x.op if isinstance(x.op, View) else None, *rest
+        if key not in self:
+            self[key] = convert(x, *rest)
+        return cast(_T, self[key])
+
+
+def keep_quantized(graph: Graph) -> None:
+    once = _Once()
 
     def rule(node: Node) -> list[Value] | None:
         op = node.op
-        if isinstance(op, Gather):
-            return _looked_up(node)
-        if isinstance(op, BlockMatmul) and on_device:
-            weight = once(_decoded, node.inputs[1], op.blocks, op.extents(node)[2])
-            return emit(Contract(0), [node.inputs[0], weight])
-        if type(op) is not Contract:
-            return None
-        (a, b), k = node.inputs, product(op.extents(node)[2])
-        if not on_device and isinstance(k, int) and k <= LONGEST:
-            x = _affine(a) if a.dtype in ("float32", "int32") else None
+        if (
+            type(op) is Contract
+            and isinstance(k := product(op.extents(node)[2]), int)
+            and k <= LONGEST
+        ):
+            a, b = node.inputs
+            x = _affine(a)
             if x and _by_tensor(x) and (integers := once(_as_integers, b, op.batch)):
                 return [_in_integers(node, x, *integers)]
             if op.batch == 0 and b.dtype == "float32" and (blocks := once(_as_blocks, b)):
                 return [block_matmul(a, *blocks, depth=b.rank - 1)]
-        wide = (once(_widened, x) if x.node else None for x in node.inputs)
-        operands = [x if y is None else y for x, y in zip(node.inputs, wide, strict=True)]
-        return None if operands == node.inputs else emit(op, operands)
+        return _in_floats(node, once)
 
     rewrite(graph, rule)
+
+
+def widen_quantized(graph: Graph) -> None:
+    """For a GPU, which has no kernels for quantised weights."""
+    rewrite(graph, partial(_in_floats, once=_Once(), decodes=True))
+
+
+def _in_floats(node: Node, once: _Once, decodes: bool = False) -> list[Value] | None:
+    op = node.op
+    if isinstance(op, Gather):
+        return _looked_up(node)
+    if isinstance(op, BlockMatmul) and decodes:
+        weight = once(_decoded, node.inputs[1], op.blocks, op.extents(node)[2])
+        return emit(Contract(0), [node.inputs[0], weight])
+    if type(op) is not Contract:
+        return None
+    wide = (once(_widened, x) if x.node else None for x in node.inputs)
+    operands = [x if y is None else y for x, y in zip(node.inputs, wide, strict=True)]
+    return None if operands == node.inputs else emit(op, operands)
 
 
 def _affine(x: Value, depth: int = _DEEPEST) -> Affine | None:
@@ -163,7 +180,9 @@ def _weight(x: Value, batch: int) -> _Weight | None:
     if codes.dtype == "int8":
         codes, zeros = (y.view("uint8") ^ np.uint8(128) for y in (codes, zeros))
     shape = *codes.shape[:batch], -1, codes.shape[-1]
-    return _Weight(*(np.broadcast_to(y, codes.shape).reshape(shape) for y in (codes, zeros, scales)))
+    return _Weight(
+        *(np.broadcast_to(y, codes.shape).reshape(shape) for y in (codes, zeros, scales))
+    )
 
 
 def _is_even(x: np.ndarray, size: int) -> bool:
@@ -230,7 +249,7 @@ def _as_blocks(x: Value) -> tuple[Blocks, Value] | None:
     zeros, scales = weight.zeros[::size], weight.scales[::size]
     least, most = min(codes.min(), zeros.min()), max(codes.max(), zeros.max())
     if most - least < 16:
-        least = 120 if 120 <= least and most < 136 else least  # Signed codes lie around 128.
+        least = 120 if least >= 120 and most < 136 else least  # Signed codes lie around 128.
         return block_weight(4, size, codes - least, scales, zeros - least)
     return block_weight(8, size, codes, scales, zeros)
 

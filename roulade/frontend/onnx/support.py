@@ -71,7 +71,9 @@ class Support:
             return [custom_name]
         if "" not in opsets and not domain:
             raise ModelError(f"{describe(node)}: the model does not import the default opset")
-        found = Standard(None, CONVERTERS[custom_name][0]) if domain else _standard(name, opsets[""])
+        found = (
+            Standard(None, CONVERTERS[custom_name][0]) if domain else _standard(name, opsets[""])
+        )
         if found is None:
             self._undefined[custom_name] = None
             elsewhere = _standard(name, defs.onnx_opset_version())

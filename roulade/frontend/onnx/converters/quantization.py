@@ -53,9 +53,7 @@ def dequantize(
 def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    return ops.matmul(
-        centred(a, None if a_zero is None else _per_row(a_zero)), centred(b, b_zero)
-    )
+    return ops.matmul(centred(a, None if a_zero is None else _per_row(a_zero)), centred(b, b_zero))
 
 
 @converts("QLinearMatMul")

@@ -73,7 +73,9 @@ def quantized_gemm(
     sums = ops.cast(total if c is None else total + c, "float32")
     if y_scale is None:
         return sums * scale
-    return to_codes(sums * (scale / y_scale), ops.constant(0, a.dtype) if y_zero is None else y_zero)
+    return to_codes(
+        sums * (scale / y_scale), ops.constant(0, a.dtype) if y_zero is None else y_zero
+    )
 
 
 def _binary(
@@ -152,7 +154,13 @@ def _on_channels(pool: Callable[[Value], Value], channels_last: int, x: Value) -
 
 @converts("com.microsoft::QLinearGlobalAveragePool")
 def quantized_global_average_pool(
-    x: Value, x_scale: Value, x_zero: Value, y_scale: Value, y_zero: Value, *, channels_last: int = 0
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    *,
+    channels_last: int = 0,
 ) -> Value:
     pool = partial(_on_channels, global_average_pool, channels_last)
     return _unary(pool, x, x_scale, x_zero, y_scale, y_zero)
@@ -225,7 +233,12 @@ def matmul_in_blocks(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> Value:
-    if bits not in (2, 4, 8) or block_size < 16 or block_size & block_size - 1 or b.dtype != "uint8":
+    if (
+        bits not in (2, 4, 8)
+        or block_size < 16
+        or block_size & block_size - 1
+        or b.dtype != "uint8"
+    ):
         raise UnsupportedError(
             "only 2, 4 or 8 bits in uint8 are supported, in blocks of a power of two from 16 up"
         )
@@ -277,7 +290,9 @@ def gather_in_blocks(
             "only 2, 4 or 8 bits are supported, and of uint8 only rows with blocks on the last axis"
         )
     if not is_packed:
-        given = (x if x is None else spread(x, data, blocked, block_size) for x in (scales, zero_points))
+        given = (
+            x if x is None else spread(x, data, blocked, block_size) for x in (scales, zero_points)
+        )
         codes, scale, zero = (
             x if x is None or x.rank == 0 else ops.take(x, indices, axis) for x in (data, *given)
         )
@@ -293,5 +308,7 @@ def gather_in_blocks(
     codes, scale = rows_of(data), ops.take(scales, indices)
     zero = ops.constant(1 << bits - 1, "uint8")
     if zero_points is not None:
-        zero = spread(ops.narrow(rows_of(zero_points), -1, 0, scale.shape[-1]), codes, -1, block_size)
+        zero = spread(
+            ops.narrow(rows_of(zero_points), -1, 0, scale.shape[-1]), codes, -1, block_size
+        )
     return ops.cast(dequantize(codes, spread(scale, codes, -1, block_size), zero), scales.dtype)

@@ -99,7 +99,9 @@ def lstm(
     layout: int = 0,
 ) -> tuple[Value, ...]:
     functions = _activations(activations, activation_alpha, activation_beta)
-    cells = _lstm_cells(_weights(x, w, r, b, 4, direction, hidden_size), r, p, functions, clip, input_forget)
+    cells = _lstm_cells(
+        _weights(x, w, r, b, 4, direction, hidden_size), r, p, functions, clip, input_forget
+    )
     return _run(cells, x, r, [initial_h, initial_c], sequence_lens, direction, layout)
 
 
@@ -111,7 +113,9 @@ class _Projected(ops.Weights):
 
     def gates(self, x: Value, h: Value) -> Value:
         count = self.hidden.shape[0]
-        return ops.narrow(x, -1, self.direction * count, count) + ops.linear(_coarse(h), self.hidden)
+        return ops.narrow(x, -1, self.direction * count, count) + ops.linear(
+            _coarse(h), self.hidden
+        )
 
 
 def _coarse(x: Value) -> Value:
@@ -148,7 +152,9 @@ def dynamically_quantized_lstm(
         if scale is None or zero is None or codes.rank != 3:
             raise ModelError("W and R must have rank 3, and each a scale and a zero point")
         count, features, gates = codes.shape
-        columns = (ops.broadcast_to(ops.reshape(v, (count, -1)), (count, gates)) for v in (scale, zero))
+        columns = (
+            ops.broadcast_to(ops.reshape(v, (count, -1)), (count, gates)) for v in (scale, zero)
+        )
         joined = ops.reshape(ops.swap_axes(codes, 0, 1), (features, -1))
         return [joined, *(ops.reshape(v, (-1,)) for v in columns)]
 

@@ -1,4 +1,4 @@
-"""The dot product of four bytes with four bytes in each lane, by the best instruction that there is.
+"""The dot product of four bytes with four bytes in each lane, by the best instruction at hand.
 
 None of these saturates. `pmaddubsw` would on 8-bit weights, so it only meets 4-bit ones.
 """

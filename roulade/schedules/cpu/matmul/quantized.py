@@ -62,7 +62,10 @@ class Quantized(Matmul):
         fits = rows * vectors + self.spare_registers(vectors) <= self.target.registers
         return (
             (fits or rows == knobs["vectors"] == 1)
-            and (rows * knobs["block"] * self.row_bytes <= _STAGED_BYTES or rows == knobs["block"] == 1)
+            and (
+                rows * knobs["block"] * self.row_bytes <= _STAGED_BYTES
+                or rows == knobs["block"] == 1
+            )
             and knobs["block"] // 2 * rows < max(1, self.task.typical(self.m))
             and knobs["pieces"] <= self.panels(knobs)
         )
@@ -165,7 +168,7 @@ class Bytes(Quantized):
         return max(rows * vectors, 2 * vectors, 4) + 0.2 * (rows + 2 * vectors) + 0.5
 
     def strip(self, weight: np.ndarray) -> list[np.ndarray]:
-        """[word, lane, byte]. If the rows are made signed, the sums start at what that takes off."""
+        """[word, lane, byte]. If the rows are made signed, sums start at what that takes off."""
         whole = np.zeros((-(-len(weight) // WORD) * WORD, weight.shape[1]), "int8")
         whole[: len(weight)] = weight
         words = whole.reshape(-1, WORD, weight.shape[1]).transpose(0, 2, 1)

@@ -103,13 +103,14 @@ class Strips(Panels):
         index, run = self.row_index(batch, row), matmul.task.typical(matmul.run)
         width = min(width, 1 << run.bit_length() - 1)
         with code.loop(matmul.k // run) as i, code.loop(-(-run // width)) as j:
-            with code.lanes(minimum(j * width, run - width), width, 0, run - 1) as (k, _):
+            first = minimum(j * width, run - width)
+            with code.lanes(first, width, 0, run - 1) as (k, _):
                 x = code.read(matmul.node.inputs[0], index + unflatten(i * run + k, matmul.k_shape))
                 flips = x.dtype == "uint8" and self.dots.is_signed
                 code.store(room, start + i * run + k, x ^ 128 if flips else x)
 
     def strips(self, unit: Unit, dtype: str, skipped: int = 0) -> Callable[[int, Size], Term]:
-        """What loads the nth vector of `dtype` from a strip, after `skipped` bytes for each lane."""
+        """What loads a strip's nth vector of `dtype`, after `skipped` bytes for each lane."""
         packing, code, each = self.packing, self.code, self.knobs["vectors"]
         memory = code.retyped(code.memory[self.matmul.node.inputs[1]], dtype)
         itemsize = np.dtype(dtype).itemsize
@@ -154,7 +155,11 @@ class ByteTiles(Strips):
         self.copy_row(batch, row, self.rows, start, min(LINE, WORD * self.full))
 
     def accumulate(self, unit: Unit, place: Size, rows: int) -> None:
-        code, words, weights = self.code, -(-self.packing.length // WORD), self.strips(unit, "int32")
+        code, words, weights = (
+            self.code,
+            -(-self.packing.length // WORD),
+            self.strips(unit, "int32"),
+        )
         firsts = [
             weights(v, words) if self.dots.is_signed else self.zero for v in range(self.vectors)
         ]
@@ -244,7 +249,8 @@ class FloatTiles(BlockTiles):
                     shift = code.integer(k % WORD * 8 + k // WORD * blocks.bits).to("int32")
                     bits = (word >> shift & mask for word in words)
                     floats = (
-                        (x | exponent).view("float32") if is_whole else x.to("float32") for x in bits
+                        (x | exponent).view("float32") if is_whole else x.to("float32")
+                        for x in bits
                     )
                     held = [code.keep(x - zero) for x, zero in zip(floats, zeros, strict=True)]
                     for place, row in zip(places, totals, strict=True):
