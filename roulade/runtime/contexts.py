@@ -13,6 +13,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from ..errors import InputError, RouladeError
 from . import format_1
@@ -38,6 +39,7 @@ class Contexts:
             settings.threads or default_threads(), self.description["threads"], len(cores())
         )
         self._native, self._vm = library.functions, library.machine
+        self._run_context = self._native["run_context"]
         self._format = self.description["format"]
         self._idle: list[int] = []
         self._gave_torch = False
@@ -67,6 +69,35 @@ class Contexts:
         self._gave_torch = as_torch
         for output, k in entry.written.items():
             results[output] = write_back(tensors[k], inputs[k])
+        return results
+
+    def run_directly(self, entry: EntryPoint, arrays: Sequence[Any]) -> list[np.ndarray] | None:
+        """A stream's calls take microseconds, so this is `compute` cut down to their usual case:
+        dense NumPy arrays of shapes that have come before. In any other it gives None.
+        """
+        shapes, addresses = [], []
+        try:
+            for x, dtype in zip(arrays, entry.dtypes, strict=True):
+                if type(x) is not ndarray or x.dtype is not dtype:
+                    return None
+                if (address := addressof(_window(x))) % dtype.itemsize:
+                    return None
+                shapes.append(x.shape)
+                addresses.append(address)
+            plan, results = entry.plans[tuple(shapes)], []
+            for shape, dtype in plan.results:
+                results.append(y := np.empty(shape, dtype))
+                addresses.append(addressof(_window(y)))
+        except (TypeError, ValueError, KeyError, MemoryError):
+            return None
+        with self.turn:
+            context = self._context()
+            try:
+                if self._run_context(context, plan.pack(*addresses), self.threads, None, None):
+                    raise self._error(context, entry, plan.sizes)
+            finally:
+                self._idle.append(context)
+        self._gave_torch = False
         return results
 
     def run(
@@ -188,7 +219,7 @@ class Contexts:
     def _execute(
         self, entry: EntryPoint, context: int, plan: Plan, addresses: list[int], profile: int | None
     ) -> None:
-        arguments, run = plan.pack(*addresses), self._native["run_context"]
+        arguments, run = plan.pack(*addresses), self._run_context
         threads = 1 if self._format == 1 and format_1.lost_threads() else self.threads
         if self._vm is None:
             failed = run(context, arguments, threads, profile, None)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..errors import InputError
 
 MAIN, FLUSH = "", "flush"  # The plain call, and the method that ends a stream.
@@ -11,8 +13,17 @@ MAIN, FLUSH = "", "flush"  # The plain call, and the method that ends a stream.
 _TAKEN = {
     *("create", "create_with", "run", "error", "reset", "destroy", "clone", "flush", "seed", "t"),
     *("get_state", "set_state", "save", "restore", "options_t", "main", "execute", "export"),
-    *("state", "report", "profile", "methods", "contexts", "description", "latest", "missing"),
-    *("input_names", "output_names"),
+    *(
+        "state",
+        "report",
+        "profile",
+        "profile_feeds",
+        "method",
+        "methods",
+        "contexts",
+        "description",
+    ),
+    *("latest", "missing", "input_names", "output_names", "is_callable"),
 }
 
 
@@ -34,6 +45,13 @@ class EntryPoint:
         self.owned = [k for k, spec in outputs if spec["shape"] is None]
         self.written = {k: s["writes"] for k, s in outputs if s["writes"] is not None}
         self.plans: dict[tuple[Any, ...], Plan] = {}
+        self.dtypes = [np.dtype(spec["dtype"]) for spec in self.description["inputs"]]
+        self.input_names, self.output_names = (
+            [spec["name"] for spec in self.description[side]] for side in ("inputs", "outputs")
+        )
+        # Whether a call is one native call, on the caller's arrays and on results made beforehand.
+        is_native = self.prefix and not (library["device"] or library["bytecode"])
+        self.is_direct = bool(is_native) and not (self.owned or self.written)
 
 
 def main_of(names: Any) -> str | None:

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -20,6 +20,12 @@ from .seeds import GENERATOR_STATE, generator_at
 from .settings import Settings
 from .signature import Signature
 from .state import State
+
+
+class _Callable(NamedTuple):
+    entry: EntryPoint
+    signature: Signature
+    is_flat: bool  # Whether a call's arguments may go straight to `run_directly`.
 
 
 class Model:
@@ -40,10 +46,12 @@ class Model:
         self._settings = settings if isinstance(settings, Settings) else Settings(settings)
         kind = DeviceContexts if library.description["device"] else Contexts
         self._contexts = None if library.obstacle else kind(library, self._settings)
-        self._methods = {
-            name: (entry, Signature(**entry.description["signature"], classes=self._own(name)))
-            for name, entry in library.entry_points.items()
-        }
+        self._methods: dict[str, _Callable] = {}
+        for name, entry in library.entry_points.items():
+            signature = Signature(**entry.description["signature"], classes=self._own(name))
+            self._methods[name] = _Callable(
+                entry, signature, entry.is_direct and signature.is_flat()
+            )
         self._name = main_of(self._methods) if method is None else method
         self.report = Report.from_json(library.description["report"])
         self.report.state[:] = states_of(library.description["state"])
@@ -57,19 +65,24 @@ class Model:
     @property
     def description(self) -> dict[str, Any]:
         """The library's, with the fields of the method that a call runs."""
-        return self._method()[0].description
+        return self._method().entry.description
 
     @property
     def methods(self) -> list[str]:
         return [name for name in self._methods if name not in (MAIN, FLUSH)]
 
     @property
+    def is_callable(self) -> bool:
+        """If not, only its methods are."""
+        return self._name is not None
+
+    @property
     def input_names(self) -> list[str]:
-        return [spec["name"] for spec in self.description["inputs"]]
+        return list(self._method().entry.input_names)
 
     @property
     def output_names(self) -> list[str]:
-        return [spec["name"] for spec in self.description["outputs"]]
+        return list(self._method().entry.output_names)
 
     @property
     def state(self) -> State:
@@ -83,29 +96,45 @@ class Model:
     def __getattr__(self, name: str) -> "Model":
         if name not in vars(self).get("_methods", ()):
             raise AttributeError(f"the model has no attribute or method {name!r}")
-        return vars(self).setdefault(name, self._with(_name=name))
+        return vars(self).setdefault(name, self.method(name))
+
+    def method(self, name: str) -> "Model":
+        """As the attribute of that name. "" is the plain call."""
+        if name not in self._methods:
+            raise InputError(f"the model has no method {name!r}, only {self.methods}")
+        return self._with(_name=name)
 
     def __dir__(self) -> list[str]:
         return list({*super().__dir__(), *self.methods})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes and gives what the original does: torch tensors if it gets any, else NumPy's."""
-        return self._method()[1].call(self._compute, args, kwargs)
+        entry, signature, is_flat = self._method()
+        if is_flat and args and not kwargs and self._contexts is not None:
+            results = self._contexts.run_directly(entry, args)
+            if results is not None:
+                return signature.nest(results)
+        return signature.call(self._compute, args, kwargs)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Takes arrays by input name, and gives them by output name."""
-        names = self.input_names
+        entry = self._method().entry
+        names = entry.input_names
         if not isinstance(feeds, Mapping) or feeds.keys() != set(names):
             got = list(feeds) if isinstance(feeds, Mapping) else f"a {type(feeds).__name__}"
             raise InputError(f"expected a dict of the inputs {names}, got {got}")
-        return dict(zip(self.output_names, self._compute([feeds[n] for n in names]), strict=True))
+        tensors = [feeds[name] for name in names]
+        results = self.contexts.run_directly(entry, tensors) if entry.is_direct and names else None
+        if results is None:
+            results = self._compute(tensors)
+        return dict(zip(entry.output_names, results, strict=True))
 
     @property
     def flush(self) -> "Model":
         """A call of it ends a stream: it gives the results that are still held back, and resets."""
         if FLUSH not in self._methods:
             raise InputError("flush() ends a stream, but the model was not compiled with stream=")
-        return self._with(_name=FLUSH)
+        return self.method(FLUSH)
 
     def reset(self) -> None:
         """Puts the state back to before the first call."""
@@ -146,7 +175,7 @@ class Model:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Makes one call, and times each kernel in it."""
-        return self._profile(self._method()[1].bind(args, kwargs))
+        return self._profile(self._method().signature.bind(args, kwargs))
 
     def profile_feeds(self, feeds: Mapping[str, Any]) -> Profile:
         """The same, for what `run` takes."""
@@ -190,13 +219,13 @@ class Model:
         vars(twin).update(changes)
         return twin
 
-    def _method(self) -> tuple[EntryPoint, Signature]:
+    def _method(self) -> _Callable:
         if self._name is None:
             raise InputError(f"the model has no plain call, only the methods {self.methods}")
         return self._methods[self._name]
 
     def _compute(self, tensors: Sequence[Any], profile: int | None = None) -> list[Any]:
-        entry, signature = self._method()
+        entry, signature, _ = self._method()
         if signature.contiguous:
             signature.check_layout(tensors, self.input_names)
         return self.contexts.compute(entry, tensors, profile)

@@ -70,6 +70,11 @@ class Signature:
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "classes"}
 
+    def is_flat(self) -> bool:
+        """Whether the tensors, in their order, are a whole call by place."""
+        by_place = {name: k for k, name in enumerate(self.positional[: len(self.parameters)])}
+        return self.parameters == by_place and self.updates is None
+
     def call(
         self,
         compute: Callable[[list[Any]], Sequence[Any]],
@@ -135,7 +140,9 @@ class Signature:
             return self.classes.get(tree["name"], tree["name"])
         if kind == "argument":
             return (found or {})[tree["at"]]
-        items = [x for item in tree["items"] for x in self._items(tensors, item, found)]
+        items = []
+        for item in tree["items"]:
+            items += [tensors[item]] if type(item) is int else self._items(tensors, item, found)
         if "type" not in tree and kind != "dict":
             return tuple(items) if kind == "tuple" else items
         named = dict(zip(tree.get("keys", range(len(items))), items, strict=True))
