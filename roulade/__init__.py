@@ -8,13 +8,14 @@ from .runtime.model import Model, load
 from .runtime.vm import import_tvm
 
 if TYPE_CHECKING:
-    from .compiler import Tuning, compile, custom_op, from_te, tune
+    from .compiler import Method, Tuning, compile, custom_op, from_te, tune
     from .verification import verify
 
 __version__ = "0.1.0"
 
 __all__ = [
     "InputError",
+    "Method",
     "Model",
     "ModelError",
     "RouladeError",

@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import pipeline
 from .backend import choose_executor
+from .checking.in_turn import difference_in_turn
 from .checking.inputs import typical
 from .checking.plan import Plan
 from .checking.provenance import Provenance
@@ -16,13 +17,17 @@ from .codegen import Target, make_target
 from .codegen.linking import compiler
 from .errors import InputError, warn
 from .frontend import open_model, open_original
+from .frontend.methods import Converted, check_methods, convert_methods, is_traced
+from .frontend.methods import Method as Method
 from .frontend.original import Original
-from .frontend.source import Call, Source
+from .frontend.source import Call, Source, example_of
 from .frontend.te.custom import custom_op as custom_op
 from .frontend.te.source import TeSource
 from .frontend.te.source import from_te as from_te
+from .ir import Program
 from .partition import Task
 from .runtime.cache import Builds
+from .runtime.methods import MAIN
 from .runtime.model import Model
 from .scheduler import Choice, Inference, Tuning, choose_schedules
 from .schedules.packings import share_packings
@@ -47,6 +52,8 @@ def compile(
     threads: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     check: bool = True,
+    state: Mapping[str, str] | None = None,
+    methods: Mapping[str, Method] | None = None,
 ) -> Model | Variants:
     """Compiles a PyTorch or ONNX model to a native library. See docs/interface.md."""
     if executor not in ("auto", "graph", "vm"):
@@ -56,6 +63,7 @@ def compile(
     if not isinstance(check, bool):
         raise InputError(f"check must be True or False, got {check!r}")
     options = {"dynamic_shapes": dynamic_shapes, "shapes": shapes, "constants": constants}
+    options["state"] = state
     recipe = _Recipe(
         model,
         example_of(args, kwargs),
@@ -70,6 +78,8 @@ def compile(
         check,
     )
     stage = Stages()
+    if methods is not None:
+        return recipe.build_methods(methods, stage)
     source = recipe.open(stage)
     if source.varies:
         return Variants(Libraries(recipe, source, {}))
@@ -92,76 +102,126 @@ class _Recipe:
     check: bool
 
     def open(self, stage: Stages | None = None) -> Source:
-        # These fail now, not after tuning or at the first call.
-        compiler(make_target(self.target, self.threads))
-        Builds(self.cache_dir)
+        self._check_tools()
         with (stage or Stages())("reading the model"):
             return open_model(self.model, self.example, self.sizes, **self.options)
 
     def build(self, source: Source, call: Call | None, stage: Stages | None = None) -> Model:
-        machine, stage = make_target(self.target, self.threads), stage or Stages()
+        stage = stage or Stages()
         with stage("tracing the model"):
-            program = source.convert(call)
-            plan, original = (
-                Plan(program, self.weights),
-                _original(source, call or self.example, self.options["constants"]),
+            program, constants = source.convert(call), self.options["constants"]
+            part = _part_of(
+                Converted(source, call or self.example, constants, program), self.weights
             )
-            provenance = Provenance.of_original(original, plan.precision).to_json()
+        return self._built({MAIN: part}, stage)
+
+    def build_methods(self, methods: Mapping[str, Method], stage: Stages) -> Model:
+        """With example inputs or options of its own, the model's plain call is a method too."""
+        check_methods(methods)
+        self._check_tools()
+        own = {name: x for name, x in self.options.items() if x is not None and name != "state"}
+        if self.example is not None or own:
+            methods = {MAIN: Method(*(self.example or ()), **own), **methods}
+        with stage("tracing the model"):
+            found = convert_methods(self.model, methods, self.sizes, self.options["state"])
+            parts = {name: _part_of(x, self.weights) for name, x in found.items()}
+        return self._built(parts, stage)
+
+    def _check_tools(self) -> None:
+        """These fail now, not after tuning or at the first call."""
+        compiler(make_target(self.target, self.threads))
+        Builds(self.cache_dir)
+
+    def _built(self, parts: Mapping[str, "_Part"], stage: Stages) -> Model:
+        machine, programs = make_target(self.target, self.threads), _programs(parts)
         with stage("optimizing the graph"):
-            tasks = pipeline.lower(program, self.weights, machine)
-            share_packings([program.graph], machine)
-            executor = choose_executor(program, self.executor)
-        builds = Builds(self.cache_dir)
-        lowered = _Lowered(plan, original, tasks, machine, executor, builds, provenance)
+            tasks = pipeline.lower(programs, self.weights, machine)
+            share_packings([program.graph for program in programs.values()], machine)
+            executor = choose_executor(programs, self.executor)
+        lowered = _Lowered(parts, tasks, machine, executor, Builds(self.cache_dir))
         choices = choose_schedules(tasks, machine, self.tuning, self.cache_dir, lowered.inferences)
         with stage(f"building {len(tasks)} kernel(s)"):
             model = lowered.build(choices)
-        if self.check and original is not None:
-            with stage(f"checking the library against {original.engine}"):
-                found = difference(original, model, plan)
-            if found:
-                warn(
-                    f"the compiled model differs from {original.engine} {found}. "
-                    "roulade.verify(model, compiled, args) looks for the part that is to blame."
-                )
+        if self.check:
+            _check(parts, model, stage)
         return model
 
 
-def _original(source: Source, call: Call | None, constants: Any = None) -> Original | None:
-    return (
-        None if isinstance(source, TeSource) else open_original(source.model, call, constants or {})
+class _Part(NamedTuple):
+    """One method."""
+
+    plan: Plan
+    original: Original | None
+    provenance: Provenance
+    is_traced: bool  # Whether it shares with others what their Python code reaches.
+
+
+def _part_of(method: Converted, weights: Any) -> _Part:
+    source, plan, original = method.source, Plan(method.program, weights), None
+    if not isinstance(source, TeSource):
+        state = getattr(source, "state", {})
+        original = open_original(source.model, method.example, method.constants or {}, state)
+    return _Part(
+        plan, original, Provenance.of_original(original, plan.precision), is_traced(source)
     )
+
+
+def _programs(parts: Mapping[str, _Part]) -> dict[str, Program]:
+    return {name: part.plan.program for name, part in parts.items()}
+
+
+def _check(parts: Mapping[str, _Part], model: Model, stage: Stages) -> None:
+    """Warns of the first difference."""
+    for name, (plan, original, *_) in parts.items():
+        if original is None:
+            continue
+        with stage(f"checking the library against {original.engine}"):
+            found = difference(original, model.method(name), plan)
+        if found:
+            return warn(
+                f"the compiled {f'method {name!r}' if name else 'model'} differs from "
+                f"{original.engine} {found}. "
+                "roulade.verify(model, compiled, args) looks for the part that is to blame."
+            )
+    traced = {name: (x.original, x.plan) for name, x in parts.items() if x.original and x.is_traced}
+    if len(traced) > 1 and model.report.state:
+        with stage("checking the methods in turn"):
+            found = difference_in_turn(traced, model)
+        if found:
+            warn(f"the compiled model differs from PyTorch {found}.")
 
 
 @dataclass
 class _Lowered:
     """A model that lacks only its schedules."""
 
-    plan: Plan
-    original: Original | None
+    parts: Mapping[str, _Part]
     tasks: list[Task]
     machine: Target
     executor: tuple[str, str]
     builds: Builds
-    provenance: Mapping[str, Any] | None = None
 
     def build(self, choices: Mapping[Task, Choice]) -> Model:
         by_key = {task.key: choice for task, choice in choices.items()}
         own = {task: by_key[task.key] for task in self.tasks}
+        provenance = {name: part.provenance.to_json() for name, part in self.parts.items()}
         return pipeline.build(
-            self.plan.program, own, self.machine, self.executor, self.builds, self.provenance
+            _programs(self.parts), own, self.machine, self.executor, self.builds, provenance
         )
 
     def inferences(self, choices: Mapping[Task, Choice]) -> list[Inference]:
-        """A call to time, unless it could take any time on inputs that are not the user's own."""
-        example = self.original.example if self.original else None
-        if self.plan.is_unbounded and example is None:
+        """Calls to time, unless one could take any time on inputs that are not the user's own."""
+        examples = {name: x.original and x.original.example for name, x in self.parts.items()}
+        unbounded = [name for name, part in self.parts.items() if part.plan.is_unbounded]
+        if any(examples[name] is None for name in unbounded):
             return []
-        model = self.build(choices)
-        feeds = typical(model.description, example)
-        if self.plan.is_unbounded and example:
-            feeds = {name: example[name].copy() for name in feeds}
-        return [Inference(model, feeds)]
+        model, found = self.build(choices), list[Inference]()
+        for name, example in examples.items():
+            feeds = typical(model.method(name).description, example)
+            if name in unbounded and example:
+                feeds = {key: example[key].copy() for key in feeds}
+            found.append(Inference(model.method(name), feeds, tuple(found)))
+        return found
 
 
 def tune(
@@ -180,12 +240,10 @@ def tune(
         source = open_model(model, example := example_of(args, None), {})
         if source.missing:
             raise InputError(f"a model cannot be tuned without {source.missing}")
-        plan = Plan(source.convert(None), None)
-        own = pipeline.lower(plan.program, target=machine)
-        executor = choose_executor(plan.program, "auto")
-        lowered.append(
-            _Lowered(plan, _original(source, example), own, machine, executor, Builds(cache_dir))
-        )
+        parts = {MAIN: _part_of(Converted(source, example, None, source.convert(None)), None)}
+        own = pipeline.lower(_programs(parts), target=machine)
+        executor = choose_executor(_programs(parts), "auto")
+        lowered.append(_Lowered(parts, own, machine, executor, Builds(cache_dir)))
         for task in own:
             if tasks.setdefault(task.key, task) is not task:
                 tasks[task.key].weight += task.weight
@@ -194,16 +252,6 @@ def tune(
         return [inference for each in lowered for inference in each.inferences(choices)]
 
     choose_schedules(list(tasks.values()), machine, budget, cache_dir, inferences)
-
-
-def example_of(args: Any, kwargs: Mapping[str, Any] | None) -> Call | None:
-    if not isinstance(kwargs, Mapping | None):
-        raise InputError(f"kwargs must be a dict, got a {type(kwargs).__name__}")
-    if args is None:
-        return None if kwargs is None else Call((), kwargs)
-    if not isinstance(args, tuple | list):
-        raise InputError(f"args must be a tuple, as in (x,), got a {type(args).__name__}")
-    return Call(tuple(args), kwargs or {})
 
 
 def _sizes(sizes: Mapping[str, int] | None) -> dict[str, int]:

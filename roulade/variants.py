@@ -51,7 +51,11 @@ class Variants:
     `report` and `export` are those of the latest call's library.
     """
 
-    def __init__(self, libraries: Libraries, latest: Model | None = None) -> None:
+    def __init__(
+        self, libraries: Libraries, latest: Model | None = None, settings: Mapping[str, Any] = {}
+    ) -> None:
+        """`settings` are as `Model.clone` takes them."""
+        self._settings = settings
         self._libraries, self.missing = libraries, libraries.source.missing
         self._models: dict[Hashable, Model] = {}
         self._latest = latest  # It has the state.
@@ -75,9 +79,25 @@ class Variants:
             if self._latest is not None:
                 self._latest.reset()
 
-    def clone(self) -> Self:
+    def seed(self, seed: int) -> None:
+        with self._turn:
+            self.latest.seed(seed)
+
+    def flush(self) -> Any:
+        with self._turn:
+            return self.latest.flush()
+
+    @property
+    def state(self) -> Mapping[str, Any]:
+        return self.latest.state
+
+    @state.setter
+    def state(self, arrays: Mapping[str, Any]) -> None:
+        self.latest.state = arrays
+
+    def clone(self, **settings: Any) -> Self:
         """An independent stream from the present state. What either compiles serves both."""
-        return type(self)(*self._parts())
+        return type(self)(*self._parts(**settings))
 
     def export(self, path: str | os.PathLike[str]) -> None:
         self.latest.export(path)
@@ -124,14 +144,16 @@ class Variants:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._parts()
 
-    def _parts(self) -> tuple[Libraries, Model | None]:
+    def _parts(self, **changes: Any) -> tuple[Libraries, Model | None, dict[str, Any]]:
         with self._turn:
-            return self._libraries, self._latest and self._latest.clone()
+            latest = self._latest and self._latest.clone(**changes)
+            return self._libraries, latest, {**self._settings, **changes}
 
     def _model_for(self, call: Call | None) -> Model:
         variant = self._libraries.source.variant(call)
         if variant not in self._models:
-            self._models.setdefault(variant, self._libraries.model_for(variant, call).clone())
+            model = self._libraries.model_for(variant, call)
+            self._models.setdefault(variant, model.clone(**self._settings))
         return self._models[variant]
 
     def _serve(self, call: Call, use: Callable[[Model], T]) -> T:

@@ -8,11 +8,11 @@ from typing import Any
 
 from .checking.comparison import Compared, Comparison, compare
 from .checking.provenance import Provenance
-from .compiler import compile, example_of
+from .compiler import compile
 from .errors import InputError, RouladeError
 from .frontend import open_original
 from .frontend.original import Feeds, Original, new_since
-from .frontend.source import Call
+from .frontend.source import Call, example_of
 from .runtime.model import Model
 from .runtime.report import printable, table
 from .variants import Variants
@@ -55,8 +55,9 @@ def verify(
     if call is None:
         raise InputError("verify needs arguments to call the models with")
     library = compiled.library_for(call) if isinstance(compiled, Variants) else compiled
-    fixed = Provenance.of_library(library).constants
-    original = open_original(model, call, {k: x for k, x in fixed.items() if k not in call.kwargs})
+    known = Provenance.of_library(library)
+    fixed = {name: x for name, x in known.constants.items() if name not in call.kwargs}
+    original = open_original(model, call, fixed, known.state)
     assert original.example is not None
     feeds = [original.example] * calls
     found = _compared(original, library.clone(), feeds)

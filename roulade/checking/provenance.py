@@ -17,6 +17,7 @@ class Provenance:
     precision: Precision = SINGLE
     digests: Digests = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)  # The small ones of `constants=`.
+    state: dict[str, Any] = field(default_factory=dict)  # What `state=` has bound.
 
     @classmethod
     def of_original(cls, original: Original | None, precision: Precision) -> Self:
@@ -24,15 +25,17 @@ class Provenance:
             with suppress(Exception):  # A model may hold anything, and compiles without this.
                 small = {k: x for k, x in original.constants.items() if x.size <= _CONSTANT_KEPT}
                 constants = {name: x.tolist() for name, x in small.items()}
-                return cls(precision, digests_of(original.facts()), constants)
+                return cls(precision, digests_of(original.facts()), constants, dict(original.state))
         return cls(precision)
 
     @classmethod
     def of_library(cls, model: Model) -> Self:
-        stored: Mapping[str, Any] = model.contexts.description.get("provenance") or {}
+        about = model.description
+        stored: Mapping[str, Any] = (about["provenance"] or {}).get(about["name"], {})
         if not stored:
             return cls()
-        return cls(Precision(**stored["precision"]), stored["digests"], stored["constants"])
+        precision, state = Precision(**stored["precision"]), stored.get("state", {})
+        return cls(precision, stored["digests"], stored["constants"], state)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from ..frontend.original import ARGUMENT, Feeds, Original
@@ -27,20 +27,27 @@ class Skipped(Exception):
 
 def difference(original: Original, model: Model, plan: Plan) -> str:
     """What differs, or ""."""
+    work = partial(_difference, original, model, plan)
+    return guarded(work, model, original.engine, plan.is_unbounded, original.may_crash)
+
+
+def guarded(
+    work: Callable[[], str], model: Model, engine: str, is_unbounded: bool, may_crash: bool
+) -> str:
+    """What `work` finds, or "" if it cannot be done."""
     try:
         description = model.contexts.description
-        work = partial(_difference, original, model, plan)
-        if description["device"] and plan.is_unbounded:
+        if description["device"] and is_unbounded:
             raise Skipped("a call on a GPU cannot be given a time limit")
         # A driver does not survive a fork.
-        if (original.may_crash or plan.is_unbounded) and not description["device"]:
+        if (may_crash or is_unbounded) and not description["device"]:
             found = isolated(work, _PATIENCE_SECONDS)
         else:
             found = work()
     except Exception as error:  # The library is built, and nothing here may take it from the user.
         log.info("the library was not checked: %r", error)
         return ""
-    log.info("the library was checked against %s", original.engine)
+    log.info("the library was checked against %s", engine)
     return found
 
 

@@ -1,5 +1,6 @@
 """`inspect`."""
 
+import shlex
 from argparse import Namespace
 from collections import Counter
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 from ..errors import InputError, UnsupportedError
 from ..runtime.files import replacing
 from ..runtime.library import Library
-from ..runtime.report import Report, duration, printable, table
+from ..runtime.methods import MAIN, main_of
+from ..runtime.report import Report, StateReport, duration, printable, states_of, table
 from ..runtime.vm import import_tvm
 from .arrays import listed, spec
 from .models import (
@@ -19,7 +21,7 @@ from .models import (
     needs,
     refuse_compiling,
 )
-from .originals import declared_inputs
+from .originals import declared_inputs, likely_state
 from .outcome import Exit, Outcome, facts_of
 
 
@@ -56,8 +58,12 @@ def _of_model(options: Namespace, page: Path | None) -> Outcome:
     if source.missing:  # The inputs are what one has to see to supply it.
         inputs, lack = declared_inputs(options.file), needs(source.missing)
         text = f"{listed('Input', inputs)}\n\nThe kernels are not known yet: {printable(lack)}"
-        return Outcome({"inputs": inputs, "unsupported": [], "missing": lack}, text)
+        facts = {"inputs": inputs, "unsupported": [], "missing": lack}
+        return _suggesting(Outcome(facts, text), options)
     program = source.convert(None)
+    state = list(
+        zip(program.state_names, program.graph.inputs[len(program.input_names) :], strict=True)
+    )
     tasks = pipeline.lower(program, options.weights, target)
     executor = choose_executor(program, options.executor or "auto")
     choices = choose_schedules(tasks, target, None, options.cache_dir)
@@ -70,7 +76,12 @@ def _of_model(options: Namespace, page: Path | None) -> Outcome:
         )
     )
     typical = {symbol.name: size for symbol, size in program.sizes.items()}
-    outcome = _outcome(report, inputs, outputs, typical)
+    report.state[:] = (
+        StateReport(name, x.dtype, tuple(n if isinstance(n, int) else None for n in x.shape))
+        for name, x in state
+        if not name.startswith("#")
+    )
+    outcome = _suggesting(_outcome(report, inputs, outputs, typical), options)
     if page is None:
         return outcome
     with replacing(page) as file:
@@ -79,11 +90,25 @@ def _of_model(options: Namespace, page: Path | None) -> Outcome:
     return Outcome(outcome.facts | {"html": str(page)}, text)
 
 
+def _suggesting(outcome: Outcome, options: Namespace) -> Outcome:
+    """With the pairs for `--state`, unless it was given."""
+    if options.state or not (pairs := likely_state(options.file)):
+        return outcome
+    flags = " ".join(f"--state {shlex.quote(f'{x}={y}')}" for x, y in pairs.items())
+    advice = (
+        f"These outputs seem to feed inputs. To keep them in the library:\n  {printable(flags)}"
+    )
+    return Outcome(outcome.facts | {"suggested_state": pairs}, f"{outcome.text}\n\n{advice}")
+
+
 def _of_library(options: Namespace) -> Outcome:
     refuse_compiling(options.file, options)
-    about = next(
-        iter(Library(options.file).entry_points.values())
-    ).description  # It may be for another machine.
+    entries = Library(options.file).entry_points  # It may be for another machine.
+    name = options.method or main_of(entries) or next(iter(entries))
+    methods = [name for name in entries if name != MAIN]
+    if name not in entries:
+        raise InputError(f"--method names {name!r}, but the library's methods are {methods}")
+    about = entries[name].description
     if options.html:
         raise InputError("a library does not hold its graph: give --html the .onnx or .pt2 file")
     inputs = [
@@ -92,7 +117,13 @@ def _of_library(options: Namespace) -> Outcome:
     ]
     outputs = [spec(x["name"], x["dtype"], ["?"] * x["rank"]) for x in about["outputs"]]
     typical = {size["name"]: size.get("typical") for size in about["sizes"]}
-    return _outcome(Report.from_json(about["report"]), inputs, outputs, typical)
+    report = Report.from_json(about["report"])
+    report.state[:] = states_of(about["state"])
+    facts, text, _ = _outcome(report, inputs, outputs, typical)
+    shown = f"Methods: {', '.join(methods)}. This is {name or 'the plain call'}."
+    return Outcome(
+        facts | {"methods": methods}, f"{printable(shown)}\n\n{text}" if methods else text
+    )
 
 
 def _outcome(report: Report, inputs: list[Any], outputs: list[Any], sizes: Any) -> Outcome:
@@ -104,10 +135,14 @@ def _outcome(report: Report, inputs: list[Any], outputs: list[Any], sizes: Any) 
         (t.name, sites[t.key], t.weight, f"{t.flops:,}", duration(t.latency), t.source)
         for t in report.tasks
     )
+    state = [
+        spec(x.name, x.dtype, ["?" if n is None else n for n in x.shape]) for x in report.state
+    ]
     counts = f"Kernels: {len(report.kernels)}. Tasks: {len(sites)}. Loops: {len(report.loops)}."
     sections = (
         listed("Input", inputs),
         listed("Output", outputs),
+        state and listed("State", state),
         sizes and table(("Size", "Typical"), ((name, n or "?") for name, n in sizes.items())),
         report.loops and table(("Trips", "Loop"), loops),
         table(("Task", "Kernels", "Weight", "FLOPs", "Latency", "Schedule"), tasks),

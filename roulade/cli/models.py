@@ -25,7 +25,10 @@ def example_of(options: Namespace) -> Call | None:
 
 
 def frontend_options(options: Namespace) -> dict[str, Any]:
-    return {"shapes": dict(options.shape) or None, "constants": dict(options.constant) or None}
+    if options.method is not None:
+        raise InputError(f"--method is for a library, but {str(options.file)!r} is a model")
+    given = {"shapes": options.shape, "constants": options.constant, "state": options.state}
+    return {name: dict(pairs) or None for name, pairs in given.items()}
 
 
 def compile_file(options: Namespace, tuning: Any = None) -> Any:
@@ -61,7 +64,7 @@ def open_file(options: Namespace) -> Model:
 
 
 def refuse_compiling(path: Path, options: Namespace, allowed: tuple[str, ...] = ()) -> None:
-    for name in "shape", "constant", "target", "executor", "weights":
+    for name in "shape", "constant", "state", "target", "executor", "weights":
         if getattr(options, name) and name not in allowed:
             raise InputError(f"--{name} is for compiling, but {str(path)!r} is already a library")
 
@@ -69,6 +72,10 @@ def refuse_compiling(path: Path, options: Namespace, allowed: tuple[str, ...] = 
 def open_library(path: Path, options: Namespace, allowed: tuple[str, ...] = ()) -> Model:
     refuse_compiling(path, options, allowed)
     model = load(path)
+    if options.method is not None:
+        model = model.method(options.method)
+    elif model.methods and not model.is_callable:
+        raise InputError(f"give --method, one of {model.methods}")
     known = [size["name"] for size in model.description["sizes"]]
     if unknown := [name for name, _ in options.size if name not in known]:
         raise InputError(f"--size names {unknown}, but the library's symbolic sizes are {known}")

@@ -6,6 +6,16 @@ from typing import Any
 from .arrays import spec
 
 
+def likely_state(path: Path) -> dict[str, str]:
+    """The outputs that seem meant to feed inputs, by those inputs' names."""
+    if path.suffix.lower() != ".onnx":
+        return {}
+    from ..frontend.onnx.files import read_model
+    from ..frontend.onnx.pairing import likely_pairs
+
+    return likely_pairs(read_model(path).graph)
+
+
 def declared_inputs(path: Path) -> list[dict[str, Any]]:
     if path.suffix.lower() == ".onnx":
         from ..frontend.onnx.files import read_model

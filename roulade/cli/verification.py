@@ -28,8 +28,8 @@ def verify(options: Namespace) -> Outcome:
     import_tvm()
     from ..verification import failure_of, first_difference, summary
 
-    feeds, constants = feeds_for(model, options), Provenance.of_library(model).constants
-    original = open_original(path, None, constants | dict(options.constant))
+    feeds, known = feeds_for(model, options), Provenance.of_library(model)
+    original = open_original(path, None, known.constants | dict(options.constant), known.state)
 
     def results_of(run: Run) -> dict[str, Any]:
         """Its tensors, but for the arguments that it has left alone."""

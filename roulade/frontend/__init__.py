@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -18,14 +18,19 @@ TORCH_VERSION = "2.13.0"  # As the `torch` extra pins it.
 
 
 def open_model(model: Any, example: Call | None, sizes: dict[str, int], **options: Any) -> Source:
-    """`options` are `dynamic_shapes`, `shapes`, `constants` and `stream`, or None for each."""
+    """`options` are `dynamic_shapes`, and the like, each None unless it was given.
+
+    `shared` is the `state` of all methods, of which this model may have any part.
+    """
     if isinstance(model, TeModel):
-        if given := [name for name, value in options.items() if value is not None]:
+        if given := [name for name, x in options.items() if x is not None and name != "shared"]:
             raise InputError(f"{given[0]}= does not apply to tensor expressions")
         return TeSource(model, example, sizes)
     model, is_onnx = _classified(model)
     kind = "ONNX" if is_onnx else "PyTorch"
     own = (*(("shapes", "constants") if is_onnx else ("dynamic_shapes",)), "stream")
+    own += ("state",) * is_onnx
+    shared = {"shared": options.pop("shared", None)}
     for name, value in options.items():
         if value is not None and name not in own:
             raise InputError(f"{name}= does not apply to {kind} models, which take {own}")
@@ -35,11 +40,13 @@ def open_model(model: Any, example: Call | None, sizes: dict[str, int], **option
         else:
             _check_torch_version()
             from .torch import TorchSource as Frontend  # type: ignore[assignment]
-    return Frontend(model, example, sizes, *(options.get(name) for name in own))
+    return Frontend(model, example, sizes, *map(options.get, own), **(shared if is_onnx else {}))
 
 
-def open_original(model: Any, call: Call | None, constants: Mapping[str, Any]) -> Original:
-    """The model as its own framework runs it. `constants` are ONNX inputs that calls leave out."""
+def open_original(
+    model: Any, call: Call | None, constants: Mapping[str, Any], state: Mapping[str, Any] = {}
+) -> Original:
+    """The model as its framework runs it. Calls leave out the ONNX `constants` and `state`."""
     if isinstance(model, TeModel):
         raise InputError("tensor expressions have no original to be compared with")
     model, is_onnx = _classified(model)
@@ -47,10 +54,21 @@ def open_original(model: Any, call: Call | None, constants: Mapping[str, Any]) -
         if is_onnx:
             from .onnx.original import OnnxOriginal
 
-            return OnnxOriginal(model, call, constants)
+            return OnnxOriginal(model, call, constants, state)
         from .torch.original import TorchOriginal
 
         return TorchOriginal(model, call)
+
+
+def open_in_turn(
+    originals: Mapping[str, Any], methods: Mapping[str, Callable[..., Any]]
+) -> tuple[Original, Callable[..., Any]]:
+    """One call of each of a PyTorch model's methods as one call, and the same of a library's."""
+    from .torch.original import TorchOriginal, in_turn
+
+    examples = {name: (x.call.args, dict(x.call.kwargs)) for name, x in originals.items()}
+    whole = in_turn({name: x.model for name, x in originals.items()})
+    return TorchOriginal(whole, Call((), examples)), in_turn(methods)
 
 
 def _classified(model: Any) -> tuple[Any, bool]:

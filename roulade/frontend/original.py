@@ -50,6 +50,7 @@ class Fact:
 class Original(Protocol):
     engine: str
     constants: Feeds  # Inputs that were fixed when compiling.
+    state: Mapping[str, Any]  # What `state=` has bound, as JSON.
     may_crash: bool  # Whether the engine runs a model's file in native code.
     may_hide_state: bool  # Whether a run may change what nothing can put back, such as a file.
 

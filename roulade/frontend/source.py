@@ -34,6 +34,16 @@ class Source(Protocol):
         """The program for a call, or for None if nothing is missing."""
 
 
+def example_of(args: Any, kwargs: Mapping[str, Any] | None) -> Call | None:
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs must be a dict, got a {type(kwargs).__name__}")
+    if args is None:
+        return None if kwargs is None else Call((), kwargs)
+    if not isinstance(args, tuple | list):
+        raise InputError(f"args must be a tuple, as in (x,), got a {type(args).__name__}")
+    return Call(tuple(args), kwargs or {})
+
+
 def check_names(option: str, given: Any, kind: str, known: Collection[str]) -> None:
     if not isinstance(given, Mapping):
         raise InputError(f"{option}= must be a dict by name, got a {type(given).__name__}")

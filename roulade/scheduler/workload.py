@@ -3,7 +3,6 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +17,7 @@ _T = TypeVar("_T")
 class Inference(NamedTuple):
     model: Model
     feeds: Mapping[str, Any]
+    before: Sequence["Inference"] = ()  # Calls of other methods, which this one may need.
 
 
 class Workload:
@@ -39,8 +39,8 @@ class Workload:
         end = time.monotonic() + seconds
         while not samples or time.monotonic() < end:
             totals, runs = defaultdict[str, float](float), Counter()
-            for model, feeds in self._inferences:
-                for kernel in _from_any_state(model, partial(model.profile_feeds, feeds)):
+            for each in self._inferences:
+                for kernel in _from_any_state(each, lambda model, x: model.profile_feeds(x)):
                     totals[kernel.task] += kernel.seconds
                     runs[kernel.task] += kernel.calls
             for key, total in totals.items():
@@ -49,8 +49,8 @@ class Workload:
 
     def against(self, incumbent: "Workload", pairs: int) -> Comparison:
         """The two take turns, from the same state."""
-        for model, _ in (*self._inferences, *incumbent._inferences):
-            model.reset()
+        for each in (*self._inferences, *incumbent._inferences):
+            each.model.reset()
         calls = incumbent._calls_in(_SAMPLE_SECONDS)
         samples: dict[Workload, list[float]] = {incumbent: [], self: []}
         for pair in range(pairs):
@@ -69,10 +69,8 @@ class Workload:
 
     def _time(self, calls: int) -> float:
         total = 0.0
-        for model, feeds in self._inferences:
-            total += median(
-                _from_any_state(model, partial(_timed, model, feeds)) for _ in range(calls)
-            )
+        for each in self._inferences:
+            total += median(_from_any_state(each, _timed) for _ in range(calls))
         return total
 
 
@@ -82,10 +80,12 @@ def _timed(model: Model, feeds: Mapping[str, Any]) -> float:
     return time.perf_counter() - start
 
 
-def _from_any_state(model: Model, call: Callable[[], _T]) -> _T:
+def _from_any_state(inference: Inference, call: Callable[[Model, Mapping[str, Any]], _T]) -> _T:
     """A cache of fixed length is full after so many calls."""
     try:
-        return call()
+        return call(inference.model, inference.feeds)
     except RouladeError:
-        model.reset()
-        return call()
+        inference.model.reset()
+        for earlier in inference.before:
+            earlier.model.run(earlier.feeds)
+        return call(inference.model, inference.feeds)

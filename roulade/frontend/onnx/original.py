@@ -17,6 +17,7 @@ from ..original import Differing, Fact, Feeds, Jitter, Results, Run, run_each
 from ..source import Call, check_names
 from .files import read_model, tensors_in
 from .inputs import declared_inputs, feeds_of
+from .state import Bound, first_values
 
 # Later versions only add types that Roulade lacks, and ONNX Runtime refuses one it has not met.
 _IR_VERSION = 10
@@ -30,8 +31,13 @@ class OnnxOriginal:
     may_crash, may_hide_state = True, False
 
     def __init__(
-        self, model: ModelProto | Path, call: Call | None, constants: Mapping[str, Any]
+        self,
+        model: ModelProto | Path,
+        call: Call | None,
+        constants: Mapping[str, Any],
+        state: Mapping[str, Any],
     ) -> None:
+        self.state = {name: Bound(*x) for name, x in state.items()}
         self.model, self.call = read_model(model) if isinstance(model, Path) else model, call
         self.inputs = declared_inputs(self.model.graph)
         check_names("constants", constants, "inputs", self.inputs)
@@ -41,19 +47,19 @@ class OnnxOriginal:
     def example(self) -> Feeds | None:
         if self.call is None:
             return None
-        fed = {name: x for name, x in self.inputs.items() if name not in self.constants}
+        fed = {k: x for k, x in self.inputs.items() if k not in {**self.constants, **self.state}}
         return {name: fed[name].array(x) for name, x in feeds_of(fed, self.call).items()}
 
     def run(self, calls: Iterable[Feeds], jitter: Jitter | None = None, seed: int = 0) -> Run:
         if jitter is None:
-            return run_each(lambda feeds: self._call(self._session, feeds), calls)
+            return self._in_a_row(lambda feeds: self._call(self._session, feeds), calls)
         model = _copy(self.model)
         for tensor in tensors_in(model):
             if tensor.data_type in _FLOATS and math.prod(tensor.dims) > _SETTING:
                 moved = jitter(numpy_helper.to_array(tensor))
                 tensor.CopyFrom(numpy_helper.from_array(moved, tensor.name))
         moved_calls = ({name: jitter(x) for name, x in feeds.items()} for feeds in calls)
-        return run_each(partial(self._call, _session_of(model)), moved_calls)
+        return self._in_a_row(partial(self._call, _session_of(model)), moved_calls)
 
     def second_opinion(self, calls: list[Feeds]) -> Run:
         """ONNX's own evaluator loops in Python, so it is asked only about small models."""
@@ -68,7 +74,7 @@ class OnnxOriginal:
             return dict(zip(evaluator.output_names, results, strict=True))
 
         with warnings.catch_warnings(action="ignore"):
-            return run_each(call, calls)
+            return self._in_a_row(call, calls)
 
     def run_library(self, model: Model, calls: Iterable[Feeds]) -> Run:
         def call(feeds: Feeds) -> Results:
@@ -86,6 +92,7 @@ class OnnxOriginal:
     def first_miscompiled(self, calls: list[Feeds], differing: Differing) -> str | None:
         """Compiles the model once, with the result of every node among its outputs."""
         makers = {name: node for node in self.model.graph.node for name in node.output if name}
+        calls = [{**first_values(self.state, self.inputs, feeds), **feeds} for feeds in calls]
         results = self._call(_session_of(self._giving(makers)), calls[0])
         tensors = [name for name, x in results.items() if isinstance(x, np.ndarray)]
         whole = [{**self.constants, **feeds} for feeds in calls]
@@ -95,6 +102,18 @@ class OnnxOriginal:
     @cached_property
     def _session(self) -> Any:
         return _session_of(self.model)
+
+    def _in_a_row(self, call: Callable[[Feeds], Results], calls: Iterable[Feeds]) -> Run:
+        """Feeds each call the state that the one before has left."""
+        state, leaving = dict[str, Any](), {x.output for x in self.state.values()}
+
+        def with_state(feeds: Feeds) -> Results:
+            state.update(state or first_values(self.state, self.inputs, feeds))
+            results = call({**state, **feeds})
+            state.update({k: results[y] for k, (y, _) in self.state.items() if y and k in state})
+            return {name: x for name, x in results.items() if name not in leaving}
+
+        return run_each(with_state, calls)
 
     def _call(self, session: Any, feeds: Feeds) -> Results:
         given = {**self.constants, **feeds}

@@ -14,7 +14,7 @@ from ... import ops
 from ...errors import InputError, UnsupportedError
 from ...ir import Graph, Program, Size, Symbol, Value, building, originating
 from ...ir import sizes as sz
-from ...runtime.signature import Signature, Tree
+from ...runtime.signature import Signature
 from ..source import Call, check_names, guess_size, with_time
 from . import inputs as declared
 from .assumptions import Assumptions, Attempt, loosest
@@ -25,6 +25,7 @@ from .inputs import Axis
 from .partial_evaluation import CallNeeded, PartialEvaluator, evaluating
 from .registry import Item
 from .rules import state_rules
+from .state import Binding, Bound, result_of
 from .support import Support, opsets_of
 
 
@@ -66,6 +67,8 @@ class OnnxSource:
         shapes: Mapping[str, Any] | None,
         constants: Mapping[str, Any] | None,
         stream: str | None = None,
+        state: Mapping[str, str] | None = None,
+        shared: Mapping[str, str] | None = None,
     ) -> None:
         if not isinstance(stream, str | None):
             raise InputError(f"for an ONNX model, stream= is a dimension's name, got {stream!r}")
@@ -81,7 +84,9 @@ class OnnxSource:
         self._constants = {name: inputs[name].array(value) for name, value in constants.items()}
         extents = declared.extents_in(inputs, self._constants)
         self._constant_sizes = {axis.name: n for axis, n in reversed(extents.items())}
-        self._inputs = {name: x for name, x in inputs.items() if name not in constants}
+        inputs = {name: x for name, x in inputs.items() if name not in constants}
+        self._state = Binding(inputs, [x.name for x in self.model.graph.output], state, shared)
+        self._inputs = {name: x for name, x in inputs.items() if name not in self._state.inputs}
         self._example, self._sizes = example, sizes
         self._check_sizes([n for x in (inputs, original) for n in declared.size_names(x.values())])
         self._variants: list[Variant] = []
@@ -97,6 +102,10 @@ class OnnxSource:
             return
         is_open = any(x.has_default or x.dims is None for x in self._inputs.values())
         self.varies = is_open or first.is_narrow
+
+    @property
+    def state(self) -> dict[str, Bound]:
+        return self._state.bound(self._constant_sizes)
 
     def variant(self, call: Call | None) -> Hashable:
         shapes, (latest, known) = call and _shapes_of(call), self._latest
@@ -165,11 +174,16 @@ class OnnxSource:
         axes = (axis for name, rank in ranks.items() for axis in self._inputs[name].axes(rank))
         free = [a for a in axes if a not in variant.pinned and a.name not in self._constant_sizes]
         strict = Assumptions.strictest(free, extents)
+        while self._state.is_open and self._state.learn(
+            self._import(variant, extents, strict).program
+        ):
+            pass
         if self._stream is None:
             attempt, tied, variant.needed = loosest(partial(self._import, variant, extents), strict)
         else:  # A stream has one length, and the offline model sees it whole.
             attempt, tied, variant.needed = self._import(variant, extents, strict), strict, strict
         _check_call(attempt.assumed, extents)
+        self._state.check_start(attempt.program)
         variant.assumed, variant.decisions = attempt.assumed, attempt.decisions
         symbols = attempt.assumed.symbols
         pairs = ((symbols[axis], symbols[leader]) for axis, leader in tied.leaders.items())
@@ -209,12 +223,14 @@ class OnnxSource:
             {symbol: extents.get(axis) for symbol, axis in axes.items()},
         )
         given = {name: ops.constant(x) for name, x in (self._constants | variant.held).items()}
+        state = self._state.values(values, self._constant_sizes)
+        given |= state
         with building(graph), evaluating(evaluator):
             for name in variant.held:
                 _insist(name, values[name], variant.held[name])
             scope = Scope(self._support, opsets_of(self.model.opset_import))
             results = scope.convert_graph(self.model.graph, self._weights | values | given)
-        stored = (x.name for x in self.model.graph.initializer if x.name not in values)
+        stored = (x.name for x in self.model.graph.initializer if x.name not in values | state)
         self._weights = {name: scope.values[name] for name in stored}
         names = [entry.name for entry in self.model.graph.output]
         for name, result in zip(names, results, strict=True):
@@ -230,6 +246,7 @@ class OnnxSource:
             for symbol, axis in axes.items()
         }
         program = Program(graph, list(values), names, _signature(variant, len(names)), typical)
+        self._state.bind(program, state)
         return Attempt(assumed, program, evaluator.decisions)
 
     def _input(self, variant: Variant, name: str) -> Value:
@@ -270,5 +287,5 @@ def _insist(name: str, x: Value, held: np.ndarray) -> None:
 
 
 def _signature(variant: Variant, outputs: int) -> Signature:
-    result: Tree = 0 if outputs == 1 else {"kind": "tuple", "items": list(range(outputs))}
-    return Signature({name: k for k, name in enumerate(variant.ranks)}, variant.positional, result)
+    places = {name: k for k, name in enumerate(variant.ranks)}
+    return Signature(places, variant.positional, result_of(outputs))

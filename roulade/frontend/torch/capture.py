@@ -42,12 +42,25 @@ class Tracer:
     """The user's model is touched only during an export, and put back after each."""
 
     def __init__(
-        self, model: Callable[..., Any], arguments: Arguments, dimensions: Dimensions
+        self,
+        model: Callable[..., Any],
+        arguments: Arguments,
+        dimensions: Dimensions,
+        roots: dict[str, Any] | None = None,
+        beside: "Tracer | None" = None,
     ) -> None:
+        """Tracers of one model's methods have the same `roots`, and are `beside` the first."""
         self.model, self.arguments, self.dimensions = model, arguments, dimensions
-        self.roots = {"self": model.__self__} if inspect.ismethod(model) else {}
-        self.roots |= {"" if isinstance(model, nn.Module) else "model": model}
-        self.roots |= {k: x for k, x in arguments.classes.items() if not isinstance(x, type)}
+        if roots is None:
+            roots = {"self": model.__self__} if inspect.ismethod(model) else {}
+            roots |= {"" if isinstance(model, nn.Module) else "model": model}
+            roots |= {k: x for k, x in arguments.classes.items() if not isinstance(x, type)}
+        self.roots = roots
+        self._original: Heap
+        self._first: Heap
+        if beside is not None:
+            self._original, self._first = beside._original, beside._first
+            return
         with tracing("read the model"):
             self._original = Heap(self.roots)
             try:
@@ -104,7 +117,9 @@ class _Call:
     def export(self, first: Heap) -> Any:
         self.first, self.dimensions = first, self.tracer.dimensions_of(self.state)
         self.sizes = {dim.name: self.sizes[dim.name] for dim in self.dimensions.values()}
-        self.flat = _Flat(self, _held(self.tracer.model, first))
+        root = self.tracer.roots.get("")
+        held = root if isinstance(root, nn.Module) else _held(self.tracer.model, first)
+        self.flat = _Flat(self, held)
         self.weights = self.flat.weights()
         arguments = self.tracer.arguments
         pairs = zip(arguments.names, arguments.tensors, strict=True)

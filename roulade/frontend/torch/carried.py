@@ -33,6 +33,8 @@ def slot_of(variable: Variable) -> Slot:
 
 
 class Carried:
+    """The phases come in the order in which they are reached. Several methods' share a state."""
+
     def __init__(self, phases: Sequence[Phase]) -> None:
         self.phases = phases
         self.live: set[Variable] = set()
@@ -72,7 +74,7 @@ class Carried:
             found |= {x.origin for x in kept if x.origin}
             computed = (x for x in kept if not x.origin)
             found |= self._reads(trace, frozenset(computed)) if trace.variables else set()
-        for phase in self.phases:
+        for phase in (phase for phase in self.phases if phase.cases):
             texts = " ".join(g.text for case in phase.cases for r in case.regions for g in r)
             for place, v in enumerate(phase.state.variables, len(phase.cases[0].trace.input_names)):
                 found |= {v for axis in v.varying if axis_name(place, axis) in texts}
@@ -86,13 +88,13 @@ class Carried:
 
     def _fold(self) -> None:
         """What first calls compute from weights alone, and later ones leave alone, is a weight."""
-        order = {phase: place for place, phase in enumerate(self.phases)}
+        order = {phase.state: place for place, phase in enumerate(self.phases)}
         changing = {
             v.path
             for phase in self.phases
             for trace, target in phase.edges()
             for v in target.state.variables
-            if v in self.live and order[target] <= order[phase]
+            if v in self.live and order[target.state] <= order[phase.state]
             if getattr(_source(trace, v), "origin", None) is not v
         }
         candidates = {
@@ -109,7 +111,7 @@ class Carried:
                 if len(prints := set(map(_constant_print, given[v]))) == 1 and None not in prints:
                     self.constants[v] = given[v][0]
             for trace, target in phase.edges():
-                if order[target] > order[phase] and candidates[target]:
+                if order[target.state] > order[phase.state] and candidates[target]:
                     inputs, count = Space(trace).inputs(trace), len(trace.input_names)
                     values = (
                         dict(zip(trace.variables, inputs[count:], strict=True)) | self.constants

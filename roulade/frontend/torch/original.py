@@ -1,7 +1,7 @@
 """A module, a function or an exported program, as eager PyTorch runs it."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -34,6 +34,7 @@ class TorchOriginal:
             raise InputError(f"expected a model as compile takes it, got a {type(model).__name__}")
         self.call = call
         self.constants: Feeds = {}
+        self.state: Mapping[str, Any] = {}
 
     @cached_property
     def example(self) -> Feeds | None:
@@ -162,6 +163,19 @@ class TorchOriginal:
                     hooks.enter_context(module.register_forward_hook(partial(after, path)))
             run_each(partial(self._call, root, None), calls)
         return finished
+
+
+def in_turn(functions: Mapping[str, Callable[..., Any]]) -> Callable[..., Results]:
+    """One function that calls each of these, with a pair of its args and kwargs."""
+
+    def each_once(**calls: Any) -> Results:
+        results: Results = {}
+        for name, (args, kwargs) in calls.items():
+            result = functions[name](*args, **kwargs)
+            results |= flattened(result, name, lambda x: array_of(x).copy())
+        return results
+
+    return each_once
 
 
 def _feeds_of(given: Arguments) -> Feeds:

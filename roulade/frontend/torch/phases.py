@@ -17,7 +17,7 @@ from .trace import Trace
 from .variables import Variable
 
 CALL_LIMIT = 8
-_PHASE_LIMIT = 12  # With those that only other sizes lead to.
+PHASE_LIMIT = 12  # With those that only other sizes lead to.
 _STEADY_CALLS = 3  # That must agree after a counter has changed the graph.
 _FAR_COUNT = 720720 * 10**4  # Past any threshold, and a multiple of any usual period.
 
@@ -158,7 +158,7 @@ def _connected(tracer: Tracer, chain: _Chain, example: Point) -> list[Phase] | N
     traces, phases = dict(chain), list[Phase]()
     states = list(traces)
     for state in states:
-        if len(states) > _PHASE_LIMIT:
+        if len(states) > PHASE_LIMIT:
             return None
         try:
             cases = explore(tracer, state, traces.get(state) or tracer.trace(state), example)

@@ -48,7 +48,7 @@ class Machine:
 
     def program(self, form: str | None, typical: Mapping[str, int]) -> Program:
         """A size may be 0 if the model allows that, and it is wanted or it costs no work."""
-        builder = _Builder(self, form or self.form)
+        builder = self.builder(form or self.form)
         possible, wanted = self._emptiable()
         program = builder.program(typical, wanted)
         with suppress(RouladeError):
@@ -56,6 +56,9 @@ class Machine:
             program = looser if outline_of(looser.graph) == outline_of(program.graph) else program
         builder.warn(program)
         return program
+
+    def builder(self, form: str) -> "Builder":
+        return Builder(self, form, self.phases, Carried(self.phases))
 
     def _emptiable(self) -> tuple[set[str], set[str]]:
         """The sizes that every phase serves at 0, and those of them that are wanted so."""
@@ -68,15 +71,16 @@ class Machine:
         return possible | wanted, wanted
 
 
-class _Builder:
+class Builder:
     """Each phase's graph gives the results, the written arguments, the state, and then by how much
     the number of the phase changes.
     """
 
-    def __init__(self, machine: Machine, form: str) -> None:
-        self.machine, self.form, self.phases = machine, form, list(machine.phases)
+    def __init__(
+        self, machine: Machine, form: str, phases: Sequence[Phase], carried: Carried
+    ) -> None:
+        self.machine, self.form, self.phases, self.carried = machine, form, list(phases), carried
         self.traces = [trace for trace in machine.traces if trace.form == form]
-        self.carried = Carried(self.phases)
         self.written = sorted({place for trace in self.traces for place in trace.written})
         stored = (variable for phase in self.phases for variable in self.carried.stored(phase))
         self.state = {slot_of(v): value_of(slot_of(v), v) for v in stored}
@@ -97,7 +101,7 @@ class _Builder:
             [first_value(slot, starting.get(slot)) for slot in self.state],
             state_names=list(self._names().values()),
         )
-        numbers = self._join(program, [self._phase(phase) for phase in self.phases])
+        numbers = self.join(program)
         for slot, name in self._names().items():
             held = [number for number, phase in enumerate(numbers) if slot in self._slots(phase)]
             if len(held) < len(numbers):
@@ -115,7 +119,7 @@ class _Builder:
             names[slot] = unused(slot.path, list(names.values()))
         return dict(reversed(names.items()))
 
-    def _phase(self, phase: Phase) -> Graph:
+    def phase(self, phase: Phase) -> Graph:
         graph, pairs = Graph(), zip(phase.cases, phase.targets, strict=True)
         served = {case: target for case, target in pairs if case.trace.form == self.form}
         if not served:
@@ -146,11 +150,12 @@ class _Builder:
                 graph.outputs.append(_like(new[slot], x, slot) if slot in new else x)
         return graph
 
-    def _join(self, program: Program, graphs: list[Graph]) -> list[Phase]:
+    def join(self, program: Program) -> list[Phase]:
         """Phases that compute the same share a branch, and a last one that does adds nothing.
 
         Gives the phases that are left, by number.
         """
+        graphs = list(map(self.phase, self.phases))
         graph, is_chain = program.graph, all(len(set(p.targets)) == 1 for p in self.phases)
         keys: list[object] = list(range(len(graphs)))
         numbered = list(self.phases)
@@ -203,7 +208,7 @@ class _Builder:
         streamed = {dim.name for dim in self.traces[0].dimensions.values() if dim.streamed}
         texts, empty = dict[str, None](), [s.name for s in program.sizes if s.low == 0]
         inputs = Inputs(self.machine.traces, self.machine.example, empty)
-        for phase in self.phases:
+        for phase in self.machine.phases:
             cases, axes = Cases(phase.cases), axes_of(inputs.values)
             for rule in cases.unmet(inputs.admits):
                 text = rule.text(axes)

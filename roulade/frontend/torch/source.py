@@ -18,6 +18,7 @@ from .flow.following import with_fallbacks
 from .nesting import Arguments, parameters_of
 from .phases import settle
 from .program import Machine
+from .regions import Point
 from .scripts import refuse_scripted
 
 
@@ -53,6 +54,7 @@ class TorchSource:
             self.model = _uncompiled(model)
             self.parameters = parameters_of(getattr(model, "_orig_mod", model))
         self.nestings: dict[frozenset[str], Arguments] = {}
+        self.is_traced = not is_exported
         self.varies = example is None and not is_exported
         self.missing = "example inputs" if self.varies else None
         self._by_arguments = self.varies  # Whether calls of other types are traced again.
@@ -63,7 +65,7 @@ class TorchSource:
         """None for the example's."""
         if call is None or not self.varies:
             return None
-        key, form = self._classify(*self._read(call))
+        key, form = self._classify(*self.read(call))
         return None if (key, form) == (self._example_key, None) else (key, form)
 
     def convert(self, call: Call | None) -> Program:
@@ -72,7 +74,7 @@ class TorchSource:
             return with_time(program, self.stream)
         given = call or self.example
         assert given is not None
-        arguments, dimensions = self._read(given)
+        arguments, dimensions = self.read(given)
         key, form = self._classify(arguments, dimensions)
         if machine := self._machines.get(key):
             program = machine.program(form, self.sizes)
@@ -104,9 +106,7 @@ class TorchSource:
         return machine, program
 
     def _trace(self, arguments: Arguments, dimensions: Dimensions) -> Machine:
-        example = sizes_of(dimensions, arguments.names, [x.shape for x in arguments.tensors])
-        highs = {dim.name: dim.high for dim in dimensions.values()}
-        general = {name: min(max(n, 2), highs[name] or n + 2) for name, n in example.items()}
+        example, general = general_sizes(arguments, dimensions)
         tracer = Tracer(self.model, arguments, dimensions)
         return Machine(settle(tracer, general, example), example)
 
@@ -130,7 +130,7 @@ class TorchSource:
         form = machine.form_at(sizes_of(dimensions, arguments.names, shapes))
         return key, None if form == machine.form else form
 
-    def _read(self, call: Call) -> tuple[Arguments, Dimensions]:
+    def read(self, call: Call) -> tuple[Arguments, Dimensions]:
         earlier = None if call.args else self.nestings.get(frozenset(call.kwargs))
         if earlier:
             # `run` names inputs by their paths, whose meaning an earlier call has shown.
@@ -146,6 +146,13 @@ class TorchSource:
         elif self.stream is not None:
             streamed = read_dimensions(self.stream, arguments, self.parameters, "stream")
         return arguments, dimensions if self.stream is None else with_stream(dimensions, streamed)
+
+
+def general_sizes(arguments: Arguments, dimensions: Dimensions) -> tuple[Point, Point]:
+    """The example's sizes, and the same but none below 2, which tracing would fix."""
+    example = sizes_of(dimensions, arguments.names, [x.shape for x in arguments.tensors])
+    highs = {dim.name: dim.high for dim in dimensions.values()}
+    return example, {name: min(max(n, 2), highs[name] or n + 2) for name, n in example.items()}
 
 
 def _uncompiled(model: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -61,6 +61,17 @@ def _attempted(
         return convert(), [*notes, *(attempt.notes.values() if attempt else ())]
     finally:
         _attempt.reset(token)
+
+
+@contextmanager
+def answering_as(method: Hashable) -> Iterator[None]:
+    """The results of each of a model's methods have an outline of their own."""
+    attempt = _attempt.get() or Attempt(False)
+    attempt.result = attempt.results.get(method)
+    try:
+        yield
+    finally:
+        attempt.results[method] = attempt.result
 
 
 def _refused(refusal: Refusal) -> UnsupportedError:

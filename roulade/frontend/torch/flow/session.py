@@ -23,6 +23,7 @@ class Attempt:
     fixed_loops: dict[Line | None, None] = field(default_factory=dict)  # Those that were captured.
     fixings: list[Refusal] = field(default_factory=list)  # Why symbolic sizes were fixed.
     result: Any = None  # The outline of the first trace's result. See `results`.
+    results: dict[Any, Any] = field(default_factory=dict)  # The same, of each method.
     is_hopeless: bool = False  # Whether no other attempt can do better.
 
 
