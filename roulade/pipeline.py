@@ -17,6 +17,7 @@ from .controlflow import (
     resolve_subscripts,
     roll,
     sink_matmuls,
+    split_loops,
     split_matmuls,
     stack_writes,
 )
@@ -63,6 +64,7 @@ PASSES: list[Callable[[Graph], None]] = [
     hoist,
     merge_concats,
     remove_dead,
+    split_loops,
     eliminate_common_subexpressions,
     narrow_matmuls,
     remove_dead,

@@ -1,6 +1,7 @@
 """Passes that know loops."""
 
 from .channels import Scan
+from .fission import split_loops
 from .hoisting import hoist
 from .matmuls import merge_matmuls, sink_matmuls, split_matmuls
 from .peeled import absorb_peeled

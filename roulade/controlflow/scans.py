@@ -24,6 +24,7 @@ from ..ops.reductions import Reduce
 from ..ops.views import Copy, View, base_of, source_of
 from ..simplify import remove_dead
 from .channels import Channels, Scan, Stages
+from .readouts import absorb_readouts, last_state
 
 _MOST_NODES = 160  # That compute, in a body. It bounds the time to compile one kernel.
 _MOST_OPERANDS = 64
@@ -37,19 +38,30 @@ _WIDE = 16  # Points. With fewer, what feeds a scan is better computed in vector
 def find_scans(graph: Graph, target: Target | None = None) -> None:
     """On a GPU a cell is a scan too, if it fits a work group: each step would cost a launch."""
     gpu = target if target and target.device else None
-    if not any(map(_is_candidate, graph.walk())):
+    if not any(map(is_candidate, graph.walk())):
         return
-    rewrite(graph, _outer_product)
+
+    def as_scan(node: Node) -> _Replay | None:
+        if not is_candidate(node) or not (gpu or _has_no_shared_weight(node)):
+            return None
+        plain = _Replay(node, gpu, lambda _: False)
+        return plain if plain.fits() else None
+
+    def stays_wide(node: Node) -> bool:
+        return (scan := as_scan(node)) is not None and scan.is_wide()
+
+    rewrite(graph, lambda node: _outer_product(node) or last_state(node))
+    remove_dead(graph)
+    for outer in (graph, *(body for node in graph.walk() for body in node.bodies)):
+        for loop in [*filter(is_candidate, outer.nodes)]:
+            absorb_readouts(outer, loop, stays_wide)
+    remove_dead(graph)
     feeds = _Feeds(graph)
 
     def rule(node: Node) -> list[Value] | None:
-        if not _is_candidate(node) or not (gpu or _has_no_shared_weight(node)):
+        if (plain := as_scan(node)) is None:
             return None
-        plain = _Replay(node, gpu, lambda _: False)
-        if not plain.fits():
-            return None
-        wide = sz.evaluate(sz.product(plain.channels.extents), defaultdict(lambda: 1)) >= _WIDE
-        fed = _Replay(node, gpu, feeds.of(node, wide))
+        fed = _Replay(node, gpu, feeds.of(node, plain.is_wide()))
         kept = fed.fits() and fed.channels.extents == plain.channels.extents
         return (fed if kept else plain).emit()
 
@@ -57,7 +69,7 @@ def find_scans(graph: Graph, target: Target | None = None) -> None:
     remove_dead(graph)
 
 
-def _is_candidate(node: Node) -> bool:
+def is_candidate(node: Node) -> bool:
     loop = node.op
     if type(loop) is not Loop or loop.conditional or loop.varying or not loop.carried:
         return False
@@ -180,6 +192,9 @@ class _Replay:
             and len(operands) + len(body.outputs) <= _MOST_OPERANDS
             and sz.at_most(Stages(self._node).nbytes(channels), room)
         )
+
+    def is_wide(self) -> bool:
+        return sz.evaluate(sz.product(self.channels.extents), defaultdict(lambda: 1)) >= _WIDE
 
     def emit(self) -> list[Value]:
         for node in self._before.nodes:
