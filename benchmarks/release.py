@@ -6,6 +6,7 @@ Each version builds its own libraries, and calls them with its own runtime.
 """
 
 import argparse
+import importlib
 import os
 import statistics
 import subprocess
@@ -70,6 +71,9 @@ def prepared(name, folder):
         return model, [x], {}, lambda: run(None, {"x": x})
     if name == "cache-row":
         model, inputs = Cache(), (torch.randn(1, 512), torch.tensor([9]))
+    elif ":" in name:
+        script, _, own = name.partition(":")
+        model, inputs = importlib.import_module(script).case(own)
     else:
         model, *inputs = workload(name)
     return model, inputs, {"args": tuple(inputs)}, lambda: model(*inputs)
@@ -104,13 +108,14 @@ def compare(folder, name, checkouts, rounds):
         **row,
         "Ratio": f"{statistics.median(ratios):.2f}x",
         "Quartiles": spread,
+        "Peak MB": " and ".join(f"{engine['memory'] / 1e6:.0f}" for engine in found.values()),
     }
 
 
-def main():
+def main(jobs=JOBS):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path)
-    parser.add_argument("jobs", nargs="*", default=JOBS, help=" ".join(JOBS))
+    parser.add_argument("jobs", nargs="*", default=jobs, help=" ".join(jobs))
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--keep", type=Path, help="a folder whose libraries are not built again")
     parser.add_argument("--build", help=argparse.SUPPRESS)
@@ -129,6 +134,9 @@ def main():
             compare(folder, x, checkouts, options.rounds) for x in options.jobs if options.rounds
         ]
     results.show("Milliseconds, and the other's time over this one's", rows)
+    if rows:
+        mean = statistics.geometric_mean(float(row["Ratio"][:-1]) for row in rows)
+        print(f"\nGeometric mean: {mean:.2f}x")
 
 
 if __name__ == "__main__":
