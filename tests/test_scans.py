@@ -1,5 +1,7 @@
 """A loop whose channels do not mix is one kernel, under any knobs and at any length."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from graphs import B, T, any_knobs, built, close, compiled, normal, program_of
 import roulade
 from roulade import ops, pipeline
 from roulade.ir import Loop, Value
+from roulade.ir.sizes import evaluate
 from roulade.ops.primitive import Kind
 from roulade.partition import Kernel
 
@@ -177,17 +180,70 @@ class Selective(torch.nn.Module):
         return h, torch.stack(ys, -1)
 
 
-def test_nothing_is_stored_for_all_steps_and_states(monkeypatch):
-    programs, lower = [], pipeline.lower
-    monkeypatch.setattr(pipeline, "lower", lambda *args: programs.append(args[0]) or lower(*args))
+class Stacking(Selective):
+    """The states are stacked too, and read out after the loop."""
+
+    def forward(self, h, step, b):
+        step, states = step.transpose(1, 2)[..., None], []
+        keep, add = torch.exp(self.decay * step.abs()), step * b[:, :, None]
+        for t in range(b.shape[1]):
+            h = keep[:, t] * h + add[:, t]
+            states.append(h)
+        states = torch.stack(states, 1)
+        return states[:, -1], (states @ b[..., None])[..., 0], (states.tanh() * step).amax(-1)
+
+
+@pytest.mark.parametrize(("kind", "shortest"), [(Selective, 0), (Stacking, 1)])
+def test_nothing_is_stored_for_all_steps_and_states(kind, shortest, monkeypatch):
+    graphs, find = [], pipeline.find_scans
+    monkeypatch.setattr(pipeline, "find_scans", lambda *args: graphs.append(args[0]) or find(*args))
 
     def inputs(length):
         return torch.randn(2, 48, 8), torch.randn(2, 48, length), torch.randn(2, length, 8)
 
-    length = torch.export.Dim("length", min=0)
-    module, shapes = Selective().requires_grad_(False), ({}, {2: length}, {1: length})
+    length = torch.export.Dim("length", min=shortest)
+    module, shapes = kind().requires_grad_(False), ({}, {2: length}, {1: length})
     model = roulade.compile(module, inputs(9), dynamic_shapes=shapes)
-    results = [x for node in programs[0].graph.walk() for x in node.outputs]
-    assert max(sum(n != 1 for n in x.shape) for x in results) == 3
-    for args in map(inputs, (0, 1, 33)):
+    for x in (x for node in graphs[0].walk() for x in node.outputs):
+        assert evaluate(x.count, defaultdict(lambda: 1000)) <= 2 * 48 * 1001
+    for args in map(inputs, (shortest, 2, 33)):
         torch.testing.assert_close(model(*args), module(*args), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("readout", "stored"),
+    [
+        (lambda m, totals, x: m.sum(totals * m.flip(x, [0]), -1), False),
+        (lambda m, totals, x: m.sum(m.flip(totals, [0]) * x, -1), True),
+        (lambda m, totals, x: m.sum(totals * x, 0), True),
+        (lambda m, totals, x: m.sum(totals * m.unsqueeze(m.sum(totals, -1), -1), -1), True),
+    ],
+    ids=["its own step", "another step", "all steps", "a sum of a sum"],
+)
+def test_only_a_readout_of_one_step_moves_into_the_loop(readout, stored):
+    program = program_of(lambda x: readout(Graphs, ops.cumulative("sum", x, 0), x), (T, 20, 6))
+    model, x = built(program), torch.tensor(normal(7, 20, 6))
+    (scan,) = scans_of(program)
+    assert any(y.shape[1:] == (20, 6) for y in scan.graph.outputs) == stored
+    close(model(x.numpy()), readout(torch, x.cumsum(0), x).numpy())
+
+
+def layers(m, a, b, c, x):
+    a = m.tanh(a * 0.5 + x)
+    b = m.tanh(b * 0.5 + m.matmul(a, m.tensor(normal(9, 9) / 3)))
+    c = c * 0.5 + m.matmul(b, m.tensor(normal(9, 4))) + m.narrow(a + x, -1, 0, 4)
+    return [a, b, c], [c, a]
+
+
+def fed_back(m, a, b, c, x):
+    return layers(m, a + b, b, c, x)
+
+
+@pytest.mark.parametrize(("cell", "scans"), [(layers, 3), (fed_back, 0)])
+def test_layers_that_only_feed_forward_are_a_scan_each(cell, scans):
+    shapes = [(2, 9), (2, 9), (2, 4)], [(2, 9)]
+    program = program_of(*looped(cell, shapes, reverse=True))
+    model = built(program)
+    assert len(model.report.loops) == max(scans, 1)
+    assert len(scans_of(program)) >= scans
+    check(model, cell, shapes, True, 6, 2)

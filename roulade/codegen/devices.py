@@ -16,6 +16,9 @@ from ..errors import RouladeError
 from .printing import Printer
 
 KINDS = ("cuda", "opencl")
+# The operands, results and sizes of a kernel. Every device takes 4,096 bytes of parameters under
+# CUDA and 1,024 under OpenCL, and the trip, the call site and the flag of faults are three.
+MOST_PARAMETERS = {"cuda": 4096 // 8 - 3, "opencl": 1024 // 8 - 3}
 
 _CAPABILITY = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
 

@@ -74,7 +74,7 @@ def _handed(node: Node, late: set[Value]) -> list[Value]:
 
 
 def _split(node: Node) -> list[Value] | None:
-    """Each part starts as a copy of the whole loop, and loses what it does not need as dead code."""
+    """Each part starts as a copy of the whole loop. What it does not need is dead code."""
     if not (late := _second_part(node)):
         return None
     (body,), handed, count = node.bodies, _handed(node, late), len(node.outputs)

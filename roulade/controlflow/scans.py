@@ -17,7 +17,7 @@ from ..ir.indexing import axis_symbols, broadcast_index, flatten, map_index, str
 from ..ir.rewrite import rewrite
 from ..ops.concatenation import Concat
 from ..ops.contraction import Contract
-from ..ops.elementwise import Iota, Pointwise
+from ..ops.elementwise import Cast, Iota, Pointwise
 from ..ops.flow import induction_symbol
 from ..ops.primitive import Primitive
 from ..ops.reductions import Reduce
@@ -138,7 +138,7 @@ class _Feeds:
             self._readers[base_of(x)].append(None)
 
     def of(self, loop: Node, wide: bool) -> Callable[[Value], bool]:
-        """Those that have grown. In a `wide` scan, also the cheap ones that nothing else reads."""
+        """Those that have grown, and cheap ones that nothing else reads: casts, unless `wide`."""
         moved: set[Node | None] = {loop, *loop.bodies[0].nodes}
 
         def is_private(node: Node | None, depth: int = 0) -> bool:
@@ -148,13 +148,14 @@ class _Feeds:
                 return False
             assert isinstance(node.op, Primitive)
             cheap = sz.at_most(node.op.flops(node), _CHEAP_FLOPS * node.output.count)
+            cheap = cheap and (wide or isinstance(node.op, Cast))
             if (node.output in self._grown or (cheap and not isinstance(node.op, Copy))) and all(
                 is_private(reader, depth + 1) for reader in self._readers[node.output]
             ):
                 moved.add(node)
             return node in moved
 
-        return lambda x: x in self._grown or (wide and x in self._readers and is_private(x.node))
+        return lambda x: x in self._grown or (x in self._readers and is_private(x.node))
 
 
 def _is_movable(node: Node) -> bool:

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import networkx as nx
 
+from ..codegen.devices import MOST_PARAMETERS
 from ..ir import Node, Shape, Size, Value
+from ..ir.control import size_symbols
 from ..ir.sizes import at_most, product
 from ..ops.concatenation import Concat, is_padding
 from ..ops.elementwise import Pointwise
@@ -19,6 +21,7 @@ from .groups import NODE_LIMIT, Group, kind_of
 # A map computes a scalar for itself if LLVM can move that out of the loop, which is so for less
 # than a call of a C function, or if doing it for each element takes few operations in all.
 _CHEAP_FLOPS, _REPEATED_FLOPS = 100, 1 << 19
+_PARAMETER_LIMIT = min(MOST_PARAMETERS.values())  # On a CPU too, whose kernels lose nothing by it.
 
 Writes = Mapping[Node, Sequence[Value]]
 
@@ -33,7 +36,29 @@ def fuse(nodes: list[Node], needed: set[Value], writes: Writes) -> list[Group]:
     place = {node: k for k, node in enumerate(nodes)}
     for group in graph:
         group.nodes.sort(key=place.__getitem__)
-    return list(nx.lexicographical_topological_sort(graph, lambda group: place[group.nodes[-1]]))
+    groups = list(nx.lexicographical_topological_sort(graph, lambda group: place[group.nodes[-1]]))
+    needed = needed.union(*(_operands(group.nodes) for group in groups))
+    return [part for group in groups for part in _within_limit(group, needed, writes)]
+
+
+def _operands(nodes: list[Node]) -> set[Value]:
+    read = {base_of(x) for node in nodes for x in node.reads()}
+    own = (x for node in nodes for x in node.outputs)
+    return {x for x in read.difference(own) if x.data is None or x.count != 1}
+
+
+def _within_limit(group: Group, needed: set[Value], writes: Writes) -> list[Group]:
+    """A group with too many parameters is cut in two, and each half is fused again."""
+    nodes = group.nodes
+    if len(nodes) == 1:
+        return [group]
+    views = (x.node for n in nodes for x in n.inputs if x.node and kind_of(x.node) is Kind.FREE)
+    sizes = frozenset().union(*map(size_symbols, (*nodes, *views)))
+    results = needed.intersection(x for node in nodes for x in node.outputs)
+    if len(_operands(nodes)) + len(results) + len(sizes) <= _PARAMETER_LIMIT:
+        return [group]
+    first, second = nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]
+    return fuse(first, results | _operands(second), writes) + fuse(second, results, writes)
 
 
 def _fuse_into_producers(nodes: list[Node], writes: Writes) -> nx.DiGraph:

@@ -69,6 +69,49 @@ def test_products_at_awkward_sizes(target, knobs):
         close(model(x, right), np.tanh(a) * b + c)
 
 
+@pytest.mark.parametrize(("function", "reverse"), [("sum", False), ("max", True)])
+def test_a_running_total_is_shared_out_along_its_axis(target, function, reverse):
+    def knobs(template):
+        assert template.default()["in_time"]
+        return template.default()
+
+    def total(x):
+        return ops.cumulative(function, x, 0, exclusive=reverse, reverse=reverse)
+
+    model = compiled(total, Value((T,), "int32"), typical=5000, target=target, knobs=knobs)
+    for length in 1, 9, 2048, 5001:
+        x = (normal(length) * 1000).astype("int32")
+        later = np.maximum.accumulate([-(2**31), *x[:0:-1]])[::-1]
+        np.testing.assert_array_equal(model(x), later if reverse else x.cumsum())
+    assert [row.calls for row in model.profile(x)] == [1]
+
+
+def test_a_kernel_keeps_to_the_limit_on_parameters(target):
+    def function(x, *others):
+        results = [x]
+        for a, b in zip(others[::2], others[1::2], strict=True):
+            results.append((ops if isinstance(x, Value) else np).where(a, b, results[-1]))
+        return results[1:]
+
+    others = [x for k in range(70) for x in (normal(5, seed=k) > 1, normal(5, seed=k))]
+    model = compiled(function, normal(5), *others, target=target)
+    close(model(normal(5), *others), function(normal(5), *others))
+    tasks = pipeline.lower(program_of(function, normal(5), *others))
+    assert max(len(task.graph.inputs + task.graph.outputs) for task in tasks) <= 125
+
+
+def test_a_single_operator_with_too_many_parameters_is_refused():
+    xs = [te.placeholder((3,)) for _ in range(130)]
+
+    def total(i):
+        k = te.reduce_axis((0, i + 1))
+        return te.sum(sum(x[k] for x in xs), axis=k)
+
+    y = te.compute((3,), total)
+    with pytest.raises(roulade.UnsupportedError, match=r"131 operands.*opencl can take 125"):
+        roulade.compile(roulade.from_te(xs, [y]), (normal(3),) * 130, target="opencl")
+
+
 def test_reductions_under_any_knobs(target):
     knobs = any_knobs(np.random.default_rng(0))
     model = compiled(lambda x: x - ops.max_of(x, 0, True), (T, 5), target=target, knobs=knobs)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from devices import lacking
 from graphs import B, T, any_knobs, normal, program_of
+from test_scans import CELLS, LSTM, delta_rule, looped, lstm, selective, swapping
 
 from roulade import ops, pipeline
 from roulade.codegen import make_target
@@ -31,6 +32,11 @@ PROGRAMS = {
     "matmul": (ops.matmul, (2, 5, T), (2, T, B)),
     "reductions": (lambda x: (ops.softmax(x, 1), ops.sum_of(x, 0)), (T, 37)),
     "sort": (lambda x: ops.sort(x, 1)[1], (2, 77)),
+    "scan": looped(selective, CELLS[selective]),
+    "scan of matrices": looped(delta_rule, ([(2, 5, 9), (2, 5)], [(2, 5), (2, 9)])),
+    "scan that swaps": looped(swapping, CELLS[swapping], reverse=True),
+    "cell": looped(lstm, LSTM),
+    "running total": (lambda x: ops.cumulative("sum", x, 1), (2, 700)),
     "scatter": (
         lambda x, rows: ops.put(x, [rows], ops.take(x, rows)),
         (T, 3),
