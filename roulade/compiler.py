@@ -25,7 +25,7 @@ from .frontend.te.custom import custom_op as custom_op
 from .frontend.te.source import TeSource
 from .frontend.te.source import from_te as from_te
 from .ir import Program
-from .partition import Task
+from .partition import Task, groups_of
 from .runtime.cache import Builds
 from .runtime.methods import MAIN
 from .runtime.model import Model
@@ -203,8 +203,9 @@ class _Lowered:
 
     def build(self, choices: Mapping[Task, Choice]) -> Model:
         by_key = {task.key: choice for task, choice in choices.items()}
-        own = {task: by_key[task.key] for task in self.tasks}
         provenance = {name: part.provenance.to_json() for name, part in self.parts.items()}
+        tasks = *self.tasks, *groups_of(self.tasks)
+        own = {task: by_key[task.key] for task in tasks if task.key in by_key}
         return pipeline.build(
             _programs(self.parts), own, self.machine, self.executor, self.builds, provenance
         )
@@ -247,6 +248,7 @@ def tune(
         for task in own:
             if tasks.setdefault(task.key, task) is not task:
                 tasks[task.key].weight += task.weight
+                tasks[task.key].groups += task.groups
 
     def inferences(choices: Mapping[Task, Choice]) -> list[Inference]:
         return [inference for each in lowered for inference in each.inferences(choices)]

@@ -27,14 +27,15 @@ from .ir.conditions import conditions_of
 from .ir.printer import show
 from .ir.verify import verify
 from .ops.generator import thread_generator
-from .partition import Kernel, Task, fuse_attention, partition
+from .partition import Kernel, LoopGroup, Task, fuse_attention, partition
 from .runtime.cache import Builds
 from .runtime.files import temporary_folder
 from .runtime.library import Library
 from .runtime.model import Model
-from .runtime.report import KernelReport, LoopReport, Report, TaskReport
+from .runtime.report import GroupReport, KernelReport, LoopReport, Report, TaskReport
 from .scheduler import Choice
-from .schedules import Knobs, Template, specialized
+from .schedules import Knobs, Template, group_templates, specialized
+from .schedules.cpu.wavefront import Hoisting
 from .simplify import (
     choose_layouts,
     eliminate_common_subexpressions,
@@ -133,6 +134,8 @@ def build(
 ) -> Model:
     """`executor` is what `backend.choose_executor` gave."""
     methods = backend.methods_of(programs)
+    groups = {task.key: choice for task, choice in choices.items() if isinstance(task, LoopGroup)}
+    choices = {task: choice for task, choice in choices.items() if not isinstance(task, LoopGroup)}
     schedules = {
         template.task: (template, knobs)
         for task, choice in choices.items()
@@ -140,6 +143,9 @@ def build(
     }
     for task, (template, knobs) in schedules.items():
         _dump(f"{task.key}-{task.digest}", partial(_listing, template, knobs))
+    for plan in group_templates(choices, target):
+        choices[plan.task] = groups.get(plan.task.key) or Choice(plan.default())
+        schedules[plan.task] = plan, choices[plan.task].knobs
     report = report_of(methods, choices, executor).to_json()
     with temporary_folder() as folder:
         about = {"report": report, "provenance": provenance}
@@ -164,6 +170,9 @@ def report_of(
         report.notes.extend(where + note for note in program.graph.notes)
         report.conditions.extend(where + condition for condition in program.conditions)
     for task, c in choices.items():
+        if isinstance(task, LoopGroup):
+            report.groups.append(_group_report(task, c))
+            continue
         facts = task.name, task.key, task.weight, task.flops
         report.tasks.append(TaskReport(*facts, c.latency, c.trials, c.source, c.search))
     for node in (node for program in methods.values() for node in program.graph.walk()):
@@ -176,6 +185,13 @@ def report_of(
                 LoopReport(trips if isinstance(trips, int | None) else str(trips), node.origin)
             )
     return report
+
+
+def _group_report(group: LoopGroup, choice: Choice) -> GroupReport:
+    knobs, facts = choice.knobs, (group.name, group.key, len(group.stages))
+    sharing = knobs["threads"], knobs["teams"], knobs["steps"]
+    hoisting = Hoisting(knobs["hoisting"]).name.lower()
+    return GroupReport(*facts, *sharing, hoisting, choice.trials, choice.source)
 
 
 def _checkpoint(stage: str, methods: Mapping[str, Program]) -> None:

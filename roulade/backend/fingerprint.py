@@ -43,6 +43,6 @@ def fingerprint(
     tasks = [
         (task["name"], task["weight"], task["flops"]) for task in description["report"]["tasks"]
     ]
-    facts = description | {"report": description["report"] | {"tasks": tasks}}
+    facts = description | {"report": description["report"] | {"tasks": tasks, "groups": None}}
     parts = source, checksum(constants), facts, kernels, repr(target), versions
     return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()[:32]

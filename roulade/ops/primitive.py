@@ -27,6 +27,7 @@ class Kind(Enum):
     OPAQUE = "has a kernel to itself"
     ATTENTION = "of a task only: a matmul, a softmax of its rows, and a matmul over those"
     SCAN = "of a task only: a loop whose channels do not mix, with primitives for its body"
+    LOOPS = "of a task only: loops that call kernels, and the kernels between them"
 
 
 @dataclass(frozen=True)

@@ -2,4 +2,5 @@
 
 from .attention import fuse_attention
 from .kernels import Alias, Kernel, Task
+from .loop_groups import LoopGroup, groups_of
 from .lowering import partition

@@ -46,6 +46,7 @@ class Task:
     examples: dict[int, np.ndarray] = field(default_factory=dict)  # By input, to tune on.
     pinned: dict[str, int] = field(default_factory=dict)  # Knobs that it shares with other tasks.
     specializations: list["Task"] = field(default_factory=list)  # Itself among them.
+    groups: list["Task"] = field(default_factory=list)  # The groups of loops that call it.
 
     def __repr__(self) -> str:
         return self.name

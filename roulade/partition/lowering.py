@@ -16,19 +16,26 @@ from ..ops.views import base_of, position
 from .fusion import fuse
 from .groups import Group, kind_of
 from .kernels import Alias, Kernel, Task, extract, merge_specializations
+from .loop_groups import LoopGroup, group_loops
 from .typical import GUESSED_FROM_DATA, meeting_rules
 
 
 def partition(*programs: Program) -> list[Task]:
     """Changes their graphs in place. Returns their tasks, in the order of their first use."""
     by_digest, tasks = dict[str, Task](), dict[Task, None]()
+    groups: dict[Node, LoopGroup] = {}
     for program in programs:
         _partition(program.graph, by_digest)
         sizes = meeting_rules(program.graph, program.sizes)
         program.sizes = {symbol: sizes[symbol] for symbol in program.sizes}
-        _weigh(program.graph, sizes, 1, False, tasks)
+        groups |= {group.stages[-1].loop: group for group in group_loops(program.graph)}
+        _weigh(program.graph, sizes, 1, False, tasks, groups)
         _find_examples(program)
-    return merge_specializations(tasks)
+    merged = {task.key: task for task in merge_specializations(tasks)}
+    for group in groups.values():
+        for key in dict.fromkeys(task.key for task in group.runs):
+            merged[key].groups.append(group)
+    return list(merged.values())
 
 
 def _find_examples(program: Program) -> None:
@@ -117,11 +124,18 @@ def _call(group: Group, outputs: list[Value], tasks: dict[str, Task]) -> Node:
 
 
 def _weigh(
-    graph: Graph, sizes: dict[Symbol, int], runs: int, looped: bool, tasks: dict[Task, None]
+    graph: Graph,
+    sizes: dict[Symbol, int],
+    runs: int,
+    looped: bool,
+    tasks: dict[Task, None],
+    groups: dict[Node, LoopGroup],  # By their last loops.
 ) -> None:
     for node in graph.nodes:
         if isinstance(node.op, Let):
             sizes.update(dict.fromkeys(node.op.defines(), node.op.typical))
+        if group := groups.get(node):
+            group.weight, group.sizes = runs, {x: sizes[x] for x in group.symbols}
         if isinstance(node.op, Kernel):
             task = node.op.task
             if task not in tasks:
@@ -141,4 +155,4 @@ def _weigh(
                 sizes[node.op.index] = max(trips - 1, 0) // 2
         for body in node.bodies:
             own = meeting_rules(body, sizes, wanted)
-            _weigh(body, own, runs * trips, looped or isinstance(node.op, Loop), tasks)
+            _weigh(body, own, runs * trips, looped or isinstance(node.op, Loop), tasks, groups)

@@ -31,6 +31,28 @@ class LoopReport:
 
 
 @dataclass(frozen=True)
+class GroupReport:
+    """Loops that are scheduled as one task. Its kernels are tasks too, and have its latency."""
+
+    name: str
+    key: str
+    loops: int
+    threads: int  # Of all teams.
+    teams: int  # Of threads, which run different loops at the same time.
+    steps: int  # In a block. With 0 the loops take turns, and each kernel chooses its threads.
+    hoisting: str  # When scan inputs are computed: "first", "with_loop" or "ahead".
+    trials: int
+    source: str  # "default" or "tuned".
+
+    @property
+    def schedule(self) -> str:
+        if not self.steps:
+            return "in turns"
+        teams = f"{self.teams} team(s) of {self.threads // self.teams} thread(s)"
+        return f"{teams}, blocks of {self.steps} steps, hoisting {self.hoisting}"
+
+
+@dataclass(frozen=True)
 class StateReport:
     name: str  # Its path from the model.
     dtype: str
@@ -56,6 +78,7 @@ class Report:
     notes: list[str]  # Such as why a Python loop was left unrolled.
     conditions: list[str] = field(default_factory=list)  # About sizes, that a call must meet.
     state: list[StateReport] = field(default_factory=list)
+    groups: list[GroupReport] = field(default_factory=list)
 
     @property
     def estimated_latency(self) -> float | None:
@@ -73,8 +96,9 @@ class Report:
         state = [
             StateReport(x["name"], x["dtype"], tuple(x["shape"])) for x in data.get("state", ())
         ]
+        groups = [GroupReport(**x) for x in data.get("groups", ())]
         texts = {name: data.get(name, []) for name in ("notes", "conditions")}
-        return cls(data["executor"], data["reason"], state=state, **texts, **lists)
+        return cls(data["executor"], data["reason"], state=state, groups=groups, **texts, **lists)
 
     def __repr__(self) -> str:
         rows = (
@@ -96,6 +120,7 @@ class Report:
             f"Kernels: {len(self.kernels)}. Loops: {len(self.loops)}"
             + f" (trips: {printable(trips)})" * bool(trips),
             table(("Task", "Weight", "Latency", "GFLOP/s", "Trials", "Source"), rows),
+            *(printable(f"Group: {x.name}, {x.schedule} ({x.source})") for x in self.groups),
             f"Estimated latency: {duration(self.estimated_latency)}",
             *(printable(f"State: {x.name}, {x.dtype}{list(x.shape)}") for x in self.state),
             *(printable(f"Condition: {rule}") for rule in self.conditions),

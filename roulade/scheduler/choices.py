@@ -1,13 +1,13 @@
 """The schedule that each task is built with."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..codegen import Target
 from ..errors import UnsupportedError
 from ..partition import Task
-from ..schedules import Knobs, Template, template_for
+from ..schedules import Knobs, Template, Wavefront, group_templates, template_for
 from ..schedules.cpu.user import User
 from .records import TEMPLATE, Store, best_of, cpu_model, was_tuned
 from .transfer import NEAR, borrowed
@@ -33,6 +33,7 @@ def choose_schedules(
 ) -> dict[Task, Choice]:
     """Tunes the tasks if there is a budget, and then takes the best that the records know.
 
+    The groups of loops that call the tasks get choices too, one for each key.
     `build` makes the tasks' models with some choices, for tuning to time them as a whole.
     """
     if tuning is not None and tuning.rpc is None and target.lacking:
@@ -42,21 +43,26 @@ def choose_schedules(
         )
     templates = [template_for(task, target) for task in tasks]
     store, trials = Store(cache_dir, target, cpu_model()), dict[str, int]()
+    groups = list({t.task.key: t for t in group_templates(tasks, target)}.values())
 
-    def rebuild(records: Store | None) -> Sequence[Inference]:
+    def rebuild(records: Store | None, changes: Mapping[str, Knobs]) -> Sequence[Inference]:
         if build is None or (tuning and tuning.rpc):
             return ()
-        return build(
-            {t.task: _recall(t, records, 0) if records else Choice(t.default()) for t in templates}
-        )
+        choices = {
+            t.task: _recall(t, records, 0) if records else Choice(t.default()) for t in templates
+        }
+        for group in groups:
+            knobs = changes.get(group.task.key)
+            choices[group.task] = Choice(knobs) if knobs else _recall(group, records or store, 0)
+        return build(choices)
 
     if tuning is not None and templates:
         budget = Budget(tuning)
         with budget.ended_by_ctrl_c():
             from .rounds import tune  # Takes seconds, which a compile that does not tune is spared.
 
-            store, trials = tune(templates, tuning, budget, cache_dir, rebuild)
-    return {t.task: _recall(t, store, trials.get(t.task.key, 0)) for t in templates}
+            store, trials = tune(templates, tuning, budget, cache_dir, rebuild, groups)
+    return {t.task: _recall(t, store, trials.get(t.task.key, 0)) for t in (*templates, *groups)}
 
 
 def _recall(template: Template, store: Store, trials: int) -> Choice:
@@ -66,6 +72,8 @@ def _recall(template: Template, store: Store, trials: int) -> Choice:
         source = "tuned" if was_tuned(records) else untuned
         search = None if best.knobs == best.default else best.search
         return Choice(best.knobs, source, best.latency, trials, search)
-    if not is_users and (knobs := next(borrowed(template, store, NEAR), None)):
+    # A width at which loops gain by running side by side is near one at which they lose.
+    borrows = not (is_users or isinstance(template, Wavefront))
+    if borrows and (knobs := next(borrowed(template, store, NEAR), None)):
         return Choice(knobs, "transferred", trials=trials, search=TEMPLATE)
     return Choice(template.default(), untuned, trials=trials)

@@ -6,10 +6,12 @@ win again together.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from ..errors import RouladeError
+from ..schedules import Knobs
 from .measuring import MARGIN, Comparison
 from .progress import total_gain, total_latency
 from .records import Store
@@ -17,13 +19,14 @@ from .task_tuner import TaskTuner
 from .tuning import Budget
 from .workload import Inference, Workload
 
-# Builds the models with the best schedules in a store, or else with their defaults. It gives
-# nothing if they cannot be timed here.
-Rebuild: TypeAlias = Callable[[Store | None], Sequence[Inference]]
+# Builds the models with the best schedules in a store, or else with their kernels' defaults. It
+# takes other knobs for some groups of loops, by key. It gives nothing if they cannot be timed here.
+Rebuild: TypeAlias = Callable[[Store | None, Mapping[str, Knobs]], Sequence[Inference]]
 
 _PROFILE_SECONDS = 0.3
 _SHARE = 0.05  # Of the budget, at most, for each of the profile and the confirmation.
 _PAIRS = 3, 21  # The fewest and the most.
+_KERNEL_SECONDS = 0.25  # To build one.
 _TOLERANCE = 1.1  # An estimate within this factor stands.
 
 log = logging.getLogger("roulade.tuning")
@@ -36,7 +39,15 @@ class Whole:
         self._rebuild, self._tuners, self._store, self._budget = rebuild, tuners, store, budget
         self._histories = [tuner.history for tuner in tuners]
         self._seconds = min(_PROFILE_SECONDS, _SHARE * budget.seconds / 2)
+        start = time.monotonic()
         self._untuned = self._built(None) if budget.left else None
+        # The build cache may have had this library, but has no other.
+        self._building = max(time.monotonic() - start, _KERNEL_SECONDS * (2 + len(tuners)))
+
+    @property
+    def trial_seconds(self) -> float | None:
+        """About what it takes to build the model and time it against another, if that can be."""
+        return self._untuned and self._building + _PAIRS[1] / 2 * self._untuned.pair_seconds
 
     @property
     def reserve(self) -> float:
@@ -92,7 +103,7 @@ class Whole:
     def _built(self, store: Store | None) -> Workload | None:
         with self._budget.paused():
             try:
-                inferences = self._rebuild(store)
+                inferences = self._rebuild(store, {})
                 return Workload(inferences) if inferences else None
             except RouladeError as error:
                 log.warning("tuning each kernel alone, as the model cannot be timed: %s", error)

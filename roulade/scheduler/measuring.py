@@ -104,10 +104,10 @@ def paired_timing(
     if incumbent.knobs.get("balance") and not challenger.knobs.get("balance"):
         result = replace(result, margin=_UNBALANCED_MARGIN)
     fewer = result.won and challenger.slices < incumbent.slices
-    return replace(result, unfair=fewer and _crowded(worker, incumbent.slices))
+    return replace(result, unfair=fewer and is_crowded(worker, incumbent.slices))
 
 
-def _crowded(worker: Worker, threads: int) -> bool:
+def is_crowded(worker: Worker, threads: int) -> bool:
     """Whether other programs take cores. Fewer threads then win, but only while that lasts."""
     return median(worker.ask([f"cores {threads}"] * 3, _LOAD_SECONDS)) < _OWN_CORES
 

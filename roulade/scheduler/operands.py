@@ -85,7 +85,15 @@ def mismatch(task: Task, expected: bytes, found: bytes) -> str | None:
     """How the outputs of a candidate, end to end, differ from those of the default schedule."""
     if expected == found:
         return None
-    for k, (want, got) in enumerate(zip(_split(task, expected), _split(task, found), strict=True)):
+    return first_difference(_split(task, expected), _split(task, found))
+
+
+def first_difference(expected: Iterable[np.ndarray], found: Iterable[np.ndarray]) -> str | None:
+    """Beyond the rounding of a sum in another order."""
+    for k, (want, got) in enumerate(zip(expected, found, strict=True)):
+        if want.shape != got.shape:
+            return f"wrong result: output {k} has the shape {got.shape}, not {want.shape}"
+        want, got = want.ravel(), got.ravel()
         if tolerance := _TOLERANCE.get(want.dtype.name):
             sizes = np.abs(want[np.isfinite(want) & (want != 0)])
             typical = float(np.quantile(sizes, 0.5, method="lower")) if sizes.size else 0.0

@@ -3,18 +3,19 @@
 import os
 from collections.abc import Sequence
 
-from ..schedules import Template
+from ..schedules import Template, Wavefront
 from .bench import Bench, open_bench
 from .candidates import Candidate
 from .confirming import Rebuild, Whole
 from .evolution import CostModel
 from .limits import Limits, footprint, require_device
 from .logbook import Logbook
-from .policy import Pick, choose
+from .policy import History, Pick, choose
 from .progress import Progress
-from .records import Store
+from .records import Record, Store
 from .task_tuner import ROUND_TRIALS, TaskTuner
 from .tuning import Budget, Tuning
+from .whole_loops import WholeLoops
 from .workers import Worker
 
 
@@ -24,6 +25,7 @@ def tune(
     budget: Budget,
     cache_dir: str | os.PathLike[str] | None,
     rebuild: Rebuild,
+    groups: Sequence[Wavefront],
 ) -> tuple[Store, dict[str, int]]:
     """Returns the records, and the trials that each task has had, by its key."""
     target, tasks = templates[0].target, [template.task for template in templates]
@@ -40,11 +42,16 @@ def tune(
         with Progress(histories, tuning, budget) as progress:
             whole = Whole(rebuild, tuners, store, budget)
             whole.calibrate()
-            with budget.holding_back(whole.reserve):
-                ending = _Run(tuners, bench, tuning, progress, logbook).until_done()
+            seconds = whole.trial_seconds or 0.0  # None if the model cannot be timed.
+            loops = WholeLoops(groups if seconds else (), rebuild, tuners, store, bench, seconds)
+            run = _Run(tuners, bench, tuning, progress, logbook)
+            with budget.holding_back(whole.reserve), budget.holding_back(loops.reserve):
+                ending = run.until_done()
             ending = "; ".join(filter(None, (ending, whole.confirm())))
+            loops.tune(run.show_group)
             progress.finish(ending)
         logbook.finish(histories, ending, bench.seconds)
+    histories += (group.history for group in loops.groups)
     return store, {history.key: history.trials for history in histories}
 
 
@@ -80,6 +87,12 @@ class _Run:
                 return "no task has anything left to win"
             self._round(pick)
         return ending
+
+    def show_group(self, history: History, record: Record) -> None:
+        """A trial of a group of loops is a round. Its kernels have its weight in the total."""
+        pick = Pick(len(self.histories), "loops as a whole")
+        self.logbook.round([*self.histories, history], pick, [record], {})
+        self.progress.round(history)
 
     def _ending(self) -> str | None:
         if self.budget.interrupted:

@@ -146,12 +146,14 @@ def test_a_c_program_that_uses_openmp_and_then_forks(folder, tmp_path):
         ("", "", None),
         ("POSTED, memory_order_release", "POSTED, memory_order_relaxed", "data race"),
         ("IDLE, memory_order_release", "IDLE, memory_order_relaxed", "data race"),
+        ("+ 2, memory_order_release", "+ 2, memory_order_relaxed", "data race"),
         ("fesetenv(&callers)", "0", "FE_UPWARD"),
     ],
 )
 def test_the_launch_under_thread_sanitizer(tmp_path, right, wrong, complaint):
     """It must also find each fault that is put in, or its silence would mean nothing."""
-    (tmp_path / "runtime.c").write_text((SOURCES / "runtime.c").read_text().replace(right, wrong))
+    for name in "runtime.c", "strands.h":
+        (tmp_path / name).write_text((SOURCES / name).read_text().replace(right, wrong))
     options = "-O1", "-g", "-fsanitize=thread", f"-I{SOURCES}"
     run(tmp_path, "cc", *options, "-fopenmp", "-c", "runtime.c")
     sources = HERE / "c/launches.c", HERE / "c/plain_openmp.c", "runtime.o"

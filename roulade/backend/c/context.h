@@ -125,16 +125,16 @@ static __attribute__((unused)) int broken(context *ctx, int site, int64_t guard)
 #define REQUIRE(where, guard) if ((guard) < 0) return broken(ctx, where, guard)
 #define SYNCHRONIZE if (DEVICE && !synchronize(ctx)) return 0
 #define CHECK(where) if (!DEVICE && ctx->fault.code) return ctx->fault.site = where, 0
-#define CALL(where, call) \
-  (MARK(where), ctx->profile ? clock_in(ctx, where), call, clock_out(ctx, where) : (void)call)
+#define CALL(where, counts, call) \
+  (MARK(where), ctx->profile ? clock_in(ctx, where), call, clock_out(ctx, where, counts) : (void)call)
 
 static __attribute__((noinline, unused)) void clock_in(context *ctx, int site) {
   synchronize(ctx);
   ctx->profile[2 * site] -= roulade_seconds();
 }
 
-static __attribute__((noinline, unused)) void clock_out(context *ctx, int site) {
+static __attribute__((noinline, unused)) void clock_out(context *ctx, int site, int counts) {
   synchronize(ctx);
   ctx->profile[2 * site] += roulade_seconds();
-  ctx->profile[2 * site + 1] += 1;
+  ctx->profile[2 * site + 1] += counts;
 }

@@ -1,7 +1,8 @@
 """Where tensors lie: constants in one file, and everything else in buffers that are reused."""
 
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import BinaryIO
 
@@ -71,6 +72,7 @@ class Buffers:
         self._pools: list[Pool] = []
         self._bytes: list[int] = []
         self._free: dict[Pool, list[tuple[int, int]]] = {pool: [] for pool in Pool}
+        self.held: list[Buffer] | None = None  # Released, but not to be used again yet.
 
     def new(self, pool: Pool) -> Buffer:
         """A buffer that nothing has used, as one must be whose contents outlast a call."""
@@ -92,6 +94,18 @@ class Buffers:
         """No buffer so far is used again."""
         self._free = {pool: [] for pool in Pool}
 
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Within this, no two tensors share a buffer, since threads may use them at once."""
+        self.held = held = []
+        yield
+        self.held = None
+        for buffer in held:
+            self.release(buffer)
+
     def release(self, buffer: Buffer) -> None:
+        if self.held is not None:
+            self.held.append(buffer)
+            return
         number = buffer.number
         insort(self._free[self._pools[number]], (self._bytes[number], number))

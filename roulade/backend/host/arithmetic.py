@@ -46,6 +46,7 @@ class Arithmetic:
         self.given = frozenset(given)
         self.places = defaultdict[Symbol, int](count(len(given)).__next__)
         self.places.update((symbol, k) for k, symbol in enumerate(given))
+        self.locals: dict[object, str] = {}  # The variables that the present function has copied.
 
     def plain(self, size: Size) -> str:
         """For a size that is within one that has been checked, as an offset in a tensor is."""
@@ -70,7 +71,7 @@ class Arithmetic:
     def _text(self, x: int | Symbol) -> str:
         if isinstance(x, int):
             return f"{x}LL" if abs(x) <= _LARGEST else "OVERFLOW"
-        return f"ctx->size[{self.places[x]}]"
+        return self.locals.get(x) or f"ctx->size[{self.places[x]}]"
 
 
 def _apply(operator: _Operator, a: Bounded, b: Bounded) -> Bounded:

@@ -1,6 +1,8 @@
 """Lowers the nodes of a partitioned graph to statements."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
+from itertools import groupby
 
 import numpy as np
 
@@ -9,7 +11,9 @@ from ...ir.control import Append
 from ...ir.sizes import at_most, substitute, symbols
 from ...ops.updates import Update
 from ...partition import Alias, Kernel
-from .liveness import last_uses, operand_of, unaliased, updated
+from ...partition.loop_groups import unaliased
+from ...schedules import Wavefront
+from .liveness import last_uses, operand_of, updated
 from .loops import LoopLowering
 from .statements import (
     Address,
@@ -24,6 +28,7 @@ from .statements import (
     Reserve,
     Statement,
 )
+from .strands import StrandLowering
 from .tied import Operand, TiedWeights
 from .writer import Destination, Writer
 
@@ -32,6 +37,12 @@ class GraphLowering:
     def __init__(self, out: Writer, weights: TiedWeights) -> None:
         self.out, self.liveness, self.weights = out, out.liveness, weights
         self._placed: dict[Value, Address | Buffer] = {}  # Roots that are computed where they go.
+        self._groups = {
+            node: (template, knobs)
+            for template, knobs in weights.schedules.values()
+            if isinstance(template, Wavefront) and knobs["steps"]
+            for node in template.group.graph.nodes
+        }
 
     def graph(
         self,
@@ -49,12 +60,17 @@ class GraphLowering:
         ]
         uses, held = last_uses(graph, root), dict[Value, Buffer]()
         read = {*graph.outputs, *(x for node in graph.nodes for x in node.reads())}
-        for node in graph.nodes:
-            self._give_memory(node, held)
-            self._node(node, read)
-            for x in map(root, node.reads() + node.outputs):
-                if uses[x] is node and x in held:
-                    out.buffers.release(held.pop(x))
+        for group, members in groupby(graph.nodes, self._groups.get):
+            strands = None if group is None else StrandLowering(out, self.weights, *group)
+            with out.buffers.apart() if strands else nullcontext():
+                for node in members:
+                    self._give_memory(node, held, strands.keep_blocks(node) if strands else ())
+                    self._node(node, read, strands if strands and node in strands else None)
+                    for x in map(root, node.reads() + node.outputs):
+                        if uses[x] is node and x in held:
+                            out.buffers.release(held.pop(x))
+                if strands:
+                    strands.finish(read)
         for destination, x in copies:
             out.deliver(destination, x)
         for old, new in overwritten:
@@ -75,9 +91,9 @@ class GraphLowering:
     def _grows(self, root: Value) -> bool:
         return root in self.liveness.growing or _is_late(root) or isinstance(root.op, Append)
 
-    def _give_memory(self, node: Node, held: dict[Value, Buffer]) -> None:
+    def _give_memory(self, node: Node, held: dict[Value, Buffer], have: Collection[Value]) -> None:
         out = self.out
-        for x in node.outputs:
+        for x in (x for x in node.outputs if x not in have):
             if isinstance(node.op, Alias):
                 offset = node.op.offset * np.dtype(x.dtype).itemsize
                 out.addresses[x] = out.at(node.inputs[0]) + offset
@@ -96,16 +112,22 @@ class GraphLowering:
                 out.add(Reserve(memory, 0 if _is_late(x) else x.nbytes))
             out.addresses[x] = memory if isinstance(memory, Address) else Address(memory)
 
-    def _node(self, node: Node, read: set[Value]) -> None:
+    def _node(self, node: Node, read: set[Value], strands: StrandLowering | None) -> None:
         out, op = self.out, node.op
         if (target := updated(node)) is not None and node.output not in self.liveness.ties:
             out.deliver(out.at(node.output), target)
         if isinstance(op, Kernel):
-            self._call(node, op)
+            self._limit_views(node, op)
+            if strands:
+                strands.kernel(node, self._call)
+            else:
+                self._call(node, node)
         elif isinstance(op, Append):
             x, extra = node.inputs
             out.add(Reserve(out.buffer_of(node.output), node.output.nbytes))
             out.deliver(out.at(node.output) + x.nbytes, extra)
+        elif isinstance(op, Loop) and strands:
+            strands.loop(node, op, self.graph)
         elif isinstance(op, Loop):
             LoopLowering(out, node, op).write(self.graph, read)
         elif isinstance(op, If):
@@ -120,20 +142,27 @@ class GraphLowering:
         else:
             assert isinstance(op, Alias)
 
-    def _call(self, node: Node, op: Kernel) -> None:
-        out, (template, knobs, operands) = self.out, self.weights.call(node, op.task)
+    def _limit_views(self, node: Node, op: Kernel) -> None:
         sizes = dict(zip(op.task.symbols, op.arguments, strict=True))
         stored = [x.count for x in node.inputs + node.outputs]
         values = (x for inner in op.task.graph.walk() for x in inner.outputs)
         for count in dict.fromkeys(substitute(x.count, sizes) for x in values):
             if not any(at_most(count, other) for other in stored):
-                out.limit(count, f"the elements of a view{_within(node)}")
+                self.out.limit(count, f"the elements of a view{_within(node)}")
+
+    def _call(self, node: Node, site: Node, done: Size = 0) -> None:
+        """It counts as a call of `site`, of which it may be the block after `done` rows."""
+        out, op = self.out, node.op
+        assert isinstance(op, Kernel)
+        template, knobs, operands = self.weights.call(node, op.task)
         if isinstance(op.task.anchor.op, Update):
+            sizes = dict(zip(op.task.symbols, op.arguments, strict=True))
             out.remember(node.output, self._blocks(node, op.task.anchor, sizes))
         tensors = [*map(self._address, operands), *map(out.at, node.outputs)]
         elements = sum(x.count for x in node.outputs)
         out.kernels.setdefault(template.task.digest, (template, knobs))
-        out.add(Call(template.task, tensors, (*op.arguments, out.trip), elements, out.site(node)))
+        arguments = *op.arguments, out.trip
+        out.add(Call(template.task, tensors, arguments, elements, out.site(site), done))
 
     def _address(self, operand: Operand) -> Address:
         x, schedule = operand

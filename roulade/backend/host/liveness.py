@@ -15,15 +15,10 @@ from ...ir import Graph, If, Loop, Node, Value
 from ...ir.control import Append
 from ...ir.sizes import at_most
 from ...ops.updates import Update
-from ...partition import Alias, Kernel
+from ...partition import Kernel
+from ...partition.loop_groups import unaliased
 
 _SMALL = 1 << 12  # Bytes. Copying fewer costs less than a second place to compute them in.
-
-
-def unaliased(x: Value) -> Value:
-    while x.node and isinstance(x.node.op, Alias):
-        x = x.node.inputs[0]
-    return x
 
 
 def operand_of(node: Node, parameter: Value) -> Value:

@@ -1,6 +1,7 @@
 """Lowers a loop, and gives each carried value the cheapest home that its uses allow."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from ...ir import Graph, Loop, Node, Shape, Value
 from .statements import (
@@ -19,6 +20,8 @@ from .writer import Destination, Writer
 
 _MOST_TRIPS = (1 << 63) - 1
 
+Lower: TypeAlias = Callable[[Graph, Sequence[Destination]], None]  # Writes a body.
+
 
 class LoopLowering:
     def __init__(self, out: Writer, node: Node, loop: Loop) -> None:
@@ -31,10 +34,13 @@ class LoopLowering:
         self.buffers: list[Buffer] = []  # Held until the loop ends.
         self.pointed: dict[Value, Value] = {}  # For a result, the carried value that points to it.
 
-    def write(
-        self, lower: Callable[[Graph, Sequence[Destination]], None], read: set[Value]
-    ) -> None:
-        """`lower` writes the body. Of the last carried values, only those in `read` matter."""
+    def write(self, lower: Lower, read: set[Value]) -> None:
+        statements = self.start(lower)
+        self.out.add(While(self._condition(), statements))
+        self.finish(read)
+
+    def start(self, lower: Lower) -> list[Statement]:
+        """Writes what comes before the first trip. Returns the statements of a trip."""
         out, node, loop, body = self.out, self.node, self.loop, self.body
         if loop.index:
             self.head.append(Assign((loop.index.size,), (self.index,)))
@@ -57,8 +63,11 @@ class LoopLowering:
             out.add(Assign((self.trip,), (self.trip + 1,)))
         out.limit(loop.trips or 0, "the trips of a loop", _MOST_TRIPS)
         out.add(Assign(loop.varying, self._extents(node.inputs)), Assign((self.trip,), (0,)))
-        out.add(While(self._condition(), statements))
+        return statements
 
+    def finish(self, read: set[Value]) -> None:
+        """Of the last carried values, only those in `read` matter."""
+        out, loop = self.out, self.loop
         if loop.ran is not None:
             out.add(Assign((loop.ran,), (self.trip,)))
         for last, x in self.pointed.items():

@@ -3,7 +3,7 @@
 The text is the same for a GPU, where a call launches its kernel and a copy joins the queue.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple, assert_never
 
@@ -37,7 +37,8 @@ def kernel_name(task: Task) -> str:
 
 def c_source(host: st.HostLibrary, target: Target, for_vm: bool) -> Source:
     """All the C that c/interface.h builds on, which it includes last."""
-    printers = [_Printer(method.sizes) for method in host.methods.values()]
+    strands = list[str]()
+    printers = [_Printer(method.sizes, strands) for method in host.methods.values()]
     defined, bodies, texts, table = list[str](), list[list[Block]](), list[str](), ""
     for k, ((name, method), printer) in enumerate(zip(host.methods.items(), printers, strict=True)):
         functions = Functions(printer.statement, printer.condition, defined)
@@ -70,6 +71,7 @@ def c_source(host: st.HostLibrary, target: Target, for_vm: bool) -> Source:
         *(f"#define {name} {n}" for name, n in _counts(host, printers, target).items()),
         '#include "context.h"',
         *(_prototype(template.task) for template, _ in host.kernels),
+        *strands,
         *functions.texts,
         f"static int (*const blocks[])(context *) = {{{blocks}}};",
         f"static const int arena_of[] = {_array(arenas)};",
@@ -135,6 +137,10 @@ def _array(items: Iterable[str]) -> str:
 
 
 class _Printer(Arithmetic):
+    def __init__(self, given: Sequence[Symbol], strands: list[str]) -> None:
+        super().__init__(given)
+        self.strands = strands  # Their functions, of all methods.
+
     def statement(self, x: st.Simple) -> str:
         """One line, or "" if there is nothing to do."""
         at, size = self.address, self.plain
@@ -168,6 +174,10 @@ class _Printer(Arithmetic):
                 return self._remember(x)
             case st.Synchronize():
                 return "SYNCHRONIZE;"
+            case st.Strands(teams, width, strands):
+                table = f"(roulade_strand[]){{{', '.join(map(self._strand, strands))}}}"
+                sharing = f"ctx->profile ? 1 : {teams}, {width}"  # Kernels are timed one by one.
+                return f"roulade_run_strands({table}, {len(strands)}, {sharing}, ctx);"
         assert_never(x)
 
     def condition(self, x: st.Condition) -> str:
@@ -201,7 +211,41 @@ class _Printer(Arithmetic):
             return f"ctx->buffer[{x.number}].data"
         if isinstance(x, st.Region):
             return _REGIONS[x]
+        if x in self.locals:
+            return self.locals[x]
         return f"ctx->{'tensor' if isinstance(x, st.Argument) else 'pointer'}[{x.number}]"
+
+    def _strand(self, x: st.Strand) -> str:
+        """Writes its function, and returns its `roulade_strand`.
+
+        The variables that it sets are local. In the context, cores would fight over their lines.
+        """
+        inner, number = list(st.walk(x.body)), len(self.strands)
+        sizes = (n for y in inner if isinstance(y, st.Assign) for n in symbols(*y.variables))
+        pointers = (y.pointer for y in inner if isinstance(y, st.Point | st.PointToOther))
+        homes: dict[object, str] = {n: self.plain(n.size) for n in sizes}
+        homes |= {pointer: self._base(pointer) for pointer in pointers}
+        names = {variable: f"v{k}" for k, variable in enumerate(homes)}
+        self.locals = names | {_variable(x.done): "done", _variable(x.rows): "rows"}
+        lines = [
+            f"static void strand_{number}(void *shared, int64_t done, int64_t rows) {{",
+            "context *ctx = shared;",
+            *(f"__auto_type {names[variable]} = {home};" for variable, home in homes.items()),
+            *self._lines(x.body),
+            *(f"{home} = {names[variable]};" for variable, home in homes.items()),
+        ]
+        self.strands.append("\n  ".join(lines) + "\n}")
+        self.locals, after = {}, sum(1 << k for k in x.after)
+        trips, steps = self.plain(x.trips), self.plain(x.steps)
+        return f"{{strand_{number}, {trips}, {steps}, {after}ULL, {x.team}}}"
+
+    def _lines(self, statements: Sequence[st.Statement]) -> Iterator[str]:
+        for x in statements:
+            assert not isinstance(x, st.Branch)
+            if isinstance(x, st.While):
+                yield from (f"while ({self.condition(x.condition)}) {{", *self._lines(x.body), "}")
+            else:
+                yield self.statement(x)
 
     def _assign(self, variables: list[str], values: list[str]) -> str:
         if len(variables) <= 1:
@@ -213,7 +257,8 @@ class _Printer(Arithmetic):
         arguments = ", ".join([*map(self.address, x.tensors), *map(self.plain, x.sizes)])
         guard = "" if at_most(1, x.elements) else f"if ({self.plain(x.elements)} > 0) "
         check = f" CHECK({x.site});" if x.task.fallible else ""
-        return f"{guard}CALL({x.site}, {kernel_name(x.task)}({arguments}));{check}"
+        counts = "1" if x.done == 0 else f"!{self.plain(x.done)}"
+        return f"{guard}CALL({x.site}, {counts}, {kernel_name(x.task)}({arguments}));{check}"
 
     def _remember(self, x: st.Remember) -> str:
         size, part = self.plain, "NULL"

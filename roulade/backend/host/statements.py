@@ -122,6 +122,7 @@ class Call(NamedTuple):
     sizes: Shape
     elements: Size
     site: int
+    done: Size = 0  # Rows that earlier blocks have had. A profile counts them all as one call.
 
 
 class Blocks(NamedTuple):
@@ -169,6 +170,26 @@ class Branch(NamedTuple):
     no: list["Statement"]
 
 
+class Strand(NamedTuple):
+    """Statements that run for a block of `rows` trips, once `done` trips have been."""
+
+    trips: Size
+    steps: Size  # In each block but the last.
+    done: Size
+    rows: Size
+    team: int
+    after: list[int]  # The strands that must have finished a block before this one starts on it.
+    body: list["Statement"]
+
+
+class Strands(NamedTuple):
+    """Runs all their blocks, on teams of `width` threads if there are so many. None can fail."""
+
+    teams: int
+    width: int
+    strands: list[Strand]
+
+
 Simple: TypeAlias = (
     Reserve
     | Swap
@@ -182,6 +203,7 @@ Simple: TypeAlias = (
     | Call
     | Remember
     | Synchronize
+    | Strands
 )
 Statement: TypeAlias = Simple | While | Branch
 
@@ -192,6 +214,8 @@ def walk(statements: Sequence[Statement]) -> Iterator[Simple]:
             yield from walk(statement.body)
         elif isinstance(statement, Branch):
             yield from walk([*statement.yes, *statement.no])
+        elif isinstance(statement, Strands):
+            yield from walk([x for strand in statement.strands for x in strand.body])
         else:
             yield statement
 

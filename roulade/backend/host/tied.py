@@ -4,19 +4,21 @@ The matmul keeps the layout that its schedule has chosen, since it reads all of 
 lookup reads a few rows, and finds them in the packed weight through a view.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from ...codegen import Target
 from ...ir import Graph, Node, Size, Value
 from ...ir.indexing import any_index
 from ...ops.lookups import Gather
 from ...ops.primitive import FOLD_LIMIT, identity_of
 from ...ops.views import View
 from ...partition import Kernel, Task
-from ...schedules import Knobs, Template, template_for
+from ...schedules import Knobs, Template, template_for, within_team
 
 Schedules = Mapping[Task, tuple[Template, Knobs]]
 
@@ -30,7 +32,8 @@ class Operand(NamedTuple):
 
 class TiedWeights:
     def __init__(self, graph: Graph, schedules: Schedules) -> None:
-        self._schedules = schedules
+        self.schedules = dict(schedules)
+        self._team: Target | None = None
         self._weights: dict[Value, tuple[Template, Knobs]] = {}
         for node in graph.walk():
             if isinstance(node.op, Kernel) and node.op.task.packed is not None:
@@ -41,7 +44,8 @@ class TiedWeights:
 
     def call(self, node: Node, task: Task) -> tuple[Template, Knobs, list[Operand]]:
         """What a call site runs, and on what."""
-        template, knobs = schedule = self._schedules[task]
+        template, knobs = schedule = self._schedule(task)
+        task = template.task
         operands = [
             Operand(x, schedule if k == task.packed else None) for k, x in enumerate(node.inputs)
         ]
@@ -52,6 +56,22 @@ class TiedWeights:
                 template = template_for(task, template.target)
                 knobs = knobs if template.valid(knobs) else template.default()
         return template, knobs, operands
+
+    @contextmanager
+    def for_team(self, team: Target) -> Iterator[None]:
+        """Within this, kernels run in a strand."""
+        self._team = team
+        yield
+        self._team = None
+
+    def derive(self, block: Task, whole: Task) -> None:
+        """A block of a kernel takes what it can of the whole one's schedule."""
+        self.schedules[block] = self.schedules[whole]
+
+    def _schedule(self, task: Task) -> tuple[Template, Knobs]:
+        if self._team is None:
+            return self.schedules[task]
+        return within_team(task, *self.schedules[task], self._team)
 
     def _transpose_of(self, table: Value) -> Value | None:
         if table not in self._transposes:

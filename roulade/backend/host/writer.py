@@ -34,6 +34,7 @@ Destination: TypeAlias = Address | Buffer | None
 Plan: TypeAlias = dict[Reserve | Limit, None]  # An ordered set.
 
 _SURELY_FITS = 1 << 26  # Bytes that a branch may have in the arena, whether it is taken or not.
+_GAP = 128  # Bytes between buffers that different cores write. They fetch lines in pairs.
 
 
 @dataclass
@@ -105,6 +106,7 @@ class Writer:
 
     def allocate(self, nbytes: Size) -> Buffer:
         """Reserves it as soon as its size is known, to keep that work out of calls and loops."""
+        nbytes += 0 if self.buffers.held is None else _GAP
         largest = self._largest(nbytes)
         if not symbols(largest) <= self.given:
             self.add(Reserve(buffer := self.growing(nbytes), nbytes))

@@ -37,6 +37,7 @@ typedef struct {
   _Alignas(128) atomic_int state;
   slice_function function;
   void *closure;
+  int slice, slices;
 } mailbox;
 
 static __thread mailbox *team;
@@ -91,12 +92,11 @@ static int claim(mailbox *box) {
          atomic_compare_exchange_strong(&box->state, &expected, RUNNING);
 }
 
-static void serve(mailbox *box, int slice, int slices) {
-  launch_env env = {NULL, slices};
+static void serve(mailbox *box) {
   int waits = 0;
   while (atomic_load_explicit(&box->state, memory_order_relaxed) != DISMISSED) {
     if (claim(box)) {
-      box->function(slice, &env, box->closure);
+      box->function(box->slice, &(launch_env){NULL, box->slices}, box->closure);
       atomic_store_explicit(&box->state, IDLE, memory_order_release);
       waits = 0;
     } else {
@@ -105,32 +105,38 @@ static void serve(mailbox *box, int slice, int slices) {
   }
 }
 
-static int launch(slice_function function, void *closure, int requested) {
-  (void)requested;
-  mailbox *boxes = team;
-  launch_env env = {NULL, boxes ? team_size : 1};
+/* Runs slice 0 here, and posts the others to every `stride`-th mailbox. */
+static void share(slice_function function, void *closure, mailbox *boxes, int slices, int stride) {
+  launch_env env = {NULL, slices};
   for (int k = 1; k < env.slices; k++) {
-    boxes[k].function = function;
-    boxes[k].closure = closure;
-    atomic_store_explicit(&boxes[k].state, POSTED, memory_order_release);
+    mailbox *box = &boxes[k * stride];
+    box->function = function, box->closure = closure, box->slice = k, box->slices = slices;
+    atomic_store_explicit(&box->state, POSTED, memory_order_release);
   }
   function(0, &env, closure);
   for (int k = 1; k < env.slices; k++) {
-    if (claim(&boxes[k])) {
+    if (claim(&boxes[k * stride])) {
       function(k, &env, closure);
-      atomic_store_explicit(&boxes[k].state, IDLE, memory_order_relaxed);
+      atomic_store_explicit(&boxes[k * stride].state, IDLE, memory_order_relaxed);
     }
   }
   double since = 0;
   for (int k = 1, waits = 0; k < env.slices; k++) {
-    while (atomic_load_explicit(&boxes[k].state, memory_order_acquire) != IDLE) {
+    while (atomic_load_explicit(&boxes[k * stride].state, memory_order_acquire) != IDLE) {
       if (waits == SPINS) since = roulade_seconds();
       wait_a_little(&waits, 0);
     }
   }
   if (since) stalled += roulade_seconds() - since;
+}
+
+static int launch(slice_function function, void *closure, int requested) {
+  (void)requested;
+  share(function, closure, team, team ? team_size : 1, 1);
   return 0;
 }
+
+#include "strands.h"
 
 /* TVM's code calls through this pointer, and leaves it null unless someone defines it. */
 int (*__TVMBackendParallelLaunch)(slice_function, void *, int) = launch;
@@ -157,7 +163,7 @@ static int lead_team(int threads, roulade_fault *fault, int (*work)(void *), voi
     } else {
       fenv_t own;
       fegetenv(&own), fesetenv(&callers);
-      serve(&boxes[member], member, members);
+      serve(&boxes[member]);
       fesetenv(&own);
     }
   }

@@ -17,6 +17,18 @@ int roulade_with_team_if_free(int threads, roulade_fault *, int (*work)(void *),
 /* Has the C library give this thread its variables, which it may allocate at their first use. */
 void roulade_prepare_thread(void);
 
+/* A loop that runs in blocks of `steps` trips, and the last in fewer. `after` has a bit for each
+ * earlier strand that must have finished a block before this one starts on it. */
+typedef struct {
+  void (*run)(void *context, int64_t done, int64_t rows);
+  int64_t trips, steps;
+  uint64_t after;
+  int team; /* That runs it, unless another is idle. */
+} roulade_strand;
+
+/* Runs them all, on `teams` of `width` threads, or on as many as stand by. */
+void roulade_run_strands(const roulade_strand *, int count, int teams, int width, void *context);
+
 /* OMP_NUM_THREADS, or else the process's cores; and at most its CPU quota. */
 int roulade_default_threads(void);
 

@@ -70,11 +70,42 @@ static int model(void *argument) {
   return 7;
 }
 
+/* Strands: a stack of layers, of which each reads the rows of the one before, and one on its own. */
+enum { LAYERS = 4, TRIPS = 11 };
+typedef int64_t rows_of_layers[LAYERS + 1][TRIPS][UNITS];
+
+static void layer(int number, rows_of_layers rows, int64_t done, int64_t count) {
+  int source = number == LAYERS - 1 ? 0 : number;
+  for (int64_t t = done; t < done + count; t++) {
+    kernel k = {rows[source][t], rows[number + 1][t], .balanced = t % 2};
+    assert(k.to[0] == 0 && (t == 0 || rows[number + 1][t - 1][0] == source + 1));
+    __TVMBackendParallelLaunch(slice, &k, 0);
+  }
+}
+
+#define LAYER(k) \
+  static void layer_##k(void *rows, int64_t done, int64_t count) { layer(k, rows, done, count); }
+LAYER(0) LAYER(1) LAYER(2) LAYER(3)
+
+static int stacked(void *unused) {
+  const roulade_strand strands[] = {
+      {layer_0, TRIPS, 2, 0, 0}, {layer_1, TRIPS, 2, 1, 1},
+      {layer_2, TRIPS, 2, 2, 2}, {layer_3, TRIPS, 3, 0, 3}};
+  for (int teams = 1; teams <= THREADS; teams++) {
+    rows_of_layers rows = {0};
+    roulade_run_strands(strands, LAYERS, teams, THREADS / teams, rows);
+    for (int t = 0; t < TRIPS; t++)
+      for (int i = 0; i < UNITS; i++) assert(rows[3][t][i] == 3 && rows[4][t][i] == 1);
+  }
+  return 0;
+}
+
 static void *caller(void *unused) {
   roulade_fault fault;
   fesetround(FE_UPWARD);
   assert(roulade_with_team(THREADS, &fault, model, &fault) == 7);
   assert(roulade_with_team_if_free(THREADS, &fault, model, &fault) == 7);
+  roulade_with_team(THREADS, &fault, stacked, 0);
   return unused;
 }
 
