@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
         "docs/checking.md",
         "docs/state.md",
         "docs/loops.md",
+        "docs/wavefronts.md",
         "docs/sparse.md",
         "docs/te.md",
         "docs/custom_ops.md",

@@ -47,7 +47,9 @@ class Whole:
     @property
     def trial_seconds(self) -> float | None:
         """About what it takes to build the model and time it against another, if that can be."""
-        return self._untuned and self._building + _PAIRS[1] / 2 * self._untuned.pair_seconds
+        if self._untuned is None:
+            return None
+        return self._building + _PAIRS[1] / 2 * self._untuned.pair_seconds
 
     @property
     def reserve(self) -> float:

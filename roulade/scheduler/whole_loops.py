@@ -49,7 +49,8 @@ class GroupTuner:
         if best := best_of(records):
             self.best, self.history.speedups = best.knobs, [best.speedup or 1.0]
         limit = _RETRY * self.history.speedups[-1]
-        self._tried = [self.best, *(r.knobs for r in records if r.speedup and r.speedup < limit)]
+        losers = [r.knobs for r in records if r.speedup and r.speedup < limit]
+        self._tried = [self.best, *(x for x in losers if x != template.default())]
 
     @property
     def seconds(self) -> float:

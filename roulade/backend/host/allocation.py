@@ -97,7 +97,7 @@ class Buffers:
     @contextmanager
     def apart(self) -> Iterator[None]:
         """Within this, no two tensors share a buffer, since threads may use them at once."""
-        self.held = held = []
+        self.held = held = list[Buffer]()
         yield
         self.held = None
         for buffer in held:
