@@ -183,6 +183,5 @@ class WholeLoops:
 
 
 def _first_outputs(inference: Inference) -> list[np.ndarray]:
-    model, feeds = inference
-    model.seed(0)
-    return [np.array(x) for x in model.run(feeds).values()]
+    inference.model.seed(0)
+    return [np.array(x) for x in inference.model.run(inference.feeds).values()]
