@@ -11,7 +11,7 @@ from ..ir import Loop, Program, Symbol
 from ..ir import sizes as sz
 from ..ops.views import View
 from ..partition.typical import GUESSED_FROM_DATA, meeting_rules
-from .rounding import HALF, SINGLE, SMALLER
+from .rounding import BRAIN, HALF, SINGLE, SMALLER
 
 Sizes: TypeAlias = Mapping[Symbol, int]
 
@@ -36,6 +36,8 @@ class Plan:
         is_half = any(dtype == "float16" for _, dtype in self.types)
         options = HALF if is_half else SINGLE, SMALLER.get(weights or "", SINGLE)
         self.precision = max(options, key=lambda precision: precision.close)
+        if program.signature.bfloat16 and self.precision.close < BRAIN.close:
+            self.precision = BRAIN
 
     def affordable(self, sizes: Sizes, operations: float) -> Sizes | None:
         """`operations` are those of a call at the program's typical sizes."""

@@ -46,6 +46,7 @@ class Precision:
         return jitter
 
 
+BRAIN = Precision(close=4e-2, jitter=2e-2)  # Of an original that rounds to bfloat16.
 SINGLE = Precision(close=2e-4, jitter=1e-5)
 HALF = Precision(close=1e-2, jitter=4e-3)
 # By how the weights are stored.

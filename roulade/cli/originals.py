@@ -24,6 +24,7 @@ def declared_inputs(path: Path) -> list[dict[str, Any]]:
         inputs = declared_inputs(read_model(path).graph).values()
         return [spec(x.name, x.dtype, x.dims) for x in inputs if not x.has_default]
     from ..frontend.torch.dimensions import default_name
+    from ..frontend.torch.dtypes import held_as
     from ..frontend.torch.exported import load
 
     def shape(name: str, x: Any) -> list[int | str]:
@@ -33,7 +34,7 @@ def declared_inputs(path: Path) -> list[dict[str, Any]]:
     names = program.graph_signature.user_inputs
     fakes = {x.name: x.meta["val"] for x in program.graph.nodes if x.name in names}
     return [
-        spec(name, str(x.dtype).removeprefix("torch."), shape(name, x))
+        spec(name, held_as(x.dtype), shape(name, x))
         for name, x in fakes.items()
         if hasattr(x, "shape")
     ]

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..errors import ModelError
 from ..ir import Node, Type, Value, emit
-from .elementwise import Pointwise, cast
+from .elementwise import Pointwise, apply, cast, is_nan, where
 from .terms import Term, bits
 
 
@@ -29,3 +29,12 @@ def bit_cast(x: Value, dtype: str) -> Value:
     if bits(x.dtype) != bits(dtype):
         raise ModelError(f"the bits of {x.dtype} cannot be read as {dtype}")
     return cast(x, dtype) if bits(dtype) == 8 or dtype == x.dtype else emit(BitCast(dtype), [x])[0]
+
+
+def round_to_bfloat16(x: Value) -> Value:
+    """The nearest float32 whose low 16 bits are 0. A tie goes to the even one."""
+    pattern = bit_cast(x, "uint32")
+    is_odd = apply("and", apply("shift_right", pattern, 16), 1)
+    return where(
+        is_nan(x), x, bit_cast(apply("and", pattern + is_odd + 0x7FFF, 0xFFFF0000), x.dtype)
+    )

@@ -148,5 +148,5 @@ def nonzero(x: Value) -> Value:
     if x.rank == 0 or count == 0:
         return full((count, x.rank), 0, "int64")
     flat = emit(Compact(count), [found])[0]
-    columns = [flat / product(x.shape[k + 1 :]) for k in range(x.rank)]
+    columns = [*(flat / product(x.shape[k:]) for k in range(1, x.rank)), flat]
     return stack([columns[0], *map(fmod, columns[1:], x.shape[1:])], 1)

@@ -4,12 +4,14 @@ import os
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ..errors import InputError, ModelError, RouladeError
+from .bfloat16 import through_float32
 from .contexts import Contexts
 from .device import DeviceContexts
 from .library import Library
@@ -228,6 +230,9 @@ class Model:
         entry, signature, _ = self._method()
         if signature.contiguous:
             signature.check_layout(tensors, self.input_names)
+        if signature.bfloat16:
+            compute = partial(self.contexts.compute, entry, profile=profile)
+            return through_float32(compute, tensors, signature.bfloat16)
         return self.contexts.compute(entry, tensors, profile)
 
 

@@ -66,9 +66,12 @@ class Signature:
     # Inputs that the library overwrites with the tensors that the model puts in their places.
     replaced: list[int] = field(default_factory=list)
     contiguous: bool = False  # Whether the result depends on how the inputs lie in memory.
+    # If the original computes in bfloat16, the places of the "inputs" and "outputs" of that dtype.
+    bfloat16: dict[str, list[int]] | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "classes"}
+        left_out = ("classes",) if self.bfloat16 else ("classes", "bfloat16")
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def is_flat(self) -> bool:
         """Whether the tensors, in their order, are a whole call by place."""

@@ -173,6 +173,7 @@ class _Builder:
         ledger.next = ledger.state  # The library resets it afterwards.
         own = self.offline.signature
         signature = Signature({}, [], own.result, classes=own.classes)
+        signature.bfloat16 = own.bfloat16 and own.bfloat16 | {"inputs": []}
         program = Program(graph, [], self.offline.output_names, signature, {})
         return _with_state(program, ledger), kept
 

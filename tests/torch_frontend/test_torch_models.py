@@ -175,7 +175,7 @@ def test_training_mode_is_taken_where_it_does_not():
         (nn.Linear(4, 2), randn(3), roulade.ModelError, "could not trace"),
         (nn.LSTM(4, 2), randn(5, 3), roulade.ModelError, r"the last of 4; got \[5, 3\]"),
         (lambda x, y: x, randn(3), roulade.InputError, "'y'"),
-        (torch.relu, randn(3).bfloat16(), roulade.UnsupportedError, "bfloat16"),
+        (torch.relu, randn(3).to(torch.float8_e5m2), roulade.UnsupportedError, "float8"),
         (torch.fft.rfft, randn(4), roulade.UnsupportedError, "cannot be complex"),
         (lambda x: torch.fft.fft(x).sin().real, randn(4), roulade.UnsupportedError, "on complex"),
         (torch.relu, {1, 2}, roulade.UnsupportedError, "is a set"),

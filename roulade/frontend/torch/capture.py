@@ -18,7 +18,7 @@ from ...runtime.signature import Signature
 from .aliasing import ambiguous_views, depends_on_strides
 from .decompose import decompose
 from .dimensions import Dimension, Dimensions
-from .dtypes import name_of
+from .dtypes import torch_dtype
 from .flow.following import follow
 from .guards import Decisions
 from .heap import Heap
@@ -123,7 +123,7 @@ class _Call:
         self.weights = self.flat.weights()
         arguments = self.tracer.arguments
         pairs = zip(arguments.names, arguments.tensors, strict=True)
-        types = [(list(x.shape), getattr(torch, name_of(x.dtype, repr(name)))) for name, x in pairs]
+        types = [(list(x.shape), torch_dtype(x.dtype, repr(name))) for name, x in pairs]
         types += [(list(v.shape), v.dtype) for v in self.state.variables]
         # With named Dims, export refuses any rule about sizes that it cannot prove. With these it
         # records the rule. It would take a size of 0 or 1 for any other, so that is fixed.

@@ -12,7 +12,7 @@ from ...errors import UnsupportedError
 from ...ir import Graph, Symbol, Value, building
 from ...ir.sizes import symbols
 from .comparison import fingerprint, needed
-from .dtypes import name_of
+from .dtypes import held_as, name_of
 from .interpreter import constant_of
 from .phases import Phase
 from .regions import Space
@@ -147,10 +147,7 @@ def _source(trace: Trace, variable: Variable) -> Variable | Tensor:
 
 
 def _unread(variable: Variable) -> Value:
-    dtype = str(variable.dtype).removeprefix("torch.")
-    return (
-        Value(variable.shape, dtype) if dtype == "bfloat16" else ops.full(variable.shape, 0, dtype)
-    )
+    return ops.full(variable.shape, 0, held_as(variable.dtype))
 
 
 def _constant_print(x: Value) -> Hashable:

@@ -13,6 +13,7 @@ from .attention import ATTENTION
 from .autocast import refuse_autocast
 from .custom import definition_of
 from .dtypes import is_supported
+from .folding import fold, foldable
 from .lines import users_line
 from .nodes import describe, operations, place_of, writes
 from .recurrent_layers import DECOMPOSITIONS
@@ -32,10 +33,11 @@ def decompose(program: ExportedProgram, in_eval: bool = False) -> ExportedProgra
     nodes = list(operations(program.graph_module))
     _refuse_training([node for node in nodes if not (in_eval and node.target in _DROPOUTS)])
     refuse_autocast(program.graph_module)
-    if any(converter_of(node) is None for node in nodes):
+    if any(converter_of(node) is None for node in nodes) or foldable(program, _is_refused):
         first_write = next(filter(None, map(users_line, filter(writes, nodes))), None)
         with tracing("decompose the model's operators", first_write):
             program = program.run_decompositions(_table())
+        fold(program, foldable(program, _is_refused))
     return program
 
 
@@ -83,6 +85,10 @@ def _undefined(nodes: list[Node]) -> Iterator[str]:
     for node in nodes:
         if isinstance(node.target, torch._ops.OpOverload) and converter_of(node) is None:
             yield node.target.name()
+
+
+def _is_refused(node: Node) -> bool:
+    return any(_unsupported([node]))
 
 
 def _unsupported(nodes: list[Node]) -> Iterator[tuple[str, str]]:

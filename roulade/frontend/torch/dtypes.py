@@ -10,7 +10,7 @@ from ...errors import UnsupportedError
 from ...ir import DTYPES, Value
 from .scalars import Operand, as_tensor, dtype_of
 
-_NAMES = {getattr(torch, name): name for name in DTYPES}
+_NAMES = {getattr(torch, name): name for name in DTYPES} | {torch.bfloat16: "float32"}
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,21 @@ def is_supported(dtype: torch.dtype) -> bool:
     return dtype.to_real() in _NAMES
 
 
+def held_as(dtype: torch.dtype | np.dtype[Any]) -> str:
+    """The graph holds a bfloat16 as a float32."""
+    return str(dtype).removeprefix("torch.").replace("bfloat16", "float32")
+
+
 def name_of(dtype: torch.dtype | np.dtype[Any], owner: str = "a tensor") -> str:
-    name = str(dtype).removeprefix("torch.")
+    name = held_as(dtype)
     if name not in DTYPES:
         raise UnsupportedError(f"{owner} is {name}, and the dtypes supported are {list(DTYPES)}")
     return name
+
+
+def torch_dtype(dtype: torch.dtype | np.dtype[Any], owner: str) -> torch.dtype:
+    name = name_of(dtype, owner)
+    return dtype if isinstance(dtype, torch.dtype) else getattr(torch, name)
 
 
 def promoted(a: Operand, b: Operand) -> tuple[Value, Value]:

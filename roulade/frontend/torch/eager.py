@@ -108,7 +108,9 @@ def _memory(x: Tensor) -> int:
 
 
 def array_of(x: Any) -> np.ndarray:
-    return x.numpy(force=True) if isinstance(x, Tensor) else np.asarray(x)
+    if not isinstance(x, Tensor):
+        return np.asarray(x)
+    return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
 
 
 def flattened(item: Any, path: str, read: Callable[[Any], Any]) -> Results:

@@ -127,6 +127,9 @@ class TorchOriginal:
             torch.from_numpy(np.array(feeds[name], order="C")).to(device or _device_of(like))
             for name, like in zip(template.names, template.tensors, strict=True)
         ]
+        for k, like in enumerate(template.tensors):
+            if getattr(like, "dtype", None) == torch.bfloat16:
+                tensors[k] = tensors[k].bfloat16()
         args, kwargs = template.rebuild(tensors)
         results = flattened(function(*args, **kwargs), "output", lambda x: array_of(x).copy())
         for name, item in (*zip(template.by_place, args, strict=True), *kwargs.items()):

@@ -21,7 +21,7 @@ def made_plain(heap: Heap) -> dict[str, Tensor]:
             continue
         if x.layout != torch.strided and heap.parents[path].path in heap.modules:
             with within(repr(path)):
-                new = torch.from_numpy(dense(x))
+                new = torch.from_numpy(dense(x)).to(x.dtype)
         elif is_ordinary(x) and (x.is_inference() or not (x.is_cpu or x.is_meta)):
             if storage_of(x) not in storages:
                 storages[storage_of(x)] = x.untyped_storage().cpu()

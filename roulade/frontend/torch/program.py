@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from ... import ops
 from ...errors import RouladeError, UnsupportedError, warn
@@ -20,8 +21,10 @@ from .comparison import fingerprint, needed
 from .inputs import Inputs
 from .interpreter import with_shape
 from .nesting import unused
+from .nodes import operations
 from .phases import Phase
 from .regions import Point, Space, axes_of
+from .registry import dtypes_in
 from .trace import Trace
 
 
@@ -96,7 +99,11 @@ class Builder:
             graph,
             first.input_names,
             names,
-            replace(first.signature, contiguous=any(t.signature.contiguous for t in self.traces)),
+            replace(
+                first.signature,
+                contiguous=any(t.signature.contiguous for t in self.traces),
+                bfloat16=_bfloat16_places(first),
+            ),
             self.inputs.typical(typical),
             [first_value(slot, starting.get(slot)) for slot in self.state],
             state_names=list(self._names().values()),
@@ -229,3 +236,15 @@ def _like(value: Value, old: Value, slot: Slot | None = None) -> Value:
     fixed = slot.extents if slot else old.shape
     shape = tuple(n if m is None else m for n, m in zip(value.shape, fixed, strict=True))
     return ops.cast(with_shape(value, shape), old.dtype)
+
+
+def _bfloat16_places(trace: Trace) -> dict[str, list[int]] | None:
+    outputs = trace.program.graph.output_node().args[0]
+    results = (getattr(outputs[k], "meta", {}).get("val") for k in trace.results.values())
+    sides = {"inputs": trace.fakes[: len(trace.input_names)], "outputs": results}
+    places = {
+        side: [k for k, x in enumerate(fakes) if getattr(x, "dtype", None) == torch.bfloat16]
+        for side, fakes in sides.items()
+    }
+    inside = (torch.bfloat16 in dtypes_in(x) for x in operations(trace.program.graph_module))
+    return places if any(places.values()) or any(inside) else None

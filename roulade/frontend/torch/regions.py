@@ -11,6 +11,7 @@ from ...errors import ModelError
 from ...ir import Expr, Graph, Size, Symbol, Value, building
 from ...ir import sizes as sz
 from ...ir.probing import probes
+from .dtypes import held_as
 from .guards import Guard, evaluate
 from .scalars import Truth, as_tensor
 from .trace import Trace, axis_name
@@ -57,7 +58,7 @@ class Space:
             )
             for both in zip(trace.extents, self.shapes, strict=True)
         )
-        return list(map(Value, shapes, (str(x.dtype).removeprefix("torch.") for x in trace.fakes)))
+        return list(map(Value, shapes, (held_as(x.dtype) for x in trace.fakes)))
 
     def value(self, size: Size, point: Point) -> int:
         return sz.evaluate(size, {symbol: point[name] for name, symbol in self.symbols.items()})

@@ -115,7 +115,9 @@ def converter_of(node: Node) -> Converter | None:
     is_complex = node.target is not operator.getitem and any(x.is_complex for x in dtypes_in(node))
     if not is_complex and (op := custom.definition_of(node.target)):
         return Defined(op, 0, frozenset(), False)
-    return (_ON_COMPLEX if is_complex else CONVERTERS).get(node.target)
+    table = _ON_COMPLEX if is_complex else CONVERTERS
+    is_operator = isinstance(node.target, torch._ops.OpOverload)
+    return table.get(node.target) or table.get(is_operator and node.target.name())  # type: ignore[union-attr]
 
 
 def dtypes_in(node: Node) -> list[torch.dtype]:
@@ -129,6 +131,7 @@ def converts(
 ) -> Callable[[F], F]:
     """Registers a converter. A string names an ATen operator, as "relu" or "add.Tensor".
 
+    One that another library registers when it is imported goes by its full name, with "::".
     With `takes_numbers`, an integer that depends on data arrives as a `Number`, not yet measured.
     With `on_complex`, the converter is for the nodes that take or give complex numbers.
     """
@@ -139,7 +142,7 @@ def converts(
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         converter = Converter(function, len(parameters) - len(keywords), keywords, takes_numbers)
         for target in targets:
-            if isinstance(target, str):
+            if isinstance(target, str) and "::" not in target:
                 name, _, overload = target.partition(".")
                 target = getattr(getattr(torch.ops.aten, name), overload or "default")
             assert target not in table, f"{target} has two converters"

@@ -14,8 +14,8 @@ _BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)
 
 
 def dense(x: Tensor) -> np.ndarray:
-    """The elements of a tensor of any layout."""
-    x = x.detach()
+    """The elements of a tensor of any layout. NumPy has no bfloat16, so that is widened."""
+    x = x.detach().float() if x.dtype == torch.bfloat16 else x.detach()
     if x.is_sparse:
         return filled(tuple(x.shape), x._indices().numpy(force=True), x._values().numpy(force=True))
     if x.layout in _BY_ROWS:

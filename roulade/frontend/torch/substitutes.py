@@ -126,4 +126,4 @@ def _plain(x: Any) -> Any:
     if type(x) not in (Tensor, torch.nn.Parameter) or x.layout == torch.strided:
         return x
     with _disable_current_modes():
-        return torch.from_numpy(dense(x))
+        return torch.from_numpy(dense(x)).to(x.dtype)

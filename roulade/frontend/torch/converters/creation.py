@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
+from torch.fx import Node
+
 from .... import ops
 from ....errors import UnsupportedError
 from ....ir import Expr, Size, Value
 from ....ir.sizes import ceildiv, maximum
+from ....ops.bits import round_to_bfloat16
 from ..registry import converts
 from ..scalars import Operand, Scalar, as_size, as_tensor, calculate, dtype_of
 
@@ -23,8 +27,11 @@ def dropout(x: Value, p: float, train: bool) -> Value:
 
 
 @converts("_to_copy", "to.dtype", "to.dtype_layout", "to.device", "to.other", "type_as")
-def to(x: Value, other: Value | None = None, *, dtype: str) -> Value:
-    return ops.cast(x, dtype)
+def to(x: Value, other: Value | None = None, *, dtype: str, node: Node) -> Value:
+    """A cast to bfloat16 rounds, though arithmetic on its result does not."""
+    before, after = (v.meta["val"].dtype for v in (node.all_input_nodes[0], node))
+    y = ops.cast(x, dtype)
+    return round_to_bfloat16(y) if before != after == torch.bfloat16 else y
 
 
 @converts("copy")

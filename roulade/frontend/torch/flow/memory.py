@@ -141,7 +141,7 @@ class Memory(TorchFunctionMode):
             with suppress(Unknown):
                 return evaluate(call)
         if call and func in _CASTS and not is_supported(args[0].dtype):
-            with suppress(Unknown):  # A constant of bfloat16, say, is fine once it is widened.
+            with suppress(Unknown):  # A constant of float8, say, is fine once it is widened.
                 return evaluate(call).clone()
         counts = list(map(_writes, tensors))
         result = SUBSCRIPTS.get(func, func)(*args, **kwargs)
