@@ -3,7 +3,7 @@ VENV ?= .venv
 TARGET ?= opencl
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint attention loops onnx gpu real package bench docs soak
+.PHONY: demo test lint attention loops onnx opinfo gpu real package bench docs soak
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -27,6 +27,10 @@ loops: $(VENV)/installed
 # ONNX's own node tests.
 onnx: $(VENV)/installed
 	$(BIN)/python tests/onnx_frontend/node_suite.py
+
+# PyTorch's OpInfo database. ARGS="--shard 0/2 --log FILE" takes half, and goes on where it stopped.
+opinfo: $(VENV)/installed
+	$(BIN)/python tests/torch_frontend/opinfo_suite.py $(ARGS)
 
 # The tests of schedules, executors and models, on TARGET in place of the CPU.
 gpu: $(VENV)/installed

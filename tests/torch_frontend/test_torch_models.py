@@ -137,14 +137,14 @@ def test_damaged_files_are_named(tmp_path):
 def test_unsupported_operators_are_listed_together():
     class Odd(nn.Module):
         def forward(self, x):
-            torch.digamma(x)  # Its result is not used, so it does not matter.
-            return torch.linalg.inv(x) + torch.rand(2) + torch.i0(x)
+            torch.special.bessel_y0(x)  # Its result is not used, so it does not matter.
+            return torch.linalg.qr(x)[0] + torch.special.airy_ai(x)
 
     with pytest.raises(roulade.UnsupportedError) as caught:
         program_of(nn.Sequential(nn.ReLU(), Odd()), randn(2, 2))
     message = str(caught.value)
-    assert all(word in message for word in ("inv", "aten.rand", "aten.i0", "' in 1"))
-    assert "digamma" not in message
+    assert all(word in message for word in ("qr", "aten.special_airy_ai", "' in 1"))
+    assert "bessel" not in message
 
 
 def test_an_argument_without_a_parameter_is_refused_by_name():

@@ -134,7 +134,7 @@ def test_one_library_serves_both_sides_of_a_guard(model, tmp_path):
         (lambda x: torch._check(x.shape[0] != 3) or x + 1, 1, 3),
         (lambda x: x[0::2] + x[1::2], 4, 7),
         (lambda x: x + torch.arange(8.0)[: x.shape[0]], 8, 9),
-        (lambda x: torch.linalg.inv(x.diag()) if x.shape[0] > 20 else x * 2, 20, 21),
+        (lambda x: torch.linalg.qr(x.diag())[0] if x.shape[0] > 20 else x * 2, 20, 21),
     ],
 )
 def test_what_is_left_is_reported_and_checked_at_each_call(model, fits, breaks):

@@ -220,7 +220,7 @@ def test_what_only_first_calls_change_or_nothing_reads_is_no_state():
         self.scratch = torch.zeros_like(x)
         self.scratch = self.scratch + x
         self.buffer.copy_(x * 2)
-        self.last, self.debug = self.layer(self.scratch + self.buffer), torch.linalg.inv(x.diag())
+        self.last, self.debug = self.layer(self.scratch + self.buffer), torch.special.airy_ai(x)
         return self.last + self.table
 
     def make():
