@@ -1,10 +1,9 @@
 """The stages of `roulade.compile` one by one, so that a model is imported once for many builds."""
 
-import shutil
 import tempfile
-import threading
-from pathlib import Path
+from functools import partial
 
+import roulade
 from roulade import Tuning, pipeline
 from roulade.backend import choose_executor
 from roulade.codegen import make_target
@@ -31,33 +30,18 @@ class Lowered:
         example = None if x is None else Call((x,), {})
         self.program = open_model(model, example, {}, **options).convert(None)
         self.tasks = pipeline.lower(self.program, weights)
+        args = example and example.args
+        self._compile = partial(roulade.compile, model, args, weights=weights, **options)
 
     def defaults(self):
         with tempfile.TemporaryDirectory() as empty:
             return choose_schedules(self.tasks, TARGET, None, empty)
 
-    def tune(self, tuning, checkpoints=()):
-        """From an empty cache. Returns the choices after each of so many seconds, and at the end.
-
-        A checkpoint is a copy of the records, so it lacks the round that is under way.
-        """
-        with tempfile.TemporaryDirectory() as folder:
-            cache, *copies = (Path(folder, str(k)) for k in range(1 + len(checkpoints)))
-            cache.mkdir()
-            timers = [
-                threading.Timer(seconds, shutil.copytree, (cache, copy))
-                for seconds, copy in zip(checkpoints, copies, strict=True)
-            ]
-            for timer in timers:
-                timer.start()
-            try:
-                last = choose_schedules(self.tasks, TARGET, tuning, cache)
-            finally:
-                for timer in timers:
-                    timer.cancel()
-                    timer.join()
-            earlier = (copy if copy.exists() else cache for copy in copies)
-            return [*(choose_schedules(self.tasks, TARGET, None, c) for c in earlier), last]
+    def tune(self, tuning):
+        """From an empty cache, as `compile` does it: the model, and its tasks' choices."""
+        with tempfile.TemporaryDirectory() as cache:
+            compiled = self._compile(tune=tuning, cache_dir=cache, check=False)
+            return compiled, choose_schedules(self.tasks, TARGET, None, cache)
 
     def build(self, choices):
         executor, builds = choose_executor(self.program, "auto"), Builds(None)

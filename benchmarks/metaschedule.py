@@ -200,7 +200,7 @@ def compare(options):
         arena = Arena(tasks, bench)
         for module in modules.values():
             arena.check(module)
-        (tuned,) = lowered.tune(Tuning(seconds=budget, seed=options.seed, early_stop=False))
+        _, tuned = lowered.tune(Tuning(seconds=budget, seed=options.seed, early_stop=False))
         trials = search(arena, list(modules.values()), options)
         for task in tasks:
             finalists = [t[1:] for t in sorted(trials[task], key=lambda t: t[0])[:FINALISTS]]

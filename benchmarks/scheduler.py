@@ -1,29 +1,32 @@
 """The gradient policy against round-robin, and where a trial's time goes.
 
-Each run starts from an empty cache and spends its whole budget. The gradient policy is also judged
-by what it had found in half of round-robin's time. Latencies are of whole models, which take turns
-in one process. With --show, the saved results are only printed.
+Each run starts with no records and spends its whole budget. The gradient policy gets half of
+round-robin's time. Latencies are of whole models, which take turns in one process. With --show, the
+saved results are only printed.
 """
 
 import argparse
 import json
 import logging
+import shutil
 import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import results
-from builds import Lowered
-from engines import first_output
 from results import milliseconds
 from workloads import WORKLOADS, workload
 
-from roulade import Tuning
+import roulade
+from roulade.checking.inputs import typical
 
+MODELS = ["mobilenet-v2", "resnet-50"]
 ACTIVITIES = ["proposing", "building", "running", "training"]
 
 
@@ -40,40 +43,44 @@ def in_turns(models, x, seconds):
     return {name: np.array(times) for name, times in samples.items()}
 
 
-def tune(lowered, policy, seed, seconds, earlier):
-    """The choices by the name of the run, the last run's name, and what the rounds took."""
+def tune(compile_, cache, tuning):
+    """The model tuned from no records, and what the rounds took. Only builds stay in the cache."""
+    shutil.rmtree(cache / "records", ignore_errors=True)
     with tempfile.TemporaryDirectory() as folder:
-        tuning = Tuning(seconds=seconds, policy=policy, seed=seed, log_dir=folder, early_stop=False)
-        found = lowered.tune(tuning, earlier)
+        compiled = compile_(tune=replace(tuning, log_dir=folder))
         log, spent = Path(folder, "rounds.jsonl"), Counter()
         for entry in map(json.loads, log.read_text().splitlines() if log.exists() else []):
             spent.update(entry["seconds"], trials=entry["trials"])
-    names = [f"{policy}, {time:g} s" for time in (*earlier, seconds)]
-    return dict(zip(names, found, strict=True)), names[-1], spent
+    return compiled, spent
 
 
-def compare(name, options):
-    model, x = workload(name)
-    lowered, expected, x = Lowered(model, x), first_output(model(x)), x.numpy()
-    default = lowered.build(lowered.defaults())
+def compare(name, cache, options):
+    model, *args = workload(name) if name in WORKLOADS else [name]
+    compile_ = partial(roulade.compile, model, args or None, cache_dir=cache, check=False)
+    default, name = compile_(), Path(name).stem
+    feeds = typical(default.contexts.description, None)
+    budgets = {"round-robin": options.seconds, "gradient": options.seconds / 2}
     for seed in options.seeds:
-        baseline, robin, spent = tune(lowered, "round-robin", seed, options.baseline, [])
-        ours, best, more = tune(lowered, "gradient", seed, options.seconds, [options.baseline / 2])
-        models = {"default": default} | {k: lowered.build(v) for k, v in (baseline | ours).items()}
+        models, spent = {"default": default}, Counter()
+        for policy, seconds in budgets.items():
+            tuning = roulade.Tuning(seconds=seconds, policy=policy, seed=seed, early_stop=False)
+            models[f"{policy}, {seconds:g} s"], more = tune(compile_, cache, tuning)
+            spent += more
         for compiled in models.values():
-            np.testing.assert_allclose(first_output(compiled(x)), expected, atol=1e-4, rtol=1e-4)
-        times, runs = in_turns(models, x, options.timing), {}
+            pairs = zip(compiled.run(feeds).values(), default.run(feeds).values(), strict=True)
+            for got, expected in pairs:
+                np.testing.assert_allclose(got, expected, atol=1e-4, rtol=1e-4)
+        times, runs = in_turns({k: x.run for k, x in models.items()}, feeds, options.timing), {}
         for run, compiled in models.items():
             runs[run] = {
                 "latency": np.median(times[run]),
                 "gain": np.median(times["default"] / times[run]),
-                "lead": np.median(times[robin] / times[run]),
+                "lead": np.median(times[f"round-robin, {options.seconds:g} s"] / times[run]),
                 "estimate": compiled.report.estimated_latency,
                 "trials": sum(task.trials for task in compiled.report.tasks),
             }
-        row = {"model": name, "seconds": options.seconds, "seed": seed, "runs": runs}
-        row |= {"limit": lowered.limit(), "spent": spent + more}
-        row["schedules"] = {task.key: [c.knobs, c.latency] for task, c in ours[best].items()}
+        row = {"model": name, "tasks": len(default.report.tasks), "seconds": options.seconds}
+        row |= {"seed": seed, "runs": runs, "spent": spent}
         results.save(options.results, f"{name}, {options.seconds:g} s, seed {seed}", row)
         results.show(f"Seed {seed}", latencies([row]))
 
@@ -87,11 +94,11 @@ def latencies(seeds):
     for run in seeds[0]["runs"]:
         if not all(run in seed["runs"] for seed in seeds):
             continue
-        own = [seed["runs"][run] | {"limit": seed["limit"]} for seed in seeds]
-        row = {"Model": seeds[0]["model"], "Seeds": str(len(seeds)), "Schedules": run}
+        own = [seed["runs"][run] for seed in seeds]
+        row = {"Model": seeds[0]["model"], "Tasks": str(seeds[0]["tasks"])}
+        row |= {"Seeds": str(len(seeds)), "Schedules": run}
         row["ms"] = milliseconds(median(x["latency"] for x in own))
         row |= {"vs default": ratio(run, "gain"), "vs round-robin": ratio(run, "lead")}
-        row["Of the limit"] = f"{median(x['limit'] / x['latency'] for x in own):.0%}"
         if all(x["estimate"] for x in own):
             row["Estimate/measured"] = f"{median(x['estimate'] / x['latency'] for x in own):.2f}"
         if trials := median(x["trials"] for x in own):
@@ -120,18 +127,22 @@ def summarise(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("models", nargs="*", default=["crnn", "resnet-50", "minilm"], help="crnn resnet-50 minilm")
-    add("--seconds", type=float, default=180, help="of the gradient policy, for each seed")
-    add("--baseline", type=float, default=90, help="the same of round-robin")
+    add("models", nargs="*", default=MODELS, help=f"ONNX files, or of {' '.join(WORKLOADS)}")
+    add("--seconds", type=float, default=60, help="of round-robin, for each seed")
     add("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    add("--timing", type=float, default=8, help="seconds of measuring for each model and seed")
+    add("--timing", type=float, default=3, help="seconds of measuring for each model and seed")
     add("--results", type=Path, default=results.FOLDER / "scheduler.json")
     add("--show", action="store_true")
     options = parser.parse_args()
-    if unknown := set(options.models) - set(WORKLOADS):
+    if unknown := {x for x in options.models if x not in WORKLOADS and not Path(x).is_file()}:
         parser.error(f"no such model: {', '.join(sorted(unknown))}")
     logging.getLogger("roulade").setLevel(logging.WARNING)
-    failed = results.each(lambda m: compare(m, options), [] if options.show else options.models)
+
+    def measure(name):
+        with tempfile.TemporaryDirectory() as cache:
+            compare(name, Path(cache), options)
+
+    failed = results.each(measure, [] if options.show else options.models)
     summarise(results.load(options.results))
     return failed
 

@@ -21,9 +21,8 @@ SIDE = 986
 
 def builds(model, x, seconds):
     lowered = Lowered(model, x)
-    tuned = lowered.tune(Tuning(seconds=seconds)) if seconds else []
-    choices = dict(zip(["untuned", "tuned"], [lowered.defaults(), *tuned], strict=False))
-    return {name: lowered.build(choice) for name, choice in choices.items()}
+    tuned = {"tuned": lowered.tune(Tuning(seconds=seconds))[0]} if seconds else {}
+    return {"untuned": lowered.build(lowered.defaults())} | tuned
 
 
 def row(name, engines, x):

@@ -22,8 +22,6 @@ from speed_report import PEERS
 from workloads import FEED_FORWARD, RECURRENT, WORKLOADS, silero_vad, workload
 
 from roulade import Tuning
-from roulade.scheduler import Choice
-from roulade.scheduler.format_1 import keys_in_format_1
 
 JOBS = [*RECURRENT, *FEED_FORWARD, "silero-vad", "lstm-1024:weights"]
 JOBS += ["lstm-512:long", "bilstm-256:long", "lstm-64:long"]
@@ -81,35 +79,18 @@ class Job:
 
     def tuned_and_untuned(self, lowered):
         self.add("untuned", lowered)
-        if choices := self.reused(lowered) or self.tuned(lowered):
-            self.facts["estimate"] = self.add("tuned", lowered, choices).report.estimated_latency
+        budget = self.options.large_seconds if self.name in FEED_FORWARD else self.options.seconds
+        if budget:
+            start, (compiled, _) = time.monotonic(), lowered.tune(Tuning(seconds=budget))
+            self.facts |= {"budget": budget, "tuning": time.monotonic() - start}
+            self.facts["estimate"] = compiled.report.estimated_latency
+            self.add("tuned", lowered, compiled)
         self.facts["limit"] = lowered.limit()
 
-    def tuned(self, lowered):
-        budget = self.options.large_seconds if self.name in FEED_FORWARD else self.options.seconds
-        if not budget:
-            return None
-        start, (choices,) = time.monotonic(), lowered.tune(Tuning(seconds=budget))
-        self.facts |= {"budget": budget, "tuning": time.monotonic() - start}
-        return choices
-
-    def reused(self, lowered):
-        """What the gradient policy found with the longest budget and the lowest seed."""
-        saved = results.load(self.options.reuse).values() if self.options.reuse else []
-        if not (runs := [run for run in saved if run["model"] == self.name]):
-            return None
-        run = min(runs, key=lambda run: (-run["seconds"], run["seed"]))
-        self.facts |= {"budget": run["seconds"], "tuning": run["seconds"]}
-        found = {key: Choice(knobs, "tuned", s) for key, (knobs, s) in run["schedules"].items()}
-        return {
-            task: found.get(task.key) or found[keys_in_format_1(task)[0]] for task in lowered.tasks
-        }
-
-    def add(self, label, lowered, choices=None):
-        compiled, path = lowered.build(choices or lowered.defaults()), self.folder / f"{label}.so"
-        compiled.export(path)
+    def add(self, label, lowered, compiled=None):
+        path = self.folder / f"{label}.so"
+        (compiled or lowered.build(lowered.defaults())).export(path)
         self.engines[label] = self.case, "roulade", path
-        return compiled
 
 
 def measure(job, options):
@@ -132,7 +113,6 @@ def main():
     add("jobs", nargs="*", default=JOBS, help=" ".join(JOBS))
     add("--seconds", type=float, default=120, help="of tuning for each workload; 0 for none")
     add("--large-seconds", type=float, default=600, help=f"the same for {', '.join(FEED_FORWARD)}")
-    add("--reuse", type=Path, help="results of scheduler.py, whose models are not tuned again")
     add("--compile-seconds", type=float, default=90, help="to wait for torch.compile; 0 for none")
     add("--rounds", type=int, default=7)
     add("--results", type=Path, default=results.FOLDER / "speed.json")

@@ -74,9 +74,9 @@ class Published(nn.Module):
         return self.net(x).last_hidden_state
 
 
-def resnet():
+def convolutional(kind):
     """Its norms scale down, or random weights would give activations that grow without bound."""
-    model = Published("resnet")
+    model = Published(kind)
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             nn.init.constant_(module.weight, 0.8)
@@ -99,8 +99,13 @@ RECURRENT = {
     "lstm-batch-32": (lambda: nn.LSTM(256, 256, 2), (64, 32, 256)),
     "layernorm-lstm": (lambda: NormalisedLstm(128, 256), (100, 1, 128)),
 }
-FEED_FORWARD = {"resnet-50": (resnet, (1, 3, 224, 224)), "minilm": (minilm, (1, 128))}
-WORKLOADS = RECURRENT | FEED_FORWARD | {"crnn": (Crnn, (1, 1, 32, 256))}
+FEED_FORWARD = {
+    "resnet-50": (lambda: convolutional("resnet"), (1, 3, 224, 224)),
+    "minilm": (minilm, (1, 128)),
+}
+WORKLOADS = RECURRENT | FEED_FORWARD
+WORKLOADS["crnn"] = Crnn, (1, 1, 32, 256)
+WORKLOADS["mobilenet-v2"] = lambda: convolutional("mobilenet_v2"), (1, 3, 224, 224)
 
 
 def workload(name):

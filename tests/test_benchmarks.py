@@ -18,10 +18,10 @@ def script(monkeypatch):
 def test_one_import_serves_several_builds(script):
     model, x = torch.nn.Linear(24, 32).requires_grad_(False), torch.randn(8, 24)
     lowered = script("builds").Lowered(model, x)
-    early, last = lowered.tune(Tuning(trials=0), [3600])
-    for choices in lowered.defaults(), last:
-        torch.testing.assert_close(lowered.build(choices)(x), model(x), atol=1e-4, rtol=1e-4)
-    assert early == last and all(choice.latency for choice in last.values())
+    tuned, choices = lowered.tune(Tuning(trials=0))
+    for compiled in tuned, lowered.build(lowered.defaults()), lowered.build(choices):
+        torch.testing.assert_close(compiled(x), model(x), atol=1e-4, rtol=1e-4)
+    assert all(choice.latency for choice in choices.values())
 
 
 def test_metaschedule_is_given_what_our_kernels_compute(script):
