@@ -29,7 +29,7 @@ class Lowered:
     def __init__(self, model, x=None, weights=None, **options):
         example = None if x is None else Call((x,), {})
         self.program = open_model(model, example, {}, **options).convert(None)
-        self.tasks = pipeline.lower(self.program, weights)
+        self.tasks = pipeline.lower(self.program, weights, TARGET)
         args = example and example.args
         self._compile = partial(roulade.compile, model, args, weights=weights, **options)
 
