@@ -26,7 +26,12 @@ ROWS = 16384
 def hosts(monkeypatch):
     """The host programs that have been built."""
     found, lower = [], library.lower
-    monkeypatch.setattr(library, "lower", lambda *args: found.append(lower(*args)) or found[-1])
+
+    def kept(host):
+        found.extend(host.methods.values())
+        return host
+
+    monkeypatch.setattr(library, "lower", lambda *args: kept(lower(*args)))
     return found
 
 
@@ -336,3 +341,15 @@ def test_constants_of_zeros_take_no_room(tmp_path):
     y, same = roulade.load(tmp_path / "zeros.so")(normal(1000, 1000))
     close(y, normal(1000, 1000))
     assert np.signbit(same).all()
+
+
+def test_a_write_to_a_result_that_is_computed_transposed():
+    def function(x):
+        y = (x * 2).cumsum(0).T + 1
+        y[torch.arange(len(y)), torch.zeros(len(y), dtype=torch.long)] = 5.0
+        return y
+
+    x, shapes = torch.randn(11, 300), ({1: torch.export.Dim("T")},)
+    torch.testing.assert_close(
+        roulade.compile(function, (x,), dynamic_shapes=shapes)(x), function(x)
+    )

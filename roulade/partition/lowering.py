@@ -11,7 +11,7 @@ from ..ir.graph import append, originating
 from ..ir.indexing import any_index, flatten, is_axis
 from ..ir.sizes import evaluate, symbols
 from ..ops.primitive import Kind
-from ..ops.updates import overwritten
+from ..ops.updates import Update, overwritten
 from ..ops.views import base_of, position
 from .fusion import fuse
 from .groups import Group, kind_of
@@ -95,6 +95,8 @@ def _give_memory(graph: Graph) -> None:
         for node in nodes:
             if kind_of(node) is None and not isinstance(node.op, Scan):
                 node.inputs = [addressable(x) for x in node.inputs]
+            elif isinstance(node.op, Update):  # A new layout may have made a view of its tensor.
+                node.inputs[0] = addressable(node.inputs[0])
             append(node)
         graph.outputs = [addressable(x) for x in graph.outputs]
 
