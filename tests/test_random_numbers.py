@@ -75,7 +75,7 @@ def test_onnxs_distributions():
         d = Multinomial <sample_size = {N}> (logits)
     }}""")
     logits = torch.tensor([WEIGHTS]).log().numpy()
-    samples = roulade.compile(model, check=False)(np.full(N, 0.25, np.float32), logits)
+    samples = roulade.compile(model)(np.full(N, 0.25, np.float32), logits)
     laws = stats.norm(1, 2), stats.uniform(2, 3), stats.bernoulli(0.25), categorical(WEIGHTS)
     assert all(follows(*pair) for pair in zip(samples, laws, strict=True))
 
@@ -107,6 +107,31 @@ def test_each_trip_branch_and_call_draws_anew(executor):
     assert abs(np.corrcoef(both[1:].ravel(), both[:-1].ravel())[0, 1]) < 0.05
 
 
+def noisy(x):
+    return x + torch.randn_like(x), (x * 0 + 1).multinomial(5, True)
+
+
+def test_a_seed_gives_the_same_numbers_on_any_threads_executor_and_copy(tmp_path):
+    x = torch.zeros(200_000)
+    first = roulade.compile(noisy, (x,), threads=2)
+    first.export(tmp_path / "noisy.so")
+    unseeded = first(x)
+    first.seed(7)
+    twin, expected = first.clone(threads=1), [first(x), first(x)]
+    assert not expected[0][0].equal(unseeded[0]) and not expected[0][0].equal(expected[1][0])
+    others = roulade.load(tmp_path / "noisy.so"), roulade.compile(noisy, (x,), executor="vm")
+    for model in others:
+        model.seed(7)
+    for model in twin, *others:
+        torch.testing.assert_close([model(x), model(x)], expected, rtol=0, atol=0)
+    first.reset()
+    torch.testing.assert_close(first(x), unseeded, rtol=0, atol=0)
+
+
+def test_the_check_takes_no_coin_for_a_fault():
+    roulade.compile(lambda x: [torch.rand(()) < x[k] for k in range(40)], (torch.ones(40) / 2,))
+
+
 @pytest.mark.parametrize("weights", [[0.0, 0.0], [1.0, -1.0], [1.0, float("nan")]])
 def test_weights_that_are_no_distribution_end_the_call(weights):
     compiled = roulade.compile(lambda x: x.multinomial(1), (torch.ones(2),), check=False)
@@ -134,12 +159,12 @@ def test_a_model_that_seeds_itself_is_refused():
 
 
 def test_torch_compile_leaves_random_numbers_to_pytorch():
-    def noisy(x):
+    def jittered(x):
         return x.exp() + torch.rand_like(x)
 
     results = []
     with pytest.warns(UserWarning, match="manual_seed"):
-        for function in noisy, torch.compile(noisy, backend="roulade"):
+        for function in jittered, torch.compile(jittered, backend="roulade"):
             torch.manual_seed(1)
             results.append(function(torch.ones(5)))
     torch.testing.assert_close(*results)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..frontend.original import ARGUMENT, Feeds, Original, Results
 from ..runtime.model import Model
+from ..runtime.seeds import GENERATOR_STATE
 from .rounding import Precision, distance, type_of, unlike, worst_element
 
 Key: TypeAlias = tuple[int, str]  # A call's number, and a result's name.
@@ -19,6 +20,7 @@ Pair: TypeAlias = tuple[Any, Any]  # What came, and what was expected.
 # How many times as far from the original a library may be as the jittered original is.
 _MARGIN = 4
 _SECONDS_FOR_JITTER = 10  # After which no further run begins.
+_SEEDS = 32
 
 
 class _Nothing:
@@ -57,6 +59,7 @@ def compare(
 ) -> Comparison:
     """`model` is called, and so should be a clone. The original is left as it was."""
     calls, again = tee(calls)
+    start = model.clone() if GENERATOR_STATE in model.state else None
     expected = original.run(calls)
     taken = [feeds for _, feeds in zip(expected.results, again, strict=False)]
     got = original.run_library(model, taken)
@@ -65,6 +68,8 @@ def compare(
     if doubted and (steady := _steady(original, taken, expected.results, precision)) is not None:
         pairs = dict(_paired(got.results, steady))
         wrong = _unexcused(original, taken, steady, _apart(pairs.items(), precision), precision)
+    if wrong and start:
+        wrong = _not_random(original, start, taken, got.results, wrong, precision)
     if wrong:
         second = dict(_paired(got.results, original.second_opinion(taken).results))
         agreed = second.keys() - _apart(second.items(), precision)
@@ -112,10 +117,39 @@ def _unexcused(
             break
         with suppress(Exception):  # A run that fails excuses nothing.
             last = max(call for call, _ in apart)
-            other = dict(_paired(original.run(calls[:last], jitter, seed).results, expected))
-            spread = {key: distance(*other[key]) if key in other else 0 for key in apart}
-            apart = {k: x for k, x in apart.items() if x > precision.close + _MARGIN * spread[k]}
+            other = original.run(calls[:last], jitter, seed).results
+            apart = _beyond(apart, other, expected, precision)
     return apart
+
+
+def _not_random(
+    original: Original,
+    start: Model,
+    calls: list[Feeds],
+    got: list[Results],
+    apart: dict[Key, float],
+    precision: Precision,
+) -> dict[Key, float]:
+    """Without the differences that the library makes too, under other seeds.
+
+    The original's runs may not show these: a node can fix its seed, and a coin can fall alike.
+    """
+    end = time.monotonic() + _SECONDS_FOR_JITTER
+    for seed in range(1, _SEEDS + 1):
+        if not apart or time.monotonic() > end:
+            break
+        (model := start.clone()).seed(seed)
+        apart = _beyond(apart, original.run_library(model, calls).results, got, precision)
+    return apart
+
+
+def _beyond(
+    apart: dict[Key, float], some: list[Results], others: list[Results], precision: Precision
+) -> dict[Key, float]:
+    """Those that are much larger than the differences between two runs."""
+    pairs = dict(_paired(some, others))
+    spread = {key: distance(*pairs[key]) if key in pairs else 0 for key in apart}
+    return {key: x for key, x in apart.items() if x > precision.close + _MARGIN * spread[key]}
 
 
 def _paired(got: list[Results], expected: list[Results]) -> Iterator[tuple[Key, Pair]]:

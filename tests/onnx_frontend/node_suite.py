@@ -22,6 +22,9 @@ from roulade.frontend.onnx.tensors import CODES
 # Where the true result is 0, these expect the 2e-7 that NumPy's float32 transform leaves.
 ABSOLUTE_TOLERANCES = {"test_dft_inverse": 1e-6, "test_dft_inverse_opset19": 1e-6}
 
+# These expect NumPy's own random numbers, so only their shapes and types count.
+RANDOM = re.compile("test_(bernoulli|training_dropout(?!_zero_ratio))")
+
 
 @cache
 def node_tests():
@@ -45,6 +48,8 @@ def check(test, executor="auto"):
         results = compiled.run(dict(zip(names, map(_array, inputs), strict=False)))
         for result, expected in zip(results.values(), map(_array, outputs), strict=True):
             assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+            if RANDOM.match(test.name):
+                continue
             if expected.dtype.kind == "f":
                 atol = ABSOLUTE_TOLERANCES.get(test.name, test.atol)
                 np.testing.assert_allclose(result, expected, test.rtol, atol)
