@@ -31,7 +31,7 @@ from .runtime.methods import MAIN
 from .runtime.model import Model
 from .scheduler import Choice, Inference, Tuning, choose_schedules
 from .schedules.packings import share_packings
-from .simplify import STORAGES
+from .simplify import Weights, patterns_of
 from .stages import Stages
 from .variants import Libraries, Variants
 
@@ -48,7 +48,7 @@ def compile(
     target: Any = "cpu",
     executor: str = "auto",
     tune: bool | Tuning | None = None,
-    weights: str | None = None,
+    weights: Weights = None,
     threads: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     check: bool = True,
@@ -58,8 +58,7 @@ def compile(
     """Compiles a PyTorch or ONNX model to a native library. See docs/interface.md."""
     if executor not in ("auto", "graph", "vm"):
         raise InputError(f'executor must be "auto", "graph" or "vm", got {executor!r}')
-    if weights not in (None, *STORAGES):
-        raise InputError(f"weights must be None or one of {STORAGES}, got {weights!r}")
+    patterns_of(weights)
     if not isinstance(check, bool):
         raise InputError(f"check must be True or False, got {check!r}")
     options = {"dynamic_shapes": dynamic_shapes, "shapes": shapes, "constants": constants}
@@ -97,7 +96,7 @@ class _Recipe:
     threads: int | None
     executor: str
     tuning: Tuning | None
-    weights: str | None
+    weights: Weights
     cache_dir: str | os.PathLike[str] | None
     check: bool
 

@@ -28,6 +28,7 @@ from .ir.printer import show
 from .ir.verify import verify
 from .ops.generator import thread_generator
 from .partition import Kernel, LoopGroup, Task, fuse_attention, partition
+from .partition.storage import stored_weights
 from .runtime.cache import Builds
 from .runtime.files import temporary_folder
 from .runtime.library import Library
@@ -37,6 +38,8 @@ from .scheduler import Choice
 from .schedules import Knobs, Template, group_templates, specialized
 from .schedules.cpu.wavefront import Hoisting
 from .simplify import (
+    Weights,
+    check_patterns,
     choose_layouts,
     eliminate_common_subexpressions,
     halve_exact_weights,
@@ -79,9 +82,7 @@ LAST_PASSES: list[Callable[[Graph], None]] = [
 ]
 
 
-def lower(
-    programs: Programs, weights: str | None = None, target: Target | None = None
-) -> list[Task]:
+def lower(programs: Programs, weights: Weights = None, target: Target | None = None) -> list[Task]:
     """Turns each program, in place, into calls of kernels. Returns their tasks, each once.
 
     Without a `target`, they are for any CPU. For a GPU, more loops become one kernel.
@@ -98,6 +99,7 @@ def lower(
         _checkpoint(f"{next(numbers)}-{stage.__name__}", methods)
 
     graphs = [program.graph for program in methods.values()]
+    check_patterns(graphs, weights, target.device if target else None)
     run(thread_generator, methods.values())
     run(widen_quantized if target and target.device else keep_quantized, graphs)
     for stage in PASSES:
@@ -108,8 +110,7 @@ def lower(
     for stage in LAST_PASSES:
         run(stage, graphs)
     if weights:
-        for graph in graphs:
-            shrink_weights(graph, weights)
+        shrink_weights(graphs, weights)
     for graph in graphs:
         find_scans(graph, target)
     _checkpoint(f"{next(numbers)}-find_scans", methods)
@@ -169,6 +170,7 @@ def report_of(
         where = f"{name}: " if name else ""
         report.notes.extend(where + note for note in program.graph.notes)
         report.conditions.extend(where + condition for condition in program.conditions)
+    report.weights.extend(stored_weights(program.graph for program in methods.values()))
     for task, c in choices.items():
         if isinstance(task, LoopGroup):
             report.groups.append(_group_report(task, c))

@@ -11,6 +11,7 @@ from ..ir import Loop, Program, Symbol
 from ..ir import sizes as sz
 from ..ops.views import View
 from ..partition.typical import GUESSED_FROM_DATA, meeting_rules
+from ..simplify import Weights, patterns_of
 from .rounding import BRAIN, HALF, SINGLE, SMALLER
 
 Sizes: TypeAlias = Mapping[Symbol, int]
@@ -24,7 +25,7 @@ _BYTES = 1 << 24, 1 << 27
 class Plan:
     """Reads a program before it is lowered, when it still has the tensors that the original has."""
 
-    def __init__(self, program: Program, weights: str | None) -> None:
+    def __init__(self, program: Program, weights: Weights) -> None:
         self.program = program
         self.types = {x.type for x in program.graph.inputs}
         self.is_unbounded = False  # Whether data decides how long a call takes.
@@ -34,7 +35,8 @@ class Plan:
             is_while = isinstance(node.op, Loop) and node.op.conditional
             self.is_unbounded |= is_while or bool(node.op.defines())
         is_half = any(dtype == "float16" for _, dtype in self.types)
-        options = HALF if is_half else SINGLE, SMALLER.get(weights or "", SINGLE)
+        smaller = (SMALLER[storage] for storage in patterns_of(weights).values() if storage)
+        options = [HALF if is_half else SINGLE, *smaller]
         self.precision = max(options, key=lambda precision: precision.close)
         if program.signature.bfloat16 and self.precision.close < BRAIN.close:
             self.precision = BRAIN

@@ -50,7 +50,12 @@ BRAIN = Precision(close=4e-2, jitter=2e-2)  # Of an original that rounds to bflo
 SINGLE = Precision(close=2e-4, jitter=1e-5)
 HALF = Precision(close=1e-2, jitter=4e-3)
 # By how the weights are stored.
-SMALLER = {"float16": Precision(5e-3, 2e-3), "int8": Precision(5e-2, 4e-3, 1 / 127)}
+SMALLER = {
+    "float16": Precision(5e-3, 2e-3),
+    "bfloat16": Precision(3e-2, 8e-3),
+    "int8": Precision(5e-2, 4e-3, 1 / 127),
+    "int4": Precision(0.25, 4e-3, 1 / 16),
+}
 
 
 def distance(got: Any, expected: Any) -> float:

@@ -112,7 +112,11 @@ def _add_model_options(own: ArgumentParser) -> None:
     add("--state", type=_named(str), metavar="h=hn", help="ONNX: feed an input an output", **each)
     add("--target", type=_target, help="cpu (default), cuda, opencl, or a TVM target as JSON")
     add("--executor", choices=("auto", "graph", "vm"))
-    add("--weights", choices=("float16", "int8"), help="store large matrices smaller")
+    add(
+        "--weights",
+        choices=("float16", "bfloat16", "int8", "int4"),
+        help="store large matrices smaller",
+    )
     add(
         "--no-check",
         dest="check",

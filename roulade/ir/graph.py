@@ -47,6 +47,7 @@ class Value:
     node: Node | None = None
     data: np.ndarray | None = None
     recipe: Node | None = None  # The node that folded to this constant.
+    names: frozenset[str] = frozenset()  # Of the model's weights that this constant is made from.
 
     __array_ufunc__ = None  # Makes NumPy scalars defer to the operators below.
     __add__, __radd__ = _operator("add"), _operator("add", True)

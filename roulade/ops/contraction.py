@@ -11,6 +11,7 @@ from .checks import require_equal
 from .elementwise import cast
 from .primitive import Kind, Primitive, static
 from .reductions import sum_of, widened
+from .terms import Term
 from .views import (
     broadcast_shapes,
     broadcast_to,
@@ -30,7 +31,8 @@ PART_LIMIT = 8  # Of a result that one kernel splits and recombines. Each needs 
 class Contract(Primitive):
     """`a[*B, *M, *K]` times `b[*B, *K, N]` gives `[*B, *M, N]`; `B` has `batch` axes.
 
-    A constant `b` may have a narrower dtype than `a`, and is widened as it is read.
+    A constant `b` may have a narrower dtype than `a`, and is widened as it is read. Beside
+    float32, its uint16 are the bits of bfloat16.
     """
 
     batch: int
@@ -66,6 +68,13 @@ class Contract(Primitive):
 
     def flops(self, node: Node) -> Size:
         return 2 * node.output.count * product(self.extents(node)[2])
+
+
+def widen_weight(weight: Term, dtype: str) -> Term:
+    """See `Contract`."""
+    if (weight.dtype, dtype) == ("uint16", "float32"):
+        return (weight.to("uint32") << 16).view(dtype)
+    return weight.to(dtype)
 
 
 def contract(a: Value, b: Value, batch: int = 0) -> Value:

@@ -1,6 +1,6 @@
 """What every operator that computes elements has in common, and constants."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, ClassVar
@@ -76,6 +76,7 @@ class Primitive(Op):
         assert result.shape == node.output.shape, f"{self} folds to the wrong shape"
         # The node's own result becomes the constant, so that it can still be seen how it was made.
         node.output.node, node.output.data, node.output.recipe = None, result, node
+        node.output.names = frozenset().union(*(x.names for x in node.inputs))
         return [node.output]
 
 
@@ -84,13 +85,13 @@ def _is_quantized(arrays: list[np.ndarray]) -> bool:
     return any(x.dtype in ("int8", "uint8") and x.size > FOLD_LIMIT for x in arrays)
 
 
-def constant(data: Any, dtype: str | None = None) -> Value:
+def constant(data: Any, dtype: str | None = None, names: Iterable[str] = ()) -> Value:
     """A constant. It shares the array's memory, which must not change until the build ends."""
     with np.errstate(over="ignore"):
         array = np.asarray(data, dtype)
     if array.dtype.name not in DTYPES:
         raise UnsupportedError(f"tensors of {array.dtype.name} are not supported")
-    return Value(array.shape, array.dtype.name, data=array)
+    return Value(array.shape, array.dtype.name, data=array, names=frozenset(names))
 
 
 def identity_of(data: np.ndarray) -> Hashable:

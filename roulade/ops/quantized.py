@@ -4,6 +4,7 @@ A frontend writes `dequantize` and then an ordinary matmul or convolution. `simp
 finds the codes behind the operands, and makes one of the two matmuls here.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,11 +78,16 @@ class BlockMatmul(QuantizedMatmul):
 
 
 def block_weight(
-    bits: int, size: int, codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray
+    bits: int,
+    size: int,
+    codes: np.ndarray,
+    scales: np.ndarray,
+    zeros: np.ndarray,
+    names: Iterable[str] = (),
 ) -> tuple[Blocks, Value]:
     """From unsigned codes of [K, N], and scales and zero points of [blocks, N]."""
     blocks = blocks_for(bits, size, scales, zeros)
-    return blocks, constant(blocks.encode(codes, scales, zeros))
+    return blocks, constant(blocks.encode(codes, scales, zeros), names=names)
 
 
 def block_matmul(

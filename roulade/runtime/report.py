@@ -59,6 +59,14 @@ class StateReport:
     shape: tuple[int | None, ...]  # None for an extent that varies from call to call.
 
 
+@dataclass(frozen=True)
+class WeightReport:
+    name: str  # In the model. One that is tied, or joined from several, has all their names.
+    shape: tuple[int, ...]  # As its kernel reads it.
+    storage: str  # A dtype, or words such as "int4 in blocks of 32".
+    nbytes: int  # Before a schedule packs it.
+
+
 def states_of(specs: Iterable[dict[str, Any]]) -> list[StateReport]:
     """From a library's description. Format 1 has no names, and "#" begins an internal one."""
     return [
@@ -79,6 +87,7 @@ class Report:
     conditions: list[str] = field(default_factory=list)  # About sizes, that a call must meet.
     state: list[StateReport] = field(default_factory=list)
     groups: list[GroupReport] = field(default_factory=list)
+    weights: list[WeightReport] = field(default_factory=list)  # The large ones.
 
     @property
     def estimated_latency(self) -> float | None:
@@ -97,6 +106,9 @@ class Report:
             StateReport(x["name"], x["dtype"], tuple(x["shape"])) for x in data.get("state", ())
         ]
         groups = [GroupReport(**x) for x in data.get("groups", ())]
+        lists["weights"] = [
+            WeightReport(**x | {"shape": tuple(x["shape"])}) for x in data.get("weights", ())
+        ]
         texts = {name: data.get(name, []) for name in ("notes", "conditions")}
         return cls(data["executor"], data["reason"], state=state, groups=groups, **texts, **lists)
 
@@ -122,11 +134,19 @@ class Report:
             table(("Task", "Weight", "Latency", "GFLOP/s", "Trials", "Source"), rows),
             *(printable(f"Group: {x.name}, {x.schedule} ({x.source})") for x in self.groups),
             f"Estimated latency: {duration(self.estimated_latency)}",
+            *self._storages(),
             *(printable(f"State: {x.name}, {x.dtype}{list(x.shape)}") for x in self.state),
             *(printable(f"Condition: {rule}") for rule in self.conditions),
             *map(printable, self.notes),
         ]
         return "\n".join(lines)
+
+    def _storages(self) -> list[str]:
+        """A table of the weights, unless all are in float32."""
+        if all(x.storage == "float32" for x in self.weights):
+            return []
+        rows = ((x.name, list(x.shape), f"{x.nbytes:,}", x.storage) for x in self.weights)
+        return [table(("Tensor", "Shape", "Bytes", "Stored as"), rows)]
 
 
 @dataclass(frozen=True)

@@ -7,4 +7,4 @@ from .layouts import choose_layouts
 from .narrowing import narrow_matmuls
 from .quantized import keep_quantized, widen_quantized
 from .subexpressions import eliminate_common_subexpressions, share_constants
-from .weights import STORAGES, shrink_weights
+from .weights import Weights, check_patterns, patterns_of, shrink_weights

@@ -40,7 +40,7 @@ def halve_exact_weights(programs: Iterable[Program], target: Target) -> None:
     # A table may be a weight transposed. The two are stored once if their types agree.
     shapes = {x.shape[::-1] for x in weights}
     tables = [x for x in uses if uses[x] == {"table"} and x.shape in shapes and _fits(x)]
-    halved = {x: ops.constant(x.data, "float16") for x in weights + tables}
+    halved = {x: ops.constant(x.data, "float16", x.names) for x in weights + tables}
 
     def rule(node: Node) -> list[Value] | None:
         if halved.keys().isdisjoint(node.inputs):

@@ -53,6 +53,7 @@ class _Weight(NamedTuple):
     codes: np.ndarray
     zeros: np.ndarray
     scales: np.ndarray
+    names: frozenset[str]
 
 
 class _Once(dict[Hashable, Any]):
@@ -180,9 +181,10 @@ def _weight(x: Value, batch: int) -> _Weight | None:
     if codes.dtype == "int8":
         codes, zeros = (y.view("uint8") ^ np.uint8(128) for y in (codes, zeros))
     shape = *codes.shape[:batch], -1, codes.shape[-1]
-    return _Weight(
-        *(np.broadcast_to(y, codes.shape).reshape(shape) for y in (codes, zeros, scales))
+    codes, zeros, scales = (
+        np.broadcast_to(y, codes.shape).reshape(shape) for y in (codes, zeros, scales)
     )
+    return _Weight(codes, zeros, scales, base_of(found.codes).names)
 
 
 def _is_even(x: np.ndarray, size: int) -> bool:
@@ -195,12 +197,13 @@ def _is_even(x: np.ndarray, size: int) -> bool:
 def _as_integers(x: Value, batch: int) -> tuple[Value, np.ndarray, np.ndarray, np.ndarray] | None:
     """int8 codes, and each column's zero point, scale, and sum of `codes - zero`."""
     weight = _weight(x, batch)
-    if weight is None or not all(_is_even(y, y.shape[-2]) for y in weight[1:]):
+    if weight is None or not all(_is_even(y, y.shape[-2]) for y in (weight.zeros, weight.scales)):
         return None
     codes = (weight.codes ^ np.uint8(128)).view("int8")
     zeros = weight.zeros[..., 0, :].astype("int32") - 128
     sums = codes.sum(-2, "int32") - codes.shape[-2] * zeros
-    return ops.constant(codes.reshape(static(x.shape))), zeros, weight.scales[..., 0, :], sums
+    stored = ops.constant(codes.reshape(static(x.shape)), names=weight.names)
+    return stored, zeros, weight.scales[..., 0, :], sums
 
 
 def _in_integers(
@@ -243,15 +246,17 @@ def _as_blocks(x: Value) -> tuple[Blocks, Value] | None:
     codes, k = weight.codes, len(weight.codes)
     # The fewest bytes, where a scale takes about as many as 4 codes.
     sizes = sorted(_BLOCK_SIZES, key=lambda size: -(-k // size) * (size + 4))
-    size = next((n for n in sizes if all(_is_even(y, n) for y in weight[1:])), None)
+    size = next(
+        (n for n in sizes if all(_is_even(y, n) for y in (weight.zeros, weight.scales))), None
+    )
     if size is None:
         return None
     zeros, scales = weight.zeros[::size], weight.scales[::size]
     least, most = min(codes.min(), zeros.min()), max(codes.max(), zeros.max())
     if most - least < 16:
         least = 120 if least >= 120 and most < 136 else least  # Signed codes lie around 128.
-        return block_weight(4, size, codes - least, scales, zeros - least)
-    return block_weight(8, size, codes, scales, zeros)
+        return block_weight(4, size, codes - least, scales, zeros - least, weight.names)
+    return block_weight(8, size, codes, scales, zeros, weight.names)
 
 
 def _looked_up(node: Node) -> list[Value] | None:
@@ -267,21 +272,25 @@ def _looked_up(node: Node) -> list[Value] | None:
 
 def _decoded(x: Value, blocks: Blocks, depth: tuple[int, ...]) -> Value:
     assert x.data is not None
-    return ops.constant(blocks.decode(x.data, int(np.prod(depth))).reshape(*depth, -1))
+    return ops.constant(
+        blocks.decode(x.data, int(np.prod(depth))).reshape(*depth, -1), names=x.names
+    )
 
 
 def _widened(x: Value) -> Value | None:
     """A weight that did not fold because it is quantised, and that no kernel reads as it is."""
-    data = _evaluated(x) if _is_quantized_constant(x, _DEEPEST) else None
-    return None if data is None else ops.constant(data)
+    codes = _large_codes(x, _DEEPEST)
+    data = None if codes is None else _evaluated(x)
+    return None if codes is None or data is None else ops.constant(data, names=codes.names)
 
 
-def _is_quantized_constant(x: Value, depth: int) -> bool:
+def _large_codes(x: Value, depth: int) -> Value | None:
     if x.data is not None:
-        return x.dtype in ("int8", "uint8") and x.data.size > FOLD_LIMIT
+        return x if x.dtype in ("int8", "uint8") and x.data.size > FOLD_LIMIT else None
     if x.node is None or depth == 0 or not isinstance(x.op, View | Cast | Elementwise | Concat):
-        return False
-    return any(_is_quantized_constant(y, depth - 1) for y in dict.fromkeys(x.node.inputs))
+        return None
+    found = (_large_codes(y, depth - 1) for y in dict.fromkeys(x.node.inputs))
+    return next((y for y in found if y is not None), None)
 
 
 def _evaluated(x: Value, depth: int = _DEEPEST) -> np.ndarray | None:

@@ -18,6 +18,7 @@ def eliminate_common_subexpressions(graph: Graph) -> None:
     def canonical(value: Value) -> Value:
         if value.data is not None and value not in replaced:
             replaced[value] = constants.setdefault(identity_of(value.data), value)
+            replaced[value].names |= value.names
             value.recipe = None  # Frees the constants that it was folded from.
         return replaced.get(value, value)
 

@@ -86,7 +86,7 @@ class Scope:
                     data = nibbles_of(tensor)
                     if data is None or not _is_only_dequantized(name, graph):
                         data = array_of(tensor)
-                    self.values[name] = ops.constant(data)
+                    self.values[name] = ops.constant(data, names=[name])
         self.values.update(inputs)
         declared = {entry.name: entry for entry in (*graph.value_info, *graph.output)}
         return replace(self, declared=declared)._convert_nodes(graph.node, outputs)

@@ -133,7 +133,7 @@ def constant_of(tensor: torch.Tensor, name: str) -> Value:
     name_of(tensor.dtype, repr(name))
     if tensor.is_meta:
         raise ModelError(f"{name!r} is on the meta device, and has no values")
-    return ops.constant(dense(tensor))
+    return ops.constant(dense(tensor), names=[name])
 
 
 def with_shape(x: Value, shape: Shape) -> Value:

@@ -1,6 +1,7 @@
 """One call of a model, exported, and its conversion to the graph."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -151,12 +152,17 @@ class Trace:
         nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
         tensors = {**program.state_dict, **program.constants}
         given: dict[str, Any] = dict(zip(self.placeholders, inputs, strict=True))
+        paths = defaultdict[Hashable, set[str]](set)
+        for path, tensor in tensors.items():
+            paths[_place_of(tensor)].add(user_path(path))
         with self._only(places):
             refuse_unsupported(program)
             for spec in program.graph_signature.input_specs:
                 name, target = spec.arg.name, str(spec.target)
                 if name not in given and spec.kind in _WEIGHTS and nodes[name].users:
                     given[name] = weight_of(tensors[target], user_path(target))
+                    if isinstance(weight := given[name], Value):  # A tied one has several.
+                        weight.names |= paths[_place_of(tensors[target])]
                 given.setdefault(name, getattr(spec.arg, "value", None))
             outputs = interpret(program.graph_module, *(given[name] for name in nodes))
         if any(isinstance(outputs[place], Complex) for place in places):
@@ -198,3 +204,9 @@ def _is_read(node: Node) -> bool:
 
 def _is_number(expr: Any) -> bool:
     return isinstance(expr, int) or expr.is_number
+
+
+def _place_of(x: Any) -> Hashable:
+    """Equal for tensors that are the same elements in memory."""
+    is_plain = isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_meta
+    return (x.data_ptr(), x.shape, x.stride()) if is_plain else id(x)

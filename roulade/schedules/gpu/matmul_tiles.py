@@ -8,6 +8,7 @@ from ...codegen.statements import Memory, Variable
 from ...ir import Index, Size
 from ...ir.indexing import unflatten
 from ...ir.sizes import ceildiv, product
+from ...ops.contraction import widen_weight
 from ...ops.terms import Term, literal
 from ..segments import SEGMENT, Segments, Span
 from ..template import Knobs, MatmulTemplate
@@ -132,7 +133,7 @@ class GridTiles:
         if matmul.task.packed is not None:
             run = (self.batch * self.panels + self.panel) * self.parts + part
             position = (run * matmul.k + k) * self.width + column
-            return code.load(code.memory[b], position).to(matmul.dtype)
+            return widen_weight(code.load(code.memory[b], position), matmul.dtype)
         column = part * matmul.columns + code.clamped(
             self.panel * self.width + column, matmul.columns
         )

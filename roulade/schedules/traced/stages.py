@@ -89,6 +89,8 @@ class Stages:
             raise Declined("it has more than elementwise operators, reductions and matmuls")
         if len(nodes) > _REDUCTION_LIMIT:
             raise Declined("it has too many reductions")
+        if any(node.inputs[-1].dtype == "uint16" != node.output.dtype for node in nodes):
+            raise Declined("its weight is in bfloat16")
         self.task, self._numbers = task, count()
         # TVM does not factor a reduction whose result has no axis.
         self.rows = self._axes(_row_shape(task, nodes)) or (Axis(Symbol("a", 0, 0), 1, 1),)

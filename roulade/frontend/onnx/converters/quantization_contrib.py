@@ -255,7 +255,7 @@ def matmul_in_blocks(
     else:
         zeros = array_of(zero_points).reshape(N, count).astype("float32")
     steps, zeros = (x.T.repeat(block_size // size, 0)[: -(-K // size)] for x in (steps, zeros))
-    blocks, weight = block_weight(max(bits, 4), size, codes.T, steps, zeros)
+    blocks, weight = block_weight(max(bits, 4), size, codes.T, steps, zeros, b.names)
     x = ops.view(ops.widened(a), (*a.shape[:-1], K), lambda *index: index)
     if K > LONGEST or x.dtype != "float32" or 0 in (*x.shape, N):
         y = ops.matmul(x, ops.constant(blocks.decode(array_of(weight), K), x.dtype))

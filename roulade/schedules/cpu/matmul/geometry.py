@@ -30,7 +30,8 @@ class Geometry(MatmulTemplate):
             inner, rank = unflatten(k.size, shape), len(shape)
             left = (*any_index(a.shape)[:-rank], *inner)
             right = (*any_index(b.shape)[: -rank - 1], *inner, 0)
-            if None not in (stride(position(a, left), k), stride(position(b, right), k)):
+            is_even = self.task.packed is not None or stride(position(b, right), k) is not None
+            if is_even and stride(position(a, left), k) is not None:
                 break
         return product(shape)
 

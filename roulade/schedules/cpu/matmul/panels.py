@@ -16,6 +16,7 @@ from ....codegen.statements import Divergent, Memory, Variable
 from ....ir import Index, Size
 from ....ir.indexing import unflatten
 from ....ir.sizes import ceildiv, minimum, product, symbols
+from ....ops.contraction import widen_weight
 from ....ops.terms import Term, literal
 from ...template import Knobs
 from ..loops import aligned_stack, balanced, shared
@@ -82,7 +83,9 @@ class Panels:
     def load(self, memory: Memory, first: Size, lanes: int | None = None) -> Term:
         """A vector, in the matmul's dtype."""
         with self.vector(lanes) as (_, lane):
-            return self.code.keep(self.code.load(memory, first + lane).to(self.matmul.dtype))
+            return self.code.keep(
+                widen_weight(self.code.load(memory, first + lane), self.matmul.dtype)
+            )
 
     def store(self, memory: Memory, first: Size, term: Term, lanes: int | None = None) -> None:
         with self.vector(lanes) as (_, lane):

@@ -1,0 +1,33 @@
+"""Says how the large weights of a partitioned graph are stored, for the report."""
+
+from collections.abc import Iterable, Iterator
+
+from ..ir import Graph, Node, Value
+from ..ir.sizes import product
+from ..ops.contraction import Contract
+from ..ops.primitive import static
+from ..ops.quantized import BlockMatmul
+from ..runtime.report import WeightReport
+from ..simplify.weights import LARGE
+from .kernels import Kernel
+
+
+def stored_weights(graphs: Iterable[Graph]) -> list[WeightReport]:
+    found = {x: report for graph in graphs for node in graph.walk() for x, report in _read_by(node)}
+    return [report for report in found.values() if product(report.shape) >= LARGE]  # type: ignore[operator]
+
+
+def _read_by(node: Node) -> Iterator[tuple[Value, WeightReport]]:
+    if not isinstance(node.op, Kernel):
+        return
+    graph = node.op.task.graph
+    matmuls = {n.inputs[1]: n for n in graph.walk() if isinstance(n.op, Contract)}
+    for x, own in zip(node.inputs, graph.inputs, strict=True):
+        if x.data is None:
+            continue
+        shape, storage = x.shape, x.dtype
+        if (matmul := matmuls.get(own)) and isinstance(matmul.op, BlockMatmul):
+            shape, storage = (*matmul.op.extents(matmul)[2], x.shape[-1]), str(matmul.op.blocks)
+        elif matmul and (x.dtype, matmul.output.dtype) == ("uint16", "float32"):
+            storage = "bfloat16"
+        yield x, WeightReport(", ".join(sorted(x.names)), static(shape), storage, x.data.nbytes)
