@@ -5,6 +5,7 @@ waits for whom. So a trial builds the model, with its best kernels, and times it
 """
 
 import logging
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -27,6 +28,7 @@ _LEAST_SHARE = 0.1  # Of the model's latency. The gain of a smaller group is los
 _TRIALS_EACH = 8  # What time is kept for.
 _TRIAL_SHARE = 8  # Groups get one trial for so many that the kernels may have.
 _QUICK_PAIRS, _FULL_PAIRS = 3, 18
+_SPINNING_SECONDS = 0.1  # After a call, OpenMP's threads keep their cores for less than this.
 _RETRY = 0.9  # A schedule that an earlier run found within this of the best is tried again.
 
 log = logging.getLogger("roulade.tuning")
@@ -170,6 +172,7 @@ class WholeLoops:
 
     def _is_crowded(self, group: GroupTuner) -> bool:
         threads = group.template.target.threads
+        time.sleep(_SPINNING_SECONDS)
         return threads > 1 and self._bench.pool.map(is_crowded, [threads]) == [True]
 
     def _built(self, changes: Mapping[str, Knobs]) -> _Built | str:

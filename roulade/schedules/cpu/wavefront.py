@@ -38,6 +38,7 @@ class Strand(NamedTuple):
 IN_TURNS: Knobs = {"threads": 1, "teams": 1, "steps": 0, "hoisting": Hoisting.FIRST.value}
 _STEPS = [0, 4, 8, 16, 32, 64, 128, 256, 512, 1024]
 _SURE_GAIN = 1.12  # What the model must promise for the default to have strands.
+_SURE_GAIN_ALONE = 1.25  # For one loop, whose steps may then wait for rows from another core.
 _DOUBT = 1.6  # By how much it may be wrong. Tuning tries no teams that it finds slower still.
 
 # A rough core. Bytes a second come from its own cache, or from further away.
@@ -68,7 +69,8 @@ class Wavefront(Template):
 
     def guess(self) -> Knobs:
         best = self.ranked[0]
-        return best if self.seconds(best) * _SURE_GAIN < self.seconds(IN_TURNS) else IN_TURNS
+        gain = _SURE_GAIN if len(self.group.stages) > 1 else _SURE_GAIN_ALONE
+        return best if self.seconds(best) * gain < self.seconds(IN_TURNS) else IN_TURNS
 
     def challengers(self, best: Knobs) -> list[Knobs]:
         """What to measure against `best`, with the schedules that differ most in front."""
