@@ -59,6 +59,10 @@ class _Search:
         self.tracer, self.state, self.first, self.space = tracer, state, first, Space(first)
         self.cases, self.traces, self.failed = [Case(first)], [first], list[Point]()
         self.points = [first.sizes | example, *self.space.around(first)] if first.guards else []
+        # Keys and values start empty together, though either may be unable to be so alone.
+        start = first.sizes | dict.fromkeys(first.caches, 0)
+        if len(first.caches) > 1 and self.points and self.space.is_plausible(start):
+            self.points.insert(1, start)
         # Only these are worth a case of their own for being 0. The state's sizes are among them.
         self.caches = first.caches | {name for name in first.sizes if not example.get(name)}
 

@@ -90,9 +90,9 @@ class Space:
                     for dim, size in tied.items()
                     if isinstance(size, Expr)
                 }
-                yield from filter(self._is_plausible, [point] if whole == point else [whole, point])
+                yield from filter(self.is_plausible, [point] if whole == point else [whole, point])
 
-    def _is_plausible(self, point: Point) -> bool:
+    def is_plausible(self, point: Point) -> bool:
         ranges = ((point[name], *symbol.interval) for name, symbol in self.symbols.items())
         return all(low <= n <= high for n, low, high in ranges) and all(
             math.prod(self.value(n, point) for n in shape) <= _LARGEST for shape in self.shapes
