@@ -113,3 +113,16 @@ def test_a_long_chain_needs_no_recursion():
         expected = expected.tanh() if k % 2 else expected + 0.5
     close(model(x.numpy()), expected.numpy())
     assert len(model.report.tasks) <= 2
+
+
+def test_a_layer_norm_of_transposed_rows_is_one_kernel():
+    matrix, x = weight(32, 32), normal(7, 3, 32)
+
+    def function(x):
+        y = ops.swap_axes(ops.matmul(x, matrix), 0, 1)
+        return ops.matmul(ops.layer_norm(y, [-1], None, None, 1e-5), matrix)
+
+    model = compiled(function, (T, 3, 32))
+    assert [kernel.name[:3] for kernel in model.report.kernels] == ["mat", "sum", "mat"]
+    y = nn.functional.layer_norm(torch.tensor(x @ matrix.data).swapaxes(0, 1), [32])
+    close(model(x), y.numpy() @ matrix.data)

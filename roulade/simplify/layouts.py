@@ -35,6 +35,7 @@ def choose_layouts(graph: Graph) -> None:
         _sink_view,
         _sink_transpose,
         partial(choose_form, wanted_planar=wanted_planar),
+        _order_rows,
         _order_terms,
     )
     rewrite(graph, lambda node: next(filter(None, (rule(node) for rule in rules)), None))
@@ -122,6 +123,18 @@ def _before_view(operand: Value, x: Value) -> Value | None:
         return None
     shape = *(1,) * (base.rank - 1), base.shape[-1]
     return ops.view(ops.reshape(operand, (-1,)), shape, lambda *i: (i[-1] % operand.count,))
+
+
+def _order_rows(node: Node) -> list[Value] | None:
+    """A reduction takes whole rows in the order of memory, and so fuses with what wrote them."""
+    if not isinstance(node.op, Reduce):
+        return None
+    (x,), kept = node.inputs, node.output.rank - node.op.depth
+    order = _written_order(x)
+    if order is None or order == tuple(sorted(order)) or order[kept:] != tuple(range(kept, x.rank)):
+        return None
+    (result,) = emit(node.op, [ops.transpose(x, order)])
+    return [ops.transpose(result, inverse(order))]
 
 
 def _order_terms(node: Node) -> list[Value] | None:
