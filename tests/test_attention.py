@@ -121,6 +121,8 @@ FORMS = {
     "grouped": (repeated, operands(1, 100, shared=2)),
     "one head of keys": (plain, operands(2, 100, shared=4)),
     "float16": (sdpa, operands(33, 70, dtype=torch.float16)),
+    "float16, windowed": (windowed, operands(70, 70, dtype=torch.float16)),
+    "float16, plain": (plain, operands(20, 70, dtype=torch.float16)),
     "float64": (plain, operands(9, 70, dtype=torch.float64)),
 }
 
@@ -164,6 +166,23 @@ def test_any_lengths_masked_rows_and_nan(function):
         assert_agrees(compiled, function, (q, k, v, seen))
 
 
+def added(q, k, v, seen):
+    return (q @ k.mT / 3 + torch.where(seen, 0, -math.inf)).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("function", cases([added], [masked, masked_twice, cleaned, lowest]))
+def test_blocks_of_hidden_keys_change_nothing(function):
+    q, k, v = operands(70, 300, 8)
+    seen = torch.ones(2, 1, 70, 300, dtype=torch.bool).tril(100)
+    seen[1, ..., :130] = False  # The first blocks are hidden, and some rows whole.
+    seen[0, 0, 3, 290] = True  # Not in a corner.
+    compiled = roulade.compile(function, (q, k, v, seen), check=False)
+    assert_agrees(compiled, function, (q, k, v, seen))
+    v[0, 0, 200, 1], k[0, 1, 200, 2], k[0, 2, 200], v[1, 3, 0] = math.nan, math.inf, 3e38, math.inf
+    q[0, 2] = q[0, 2].abs()  # So that its scores overflow in any order.
+    assert_agrees(compiled, function, (q, k, v, seen))
+
+
 @thorough
 @pytest.mark.parametrize("target", ["cpu", "x86-64-v2"])
 def test_a_causal_mask_is_not_stored(target):
@@ -193,6 +212,24 @@ def test_onnx_scales_keys_without_a_copy():
     assert_agrees(compiled, sdpa, args)
 
 
+class Decoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.keys = self.values = torch.zeros(2, 2, 0, 32)
+
+    def forward(self, q, k, v):
+        self.keys, self.values = torch.cat([self.keys, k], 2), torch.cat([self.values, v], 2)
+        return repeated(q, self.keys, self.values)
+
+
+def test_a_growing_cache_is_read_where_it_lies():
+    args, original = operands(1, 1, shared=2), Decoder()
+    compiled = roulade.compile(Decoder(), args, check=False)
+    assert names(compiled) == ["attention"]
+    for _ in range(140):
+        assert_agrees(compiled, original, tuple(map(torch.randn_like, args)))
+
+
 def weights_too(q, k, v):
     weights = (q @ k.mT).softmax(-1)
     return torch.cat([weights @ v, weights], -1)
@@ -202,6 +239,7 @@ def weights_too(q, k, v):
     "function",
     [
         weights_too,
+        lambda q, k, v: (q @ k.mT).softmax(-1)[..., :-1] @ v[..., :-1, :],
         lambda q, k, v: (q @ k.mT).softmax(-1).clamp(max=0.1) @ v,
         lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
         lambda q, k, v: ((s := q @ k.mT) + s.mT).softmax(-1) @ v,

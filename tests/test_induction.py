@@ -210,17 +210,20 @@ def test_rows_written_side_by_side_are_a_scan_output(start, stride, scatters):
 
 
 @pytest.mark.parametrize("length", [16384, 512 * T])
-def test_attention_in_chunks_keeps_one_chunk_of_scores(length):
+@pytest.mark.parametrize(("weigh", "width"), [(ops.log_softmax, 512), (ops.softmax, 16)])
+def test_attention_in_chunks_keeps_one_chunk_of_scores(length, weigh, width):
+    """True attention is one kernel, which stores no more than its result."""
+
     def function(q, k):
         def step(t, _):
             scores = ops.matmul(ops.narrow(q, 0, 512 * t, 512), ops.swap_axes(k))
-            return [], [ops.matmul(ops.softmax(scores, -1), k)]
+            return [], [ops.matmul(weigh(scores, -1), k)]
 
         return ops.for_loop(step, [], length // 512)[1][0]
 
     program = lowered(function, (length, 16), (length, 16))
     sizes = (x.count for node in program.graph.walk() for x in node.outputs)
-    assert max(evaluate(size, dict.fromkeys(T.symbols, 32)) for size in sizes) == 512 * 16384
+    assert max(evaluate(size, dict.fromkeys(T.symbols, 32)) for size in sizes) == width * 16384
 
 
 @pytest.mark.parametrize(("length", "batch"), [(10**6, 64), (T, B)])

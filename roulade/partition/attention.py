@@ -6,8 +6,10 @@ kernels may each compute the same mask. The nodes that nothing reads any more ar
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 
-from ..ir import Graph, Node, Symbol, Value
+from ..controlflow import Scan
+from ..ir import Graph, Node, Require, Size, Symbol, Value
 from ..ir.sizes import at_most, product, stride
 from ..ops.elementwise import FUNCTIONS, Elementwise, Pointwise
 from ..ops.primitive import Kind
@@ -34,10 +36,7 @@ def fuse_attention(graph: Graph) -> None:
         readers[base_of(x)].add(None)
     written = {x for node in order for x in overwritten(node)}
     tasks: dict[str, Task] = {}
-    for node in order:
-        found = Attention.ending_in(node)
-        if found is None or not _suits_a_kernel(found):
-            continue
+    for node, found in _find(graph, {0}):
         own = {node, *(x.node for x in found.inner if x.node)}
         if not all(readers[x] <= own for x in found.inner):
             continue
@@ -47,6 +46,19 @@ def fuse_attention(graph: Graph) -> None:
         node.op = Kernel(tasks.setdefault(task.digest, task), sizes)
     if tasks:
         remove_dead(graph)
+
+
+def _find(graph: Graph, guards: set[Size]) -> Iterator[tuple[Node, Attention]]:
+    """`guards` are known not to be negative. Two caches may be equally long only by such checks."""
+    for node in graph.nodes:
+        if isinstance(node.op, Require):
+            guards.add(node.op.guard)
+        for body in () if isinstance(node.op, Scan) else node.bodies:
+            yield from _find(body, set(guards))
+        if (found := Attention.ending_in(node)) and _suits_a_kernel(found):
+            gaps = (length - extent(found.key) for length in found.lengths)
+            if all(guards.issuperset((gap, -gap)) for gap in gaps):
+                yield node, found
 
 
 def _suits_a_kernel(found: Attention) -> bool:

@@ -18,6 +18,7 @@ from ..ops.terms import is_float
 from ..ops.views import Copy, base_of, position, source_of
 
 _REACH = 32  # The most operators in a row between the two matmuls.
+_MOST_GAIN = 1e9
 
 
 class Read(NamedTuple):
@@ -107,6 +108,34 @@ class Attention:
     def head_shape(self) -> Shape:
         return tuple(map(extent, self.heads))
 
+    @property
+    def lengths(self) -> list[Size]:
+        """Of the softmax's rows. This is attention only where they are the number of keys."""
+        return [x.node.inputs[0].shape[-1] for x in (self.top, self.total) if x.node]
+
+    def may_hide_keys(self) -> bool:
+        """Whether masks alone can show that a key has no weight, given scores of a moderate size.
+
+        So they can if a logit moves by a bounded multiple of its score, and no later factor is NaN.
+        """
+        order, gain = list(self.inner), 1.0
+        first, last = order.index(self.scores) + 1, order.index(self.logits) + 1
+        for x in order[first:last]:
+            operands = _operands(x)
+            factor = _number(operands[-1]) or (_name(x) == "mul" and _number(operands[0]))
+            if sum(y in self.inner for y in operands) > 1:
+                return False
+            if _name(x) in ("mul", "div") and factor:
+                gain *= max(1, abs(factor if _name(x) == "mul" else 1 / factor))
+            elif _name(x) not in ("add", "sub", "where", "tanh", "copy"):
+                return False
+        later = (y for x in order[last:] for y in _operands(x) if y not in self.inner)
+        return (
+            gain <= _MOST_GAIN
+            and all(y.dtype == "bool" or _number(y) is not None for y in later)
+            and any(read.varies_with(self.key) for read in self.masks)
+        )
+
     def _follow(self, read: Read, reach: int) -> bool:
         """Whether an element follows from the scores. If so, it is entered in `inner`."""
         x, index = read = read.base
@@ -120,8 +149,8 @@ class Attention:
             follows = self._take_scores(read, x.node, x.op)
         elif isinstance(x.op, Reduce):
             (row,) = x.node.inputs
-            whole = x.op.depth == 1 and row.shape[-1] == extent(self.key)
-            follows = whole and self._follow(Read(row, (*index[:-1], self.key.size)), reach - 1)
+            element = Read(row, (*index[:-1], self.key.size))
+            follows = x.op.depth == 1 and self._follow(element, reach - 1)
         elif isinstance(x.op, Pointwise | Copy):
             others = [other for other in read.operands if not self._follow(other, reach - 1)]
             follows = len(others) < len(x.node.inputs)

@@ -132,7 +132,7 @@ class Online:
                 code.store(divisor, at, whole)
 
         with code.loop(2) as number:
-            self._again = code.integer(number).equals(1)
+            self.again = code.integer(number).equals(1)
             code.branch(needed.get(), one_pass)
 
     def across(self, memory: Memory, combine: Callable[[Term, Term], Term]) -> Term:
@@ -179,7 +179,7 @@ class Online:
         self.fill(gathered, self.lanes, -math.inf)
         each(find_top)
         top = code.keep(_larger(self.of_rows(gathered, _larger), before))
-        factor = code.keep(self._again.pick(1, scalar.exp(before - top)))
+        factor = code.keep(self.again.pick(1, scalar.exp(before - top)))
         self.fill(gathered, self.lanes, 0)
         each(find_weight)
         total = total.fma(factor, self.of_rows(gathered, operator.add))
@@ -187,6 +187,11 @@ class Online:
             code.store(self.rows.top, row + lane, top)
             code.store(self.rows.total, row + lane, total)
         return factor
+
+    def gap(self, row: Size, mask: Mask) -> Term:
+        """How far a logit whose score is 0 lies below its query's largest so far."""
+        logit = self._element(self.found.logits, {self.found.scores: self.number(0)}, mask)
+        return self.code.load(self.rows.top, row) - logit
 
     def _element(self, x: Value, known: dict[Value, Term], mask: Mask) -> Term:
         if x not in known:
@@ -201,7 +206,7 @@ class Online:
 
     def normalizer(self, row: Size) -> Term:
         total = self.code.load(self.rows.total, row)
-        return self._again.pick(1, total.like(1) / total)
+        return self.again.pick(1, total.like(1) / total)
 
     def put(self, point: Point, lane: Size, term: Term) -> None:
         """Stores a result. Times 0 it is 0 if it is finite, and otherwise NaN."""

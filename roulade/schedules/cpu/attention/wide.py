@@ -5,19 +5,23 @@ any number. Each block of them is first copied side by side, since a head's rows
 often in the same few sets of the cache. A last vector of queries moves back to end at the end.
 """
 
+import operator
 from collections.abc import Callable
 from functools import partial
 
 from ....codegen.statements import Memory, Variable
 from ....ir import Size
-from ....ir.sizes import ceildiv, maximum, minimum, product
+from ....ir.sizes import at_most, ceildiv, maximum, minimum, product
 from ....ops import scalar
 from ....ops.terms import Term
-from ....partition.softmax import Read
+from ....partition.softmax import Read, extent
 from ...segments import Span
-from ..loops import Lanes, balanced, shared
-from .online import Online, Point, Visit
+from ..loops import Lanes, balanced, shared, sweep
+from .online import Mask, Online, Point, Visit
 from .tiles import Load, in_vectors, transfer
+
+# Operands below `_MODERATE` move no logit by as much as `_FAR`, at any depth and gain allowed.
+_MODERATE, _FAR = 1e8, 1e30
 
 
 class Wide(Online):
@@ -69,7 +73,8 @@ class Wide(Online):
                     (values, self.channels, found.values, found.channel),
                 )
             )
-            with code.loop(self.panels) as panel:
+
+            def attend() -> None:
                 self._score(panel, count, key, scores)
                 factors = self.stack(self.width)
                 with code.outlined(), code.loop(self.knobs["vectors"]) as v:
@@ -79,8 +84,53 @@ class Wide(Online):
                     with self.vector() as (_, lane):
                         code.store(factors, v * self.lanes + lane, factor)
                 self._add_values(panel, count, value, scores, factors)
+
+            with code.loop(self.panels) as panel:
+                if found.may_hide_keys() and not at_most(extent(found.key), self.block):
+                    code.branch(self._is_hidden(panel, (first, count), keys, values), list, attend)
+                else:
+                    attend()
         with code.loop(self.panels) as panel, code.loop(self.knobs["vectors"]) as v:
             self._finish(panel, v)
+
+    def _is_hidden(self, panel: Size, span: Span, keys: Memory, values: Memory) -> Term:
+        """Whether the masks leave a block no weight for a panel, as with half of a causal mask.
+
+        One corner tells of most blocks that they are seen. A hidden one must also have no NaN or
+        huge number, which would show through a weight of 0 or outweigh its mask.
+        """
+        code, found, (first, count) = self.code, self.found, span
+        vectors, hidden = self.knobs["vectors"], Variable(code, "bool")
+        last = self._start(panel, vectors - 1) + self.lanes - 1
+        corner = self.masks_at(self.at | {found.query: last, found.key: first})
+        far = self.gap((panel + 1) * self.width - 1, corner) > _FAR
+        hidden.set(self.again.pick(False, far))
+
+        def confirm() -> None:
+            doubts = self.stack(self.lanes)
+            self.fill(doubts, self.lanes, 0)
+
+            def doubt(at: Lanes, sure: Term) -> None:
+                code.store(doubts, at.lane, sure.pick(code.load(doubts, at.lane), 1))
+
+            def check_masks(at: Lanes, mask: Mask) -> None:
+                doubt(at, self.gap(panel * self.width + v * self.lanes + at.lane, mask) > _FAR)
+
+            def check_sizes(tile: Memory, start: Size, at: Lanes) -> None:
+                doubt(at, scalar.absolute(code.load(tile, start + at.column)) < _MODERATE)
+
+            with code.loop(vectors) as v:
+                self._visitor(self._start(panel, v), v, span)(check_masks)
+            for tile, start, length in (
+                (self.staged, panel * self.depth * self.width, self.depth * self.width),
+                (keys, 0, count * self.depth),
+                (values, 0, count * self.channels),
+            ):
+                sweep(code, length, self.lanes, partial(check_sizes, tile, start))
+            hidden.set(self.across(doubts, operator.add).equals(0))
+
+        code.branch(hidden.get(), confirm)
+        return hidden.get()
 
     def _score(self, panel: Size, count: Size, key: Load, scores: Memory) -> None:
         """A last group of keys is filled up with repeats."""
