@@ -7,8 +7,8 @@ from ..ops.concatenation import Concat
 from ..ops.contraction import Contract
 from ..ops.elementwise import Pointwise
 from ..ops.lookups import Gather, Scatter
+from ..ops.ordering import ArgSort
 from ..ops.reductions import Reduce
-from ..ops.sequences import ArgSort
 from ..ops.views import Copy
 from .roles import refuse
 

@@ -144,6 +144,8 @@ def _apply(name: str, dtype: str, *operands: Any) -> Element:
                 return Float.MASKED
             return Float.EITHER if any(map(_may_be_masked, (yes, no))) else Float.DATA
     if not is_float(dtype):
+        if name in ("and", "or", "xor") and all(map(_is_bit, operands)):
+            dtype = "bool"
         decisive = (
             {"and": 0, "minimum": 0, "or": 1, "maximum": 1} if dtype == "bool" else {"mul": 0}
         )
@@ -155,6 +157,10 @@ def _apply(name: str, dtype: str, *operands: Any) -> Element:
             value = FUNCTIONS[name].fold(*(np.array(x, dtype) for x in operands))  # type: ignore[misc]
         return int(value) if FUNCTIONS[name].gives_bool else float(value)
     return None if FUNCTIONS[name].gives_bool else _on_data(name, *operands)
+
+
+def _is_bit(x: Element) -> bool:
+    return isinstance(x, int | Expr) and sz.at_most(0, x) and sz.at_most(x, 1)
 
 
 def _on_data(name: str, a: Element, b: Element = None) -> Element:
