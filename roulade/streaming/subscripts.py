@@ -47,9 +47,9 @@ def _scan_subscripts(node: Node, loop: Loop, clock: Clock) -> None:
     (body,), index, trips = node.bodies, loop.index, loop.trips or 0
     outer = {x for x in body.captures() if clock.is_in(*base_of(x).shape)}
     for inner in list(body.nodes) if index else ():
-        op, x = inner.op, inner.outputs[0] if inner.outputs else None
-        if not (isinstance(op, View) and x and index and inner.inputs[0] in outer):
+        if not (isinstance(op := inner.op, View) and index and inner.inputs[0] in outer):
             continue
+        x = inner.output
         if index not in size_symbols(inner) or index in sz.symbols(*x.shape):
             continue
 
