@@ -27,12 +27,13 @@ from .frontend.te.source import from_te as from_te
 from .ir import Program
 from .partition import Task, groups_of
 from .runtime.cache import Builds
-from .runtime.methods import MAIN
+from .runtime.methods import FLUSH, MAIN
 from .runtime.model import Model
 from .scheduler import Choice, Inference, Tuning, choose_schedules
 from .schedules.packings import share_packings
 from .simplify import Weights, patterns_of
 from .stages import Stages
+from .streaming import streamed
 from .variants import Libraries, Variants
 
 
@@ -54,6 +55,7 @@ def compile(
     check: bool = True,
     state: Mapping[str, str] | None = None,
     methods: Mapping[str, Method] | None = None,
+    stream: Any = None,
 ) -> Model | Variants:
     """Compiles a PyTorch or ONNX model to a native library. See docs/interface.md."""
     if executor not in ("auto", "graph", "vm"):
@@ -62,7 +64,7 @@ def compile(
     if not isinstance(check, bool):
         raise InputError(f"check must be True or False, got {check!r}")
     options = {"dynamic_shapes": dynamic_shapes, "shapes": shapes, "constants": constants}
-    options["state"] = state
+    options |= {"state": state, "stream": stream}
     recipe = _Recipe(
         model,
         example_of(args, kwargs),
@@ -77,9 +79,17 @@ def compile(
         check,
     )
     stage = Stages()
+    if stream is not None and (methods is not None or state is not None):
+        raise InputError(
+            "stream= derives the state and flush() itself: leave out methods= and state="
+        )
     if methods is not None:
         return recipe.build_methods(methods, stage)
     source = recipe.open(stage)
+    if stream is not None:  # One library serves all of a stream's calls.
+        if source.missing:
+            raise InputError(f"stream= needs {source.missing}")
+        return recipe.build(source, None, stage)
     if source.varies:
         return Variants(Libraries(recipe, source, {}))
     compiled = recipe.build(source, None, stage)  # Tracing may find that calls need their own.
@@ -112,7 +122,12 @@ class _Recipe:
             part = _part_of(
                 Converted(source, call or self.example, constants, program), self.weights
             )
-        return self._built({MAIN: part}, stage)
+        if program.time is None:
+            return self._built({MAIN: part}, stage)
+        with stage("deriving the stream"):
+            step, flush = streamed(program)
+        end = _Part(flush, part.plan, None, Provenance(), False)
+        return self._built({MAIN: part._replace(program=step), FLUSH: end}, stage)
 
     def build_methods(self, methods: Mapping[str, Method], stage: Stages) -> Model:
         """With example inputs or options of its own, the model's plain call is a method too."""
@@ -149,7 +164,8 @@ class _Recipe:
 class _Part(NamedTuple):
     """One method."""
 
-    plan: Plan
+    program: Program
+    plan: Plan  # Of a stream, that of the offline model.
     original: Original | None
     provenance: Provenance
     is_traced: bool  # Whether it shares with others what their Python code reaches.
@@ -160,18 +176,17 @@ def _part_of(method: Converted, weights: Any) -> _Part:
     if not isinstance(source, TeSource):
         state = getattr(source, "state", {})
         original = open_original(source.model, method.example, method.constants or {}, state)
-    return _Part(
-        plan, original, Provenance.of_original(original, plan.precision), is_traced(source)
-    )
+    provenance = Provenance.of_original(original, plan.precision)
+    return _Part(method.program, plan, original, provenance, is_traced(source))
 
 
 def _programs(parts: Mapping[str, _Part]) -> dict[str, Program]:
-    return {name: part.plan.program for name, part in parts.items()}
+    return {name: part.program for name, part in parts.items()}
 
 
 def _check(parts: Mapping[str, _Part], model: Model, stage: Stages) -> None:
     """Warns of the first difference."""
-    for name, (plan, original, *_) in parts.items():
+    for name, (_, plan, original, *_) in parts.items():
         if original is None:
             continue
         with stage(f"checking the library against {original.engine}"):
@@ -216,6 +231,7 @@ class _Lowered:
         if any(examples[name] is None for name in unbounded):
             return []
         model, found = self.build(choices), list[Inference]()
+        examples.pop(FLUSH, None)
         for name, example in examples.items():
             feeds = typical(model.method(name).description, example)
             if name in unbounded and example:

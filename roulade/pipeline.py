@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -32,6 +33,7 @@ from .partition.storage import stored_weights
 from .runtime.cache import Builds
 from .runtime.files import temporary_folder
 from .runtime.library import Library
+from .runtime.methods import MAIN
 from .runtime.model import Model
 from .runtime.report import GroupReport, KernelReport, LoopReport, Report, TaskReport
 from .scheduler import Choice
@@ -166,6 +168,10 @@ def report_of(
 ) -> Report:
     methods = backend.methods_of(programs)
     report = Report(*executor, [], [], [], [], [])
+    if (step := methods.get(MAIN)) and step.time:
+        report = replace(
+            report, stream=step.time.name, lookahead=step.lookahead, time_axes=step.time_axes
+        )
     for name, program in methods.items():
         where = f"{name}: " if name else ""
         report.notes.extend(where + note for note in program.graph.notes)

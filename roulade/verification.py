@@ -8,6 +8,7 @@ from typing import Any
 
 from .checking.comparison import Compared, Comparison, compare
 from .checking.provenance import Provenance
+from .checking.streams import as_offline
 from .compiler import compile
 from .errors import InputError, RouladeError
 from .frontend import open_original
@@ -55,7 +56,7 @@ def verify(
     if call is None:
         raise InputError("verify needs arguments to call the models with")
     library = compiled.library_for(call) if isinstance(compiled, Variants) else compiled
-    known = Provenance.of_library(library)
+    library, known = as_offline(library), Provenance.of_library(library)
     fixed = {name: x for name, x in known.constants.items() if name not in call.kwargs}
     original = open_original(model, call, fixed, known.state)
     assert original.example is not None

@@ -13,6 +13,7 @@ from .comparison import compare
 from .inputs import made_up, positive, resized, shape_at, tamed, varied
 from .isolation import isolated
 from .plan import Plan, Sizes
+from .streams import as_offline
 
 _CALLS_WITH_STATE = 10  # A model settles within 8.
 _ENOUGH_SECONDS = 2.0  # After which a model with state gets no more than two calls in a row.
@@ -27,7 +28,7 @@ class Skipped(Exception):
 
 def difference(original: Original, model: Model, plan: Plan) -> str:
     """What differs, or ""."""
-    work = partial(_difference, original, model, plan)
+    work = partial(_difference, original, as_offline(model), plan)
     return guarded(work, model, original.engine, plan.is_unbounded, original.may_crash)
 
 
@@ -69,7 +70,8 @@ def _difference(original: Original, model: Model, plan: Plan) -> str:
 
     for each in first, *plan.others(first):
         # State that tracing cannot see shows at the second call.
-        count = _CALLS_WITH_STATE if description["state"] else 2 if each is first else 1
+        has_state = description["state"] and not model.report.stream
+        count = _CALLS_WITH_STATE if has_state else 2 if each is first else 1
         found = compare(original, model.clone(), _calls(at(each), count), plan.precision)
         where = "".join(f", {symbol.name} = {size}" for symbol, size in each.items())
         if wrong := found.wrong:

@@ -20,7 +20,7 @@ _EPILOG = """examples:
 exit codes: 0 done, 1 results differ, 2 wrong arguments or inputs, 3 broken file,
 4 unsupported model, 5 other failure"""
 _FLAGS = {"shapes=": "--shape", "sizes=": "--size", "constants=": "--constant"}
-_FLAGS |= {"state=": "--state"}
+_FLAGS |= {"state=": "--state", "stream=": "--stream"}
 _FLAGS |= {"roulade.verify(model, compiled, args)": "`roulade verify`"}
 _MODEL = "an .onnx or .pt2 file"
 _EITHER = f"a library, or {_MODEL} to compile first"
@@ -110,6 +110,7 @@ def _add_model_options(own: ArgumentParser) -> None:
     add("--shape", type=_named(_shape), metavar="x=1,T,40", help="ONNX: an input's shape", **each)
     add("--constant", type=_named(_json), metavar="sr=16000", help="ONNX: fix an input", **each)
     add("--state", type=_named(str), metavar="h=hn", help="ONNX: feed an input an output", **each)
+    add("--stream", metavar="T", help="the symbolic size that arrives in chunks")
     add("--target", type=_target, help="cpu (default), cuda, opencl, or a TVM target as JSON")
     add("--executor", choices=("auto", "graph", "vm"))
     add(

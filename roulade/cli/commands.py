@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 
 import roulade
 
+from ..checking.streams import as_offline
 from ..errors import InputError
 from ..runtime.report import Profile, duration, printable
 from ..runtime.signature import Signature
@@ -36,7 +37,7 @@ def run(options: Namespace) -> Outcome:
     model = open_file(options)
     if model.input_names and not options.inputs:
         raise InputError(f"give --inputs, an .npz file with the arrays {model.input_names}")
-    results = model.run(feeds_for(model, options))
+    results = as_offline(model).run(feeds_for(model, options))
     outputs = specs_of(results)
     text = listed("Output", outputs)
     if options.output:

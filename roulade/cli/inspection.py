@@ -49,6 +49,7 @@ def _of_model(options: Namespace, page: Path | None) -> Outcome:
     from ..codegen import make_target
     from ..frontend import open_model
     from ..scheduler import choose_schedules
+    from ..streaming import streamed
     from .page import draw
 
     target, sizes = make_target(options.target or "cpu", options.threads), dict(options.size)
@@ -61,6 +62,7 @@ def _of_model(options: Namespace, page: Path | None) -> Outcome:
         facts = {"inputs": inputs, "unsupported": [], "missing": lack}
         return _suggesting(Outcome(facts, text), options)
     program = source.convert(None)
+    program = streamed(program)[0] if program.time else program
     state = list(
         zip(program.state_names, program.graph.inputs[len(program.input_names) :], strict=True)
     )

@@ -28,7 +28,7 @@ def frontend_options(options: Namespace) -> dict[str, Any]:
     if options.method is not None:
         raise InputError(f"--method is for a library, but {str(options.file)!r} is a model")
     given = {"shapes": options.shape, "constants": options.constant, "state": options.state}
-    return {name: dict(pairs) or None for name, pairs in given.items()}
+    return {name: dict(pairs) or None for name, pairs in given.items()} | {"stream": options.stream}
 
 
 def compile_file(options: Namespace, tuning: Any = None) -> Any:
@@ -64,7 +64,7 @@ def open_file(options: Namespace) -> Model:
 
 
 def refuse_compiling(path: Path, options: Namespace, allowed: tuple[str, ...] = ()) -> None:
-    for name in "shape", "constant", "state", "target", "executor", "weights":
+    for name in "shape", "constant", "state", "stream", "target", "executor", "weights":
         if getattr(options, name) and name not in allowed:
             raise InputError(f"--{name} is for compiling, but {str(path)!r} is already a library")
 

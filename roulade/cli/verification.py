@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..checking.provenance import Provenance
+from ..checking.streams import as_offline
 from ..errors import InputError
 from ..frontend import open_original
 from ..frontend.original import Run
@@ -38,7 +39,7 @@ def verify(options: Namespace) -> Outcome:
         fed, (found,) = set(map(id, feeds.values())), run.results
         return {k: x for k, x in found.items() if isinstance(x, np.ndarray) and id(x) not in fed}
 
-    results = results_of(original.run_library(model, [feeds]))
+    results = results_of(original.run_library(as_offline(model), [feeds]))
     run = original.run([feeds])
     expected = results_of(run)
     # A size in the result is a number to PyTorch, and a tensor to the library.

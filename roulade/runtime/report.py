@@ -88,6 +88,11 @@ class Report:
     state: list[StateReport] = field(default_factory=list)
     groups: list[GroupReport] = field(default_factory=list)
     weights: list[WeightReport] = field(default_factory=list)  # The large ones.
+    # With `stream=`: the size that arrives in chunks, how many frames past its own place a result
+    # waits for, and the axis of each result along which those of the calls are joined.
+    stream: str | None = None
+    lookahead: int | None = None
+    time_axes: dict[str, int] = field(default_factory=dict)
 
     @property
     def estimated_latency(self) -> float | None:
@@ -110,6 +115,7 @@ class Report:
             WeightReport(**x | {"shape": tuple(x["shape"])}) for x in data.get("weights", ())
         ]
         texts = {name: data.get(name, []) for name in ("notes", "conditions")}
+        texts |= {name: data[name] for name in ("stream", "lookahead", "time_axes") if name in data}
         return cls(data["executor"], data["reason"], state=state, groups=groups, **texts, **lists)
 
     def __repr__(self) -> str:
@@ -135,6 +141,8 @@ class Report:
             *(printable(f"Group: {x.name}, {x.schedule} ({x.source})") for x in self.groups),
             f"Estimated latency: {duration(self.estimated_latency)}",
             *self._storages(),
+            *[printable(f"Stream: along {self.stream}. Look-ahead: {self.lookahead} frame(s)")]
+            * (self.stream is not None),
             *(printable(f"State: {x.name}, {x.dtype}{list(x.shape)}") for x in self.state),
             *(printable(f"Condition: {rule}") for rule in self.conditions),
             *map(printable, self.notes),

@@ -11,7 +11,6 @@ from ..errors import UnsupportedError
 from ..ir import Graph, Program, Size, Symbol, Value, building
 from ..ir import sizes as sz
 from ..ops.generator import Draw
-from ..runtime.methods import FLUSH, MAIN
 from ..runtime.signature import Signature
 from ..simplify import remove_dead
 from .analysis import Analysis
@@ -25,8 +24,8 @@ from .writer import Writer
 _OLD = 1 << 20  # A typical age, in frames.
 
 
-def streamed(offline: Program) -> dict[str, Program]:
-    """By the names of their methods. `offline.time` is the size that arrives in chunks."""
+def streamed(offline: Program) -> tuple[Program, Program]:
+    """For a chunk, and for the end. `offline.time` is the size that arrives in chunks."""
     if offline.state or offline.written or offline.signature.updates:
         kept = [name for name in offline.state_names if not name.startswith("#")]
         what = f"keeps state between calls ({', '.join(kept)})" if kept else "changes an argument"
@@ -38,7 +37,7 @@ def streamed(offline: Program) -> dict[str, Program]:
             refuse(node, "draws random numbers, which would depend on where the chunks are cut")
     builder = _Builder(offline)
     flush, kept = builder.flush()
-    return {MAIN: builder.step(kept), FLUSH: flush}
+    return builder.step(kept), flush
 
 
 class _Builder:

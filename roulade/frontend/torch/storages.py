@@ -34,6 +34,9 @@ def written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
     else:
         return []
     given = dict(zip((argument.name for argument in schema), args, strict=False)) | (kwargs or {})
-    if not operator._schema.is_mutable and not given.get("training"):
+    # One form says that it writes its statistics even when it is not training.
+    if "batch_norm" in operator._schema.name and not given.get(
+        "training", operator._schema.is_mutable
+    ):
         return []
     return [x for x in tree_leaves([given.get(name) for name in names]) if isinstance(x, Tensor)]
