@@ -15,7 +15,9 @@ from operator import add, mul
 from ..errors import ModelError
 from ..ir import Size, Value
 from ..ir import sizes as sz
+from ..ir.indexing import with_axis
 from .checks import axis_of, require_equal
+from .concatenation import pad
 from .elementwise import (
     absolute,
     apply,
@@ -35,7 +37,7 @@ from .layers import in_float32
 from .lookups import take
 from .reductions import sum_of, widened
 from .terms import is_float
-from .views import move_axis, reshape, select, unsqueeze
+from .views import known, move_axis, reshape, select, unsqueeze, view
 
 # How far from a coordinate each mode looks.
 _REACH = {"linear": 1, "cubic": 2}
@@ -43,6 +45,7 @@ _REACH = {"linear": 1, "cubic": 2}
 _UNROLLED = 4
 # ONNX Runtime takes a coordinate for a tie if it is this close to the middle of two elements.
 _TIE = 1e-6
+_PERIODIC = "asymmetric", "half_pixel", "pytorch_half_pixel"
 
 
 @dataclass(frozen=True)
@@ -135,6 +138,44 @@ def resample(x: Value, axis: int, at: Value, filter: Filter, scale: float | None
     return cast(sum_of(take(wide, indices, axis) * weights, axis + 1), x.dtype)
 
 
+def by_whole_factor(
+    x: Value, axis: int, count: Size, filter: Filter, transform: str, scale: float | None
+) -> Value | None:
+    """Enlarges an axis of symbolic extent, if the taps and weights repeat for each old element.
+
+    It then reads views, which do not depend on the extent, and so can be streamed.
+    """
+    axis = axis_of(axis, x.rank)
+    extent = x.shape[axis]
+    if isinstance(extent, int) or not sz.at_most(1, extent) or filter.exclude_outside:
+        return None
+    times, is_nearest = count // extent, filter.mode == "nearest"
+    if not isinstance(times, int) or times < 2 or times * extent != count:
+        return None
+    if scale not in (None, times) or transform not in _PERIODIC or filter.antialias:
+        return None
+    at = coordinates(1, times, transform, times, filter.dtype)
+    below = filter.nearest(at) if is_nearest else floor(at)
+    if (places := known(below)) is None or not (is_nearest or is_float(x.dtype)):
+        return None
+    shift = int(places.sum())  # By Hermite's identity, element `i` lies at `(i + shift) // times`.
+    taps = range(1) if is_nearest else range(1 - _reach(filter.mode), 1 + _reach(filter.mode))
+    before, after = max(-int(places[0]) - taps[0], 0), max(int(places[-1]) + taps[-1], 0)
+    padded = pad(x if is_nearest else widened(x), [(0, 0)] * axis + [(before, after)], "edge")
+
+    def term(k: int) -> Value:
+        def source(*i: Size) -> Sequence[Size]:
+            return with_axis(i, axis, (i[axis] + shift) // times + before + k)
+
+        tap = view(padded, with_axis(x.shape, axis, count), source)
+        if is_nearest:
+            return tap
+        weights = cast(filter.weight(below + k - at), tap.dtype)
+        return tap * view(weights, with_axis([1] * x.rank, axis, count), lambda *i: [i[axis] % times])
+
+    return cast(reduce(add, map(term, taps)), x.dtype)
+
+
 def resize(
     x: Value,
     shape: Sequence[Size],
@@ -146,7 +187,9 @@ def resize(
     y = x if filter.mode == "nearest" else widened(x)
     scales = [None] * len(shape) if scales is None else scales
     for axis, count, scale in zip(range(-len(shape), 0), shape, scales, strict=True):
-        if count != x.shape[axis] or scale not in (None, 1):
+        if (larger := by_whole_factor(y, axis, count, filter, transform, scale)) is not None:
+            y = larger
+        elif count != x.shape[axis] or scale not in (None, 1):
             at = coordinates(x.shape[axis], count, transform, scale, filter.dtype)
             y = resample(y, axis, at, filter, scale)
     return cast(y, x.dtype)

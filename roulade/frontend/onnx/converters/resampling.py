@@ -11,7 +11,7 @@ from .... import ops
 from ....errors import ModelError, UnsupportedError
 from ....ir import Size, Value
 from ....ir import sizes as sz
-from ....ops.resampling import Filter, coordinates, grid_sample, resample
+from ....ops.resampling import Filter, by_whole_factor, coordinates, grid_sample, resample
 from ..partial_evaluation import decide, measured
 from ..registry import Floats, Sizes, converts, one_of
 
@@ -64,6 +64,9 @@ def resize(
             inside = (at >= 0) & (at <= extent - 1)
             masks.append(ops.reshape(inside, (count, *[1] * (x.rank - axis - 1))))
         elif count == extent and scale in (None, 1):
+            continue
+        elif (larger := by_whole_factor(y, axis, count, filter, transform, scale)) is not None:
+            y = larger
             continue
         else:
             at = coordinates(extent, count, transform, scale, filter.dtype)
