@@ -73,7 +73,9 @@ def main(library: str, steps: int = 150) -> Denoiser:
     )
     chunks = [denoise(chunk) for chunk in noisy.split(160, 1)]
     denoised = torch.cat([*chunks, denoise.flush()], 1)
-    print(f"Signal to noise: from {decibels(noisy, clean):.1f} to {decibels(denoised, clean):.1f} dB")
+    print(
+        f"Signal to noise: from {decibels(noisy, clean):.1f} to {decibels(denoised, clean):.1f} dB"
+    )
     print(f"Look-ahead: {1000 * denoise.report.lookahead / RATE:.1f} ms")
     denoise.export(library)
     return model

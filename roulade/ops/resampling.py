@@ -171,7 +171,9 @@ def by_whole_factor(
         if is_nearest:
             return tap
         weights = cast(filter.weight(below + k - at), tap.dtype)
-        return tap * view(weights, with_axis([1] * x.rank, axis, count), lambda *i: [i[axis] % times])
+        return tap * view(
+            weights, with_axis([1] * x.rank, axis, count), lambda *i: [i[axis] % times]
+        )
 
     return cast(reduce(add, map(term, taps)), x.dtype)
 
