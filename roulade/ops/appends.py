@@ -41,12 +41,21 @@ def unreshaped(x: Value) -> Value:
     return base if base.count == x.count and position(x, index) == flatten(index, x.shape) else x
 
 
+def only_appended(body: Graph, count: int) -> set[int]:
+    """The places of the carried values that a trip may do nothing with but extend."""
+    reads, pairs = _reads(body), zip(body.inputs[:count], body.outputs, strict=False)
+    return {
+        place
+        for place, (x, after) in enumerate(pairs)
+        if isinstance(after.op, Concat) and reads[x] == reads[after] == 1
+    }
+
+
 def take_appends(body: Graph, varying: Shape, inner: set[Symbol]) -> list[Appended]:
     """Finds them, and removes their concatenations. `inner` are the sizes that trips differ in."""
     if not varying:
         return []
-    reads = Counter([*body.outputs, *(x for node in body.nodes for x in node.reads())])
-    found = []
+    reads, found = _reads(body), []
     for place, (x, after) in enumerate(zip(body.inputs, body.outputs, strict=False)):
         if not isinstance(after.op, Concat) or x.shape[after.op.axis] not in varying:
             continue
@@ -65,6 +74,10 @@ def take_appends(body: Graph, varying: Shape, inner: set[Symbol]) -> list[Append
             found.append(Appended(place, axis, concat(added, axis), x is not pieces[0]))
         body.outputs[place] = found[-1].part
     return found
+
+
+def _reads(body: Graph) -> Counter[Value]:
+    return Counter([*body.outputs, *(x for node in body.nodes for x in node.reads())])
 
 
 def _pieces(

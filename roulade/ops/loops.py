@@ -1,5 +1,6 @@
 """Building loops from Python functions."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from typing import TypeAlias
 from ..errors import ModelError, UnsupportedError
 from ..ir import Graph, Loop, Shape, Size, Symbol, Type, Value, building, emit
 from ..ir.sizes import maximum, minimum, symbols
-from .appends import take_appends, unreshaped
+from .appends import only_appended, take_appends, unreshaped
 from .arithmetic import known_size
 from .checks import require_equal
 from .counters import Counter, Induction, first_guesses
@@ -209,15 +210,33 @@ def _body(step: ScanBody, carried: Sequence[Value], scanned: Sequence[Type]) -> 
         with building(body):
             after, rows = step(body.inputs[: len(types)], body.inputs[len(types) :])
         check_alike(after, carried, "one trip of a loop and the next carry")
-        found = len(varying)
-        for k, new in enumerate(after):
-            pairs = zip(types[k].shape, new.shape, strict=True)
-            shape = tuple(n if n == m or n in varying else new_size() for n, m in pairs)
-            varying += (n for n in shape if n not in types[k].shape)
-            types[k] = Type(shape, new.dtype)
-        if len(varying) == found:
-            body.outputs = [*after, *rows]
+        body.outputs = [*after, *rows]
+        if not (fresh := _changing(body, len(types), varying)):
             return body, tuple(varying)
+        for k, (shape, dtype) in enumerate(types):
+            types[k] = Type(tuple(fresh.get((k, axis), n) for axis, n in enumerate(shape)), dtype)
+        varying += dict.fromkeys(fresh.values())
+
+
+def _changing(body: Graph, count: int, varying: Sequence[Size]) -> dict[tuple[int, int], Size]:
+    """New symbols for carried extents, by place and axis.
+
+    Extents that are equal before a trip and after it share one, as the caches of a model's layers
+    do, and so need no checks. A tensor that may become a scan output keeps its own.
+    """
+    unread = only_appended(body, count)
+    groups = defaultdict[tuple[Size, Size, int | None], list[tuple[int, int]]](list)
+    for k, (x, after) in enumerate(zip(body.inputs[:count], body.outputs, strict=False)):
+        for axis, (n, m) in enumerate(zip(x.shape, after.shape, strict=True)):
+            if n != m or n in varying:
+                groups[n, m, k if k in unread else None].append((k, axis))
+    fresh, unclaimed = dict[tuple[int, int], Size](), set(varying)
+    for (n, _, _), places in groups.items():
+        if n in unclaimed:
+            unclaimed.remove(n)
+        else:
+            fresh |= dict.fromkeys(places, new_size())
+    return fresh
 
 
 def _check_contained(body: Graph, results: Sequence[Value], varying: Sequence[Size] = ()) -> None:
