@@ -55,6 +55,11 @@ def transpose(x: Value, a: int, b: int) -> Value:
     return ops.swap_axes(x, a, b) if x.rank else x
 
 
+@converts("movedim.int", "moveaxis.int")
+def movedim(x: Value, source: int, destination: int) -> Value:
+    return ops.move_axis(x, source, destination) if x.rank else x
+
+
 @converts("t", "numpy_T", "t_copy")
 def reverse_axes(x: Value) -> Value:
     return ops.transpose(x, range(x.rank)[::-1])
