@@ -49,7 +49,7 @@ def grown_axes(machine: Machine, program: Program, arguments: Arguments) -> Dime
 
 def for_any_length(
     trace: Callable[[], tuple[Machine, Program]], grown: Dimensions
-) -> tuple[Machine, Program] | None:
+) -> Program | None:
     """None unless the trace serves every length: the others can then still be compiled for."""
     try:
         with process_wide, warnings.catch_warnings():
@@ -59,4 +59,4 @@ def for_any_length(
         return None
     names = {dim.name for dim in grown.values()}
     is_bounded = any(size.high is not None for size in program.sizes if size.name in names)
-    return None if is_bounded or len(machine.forms) > 1 else (machine, program)
+    return None if is_bounded or len(machine.forms) > 1 else program

@@ -15,6 +15,7 @@ from . import exported
 from .capture import Tracer
 from .dimensions import Dimensions, read_dimensions, sizes_of, with_stream
 from .flow.following import with_fallbacks
+from .growing import Growth, for_any_length, grown_axes
 from .nesting import Arguments, parameters_of
 from .phases import settle
 from .program import Machine
@@ -60,12 +61,19 @@ class TorchSource:
         self._by_arguments = self.varies  # Whether calls of other types are traced again.
         self._example_key: Hashable = None
         self._machines: dict[Hashable, Machine] = {}  # Those with results of several forms.
+        self._growths: list[Growth] = []
 
     def variant(self, call: Call | None) -> Hashable:
         """None for the example's."""
         if call is None or not self.varies:
             return None
-        key, form = self._classify(*self.read(call))
+        arguments, dimensions = self.read(call)
+        key, form = self._classify(arguments, dimensions)
+        for growth in self._growths:
+            wider = dimensions | growth.dimensions
+            if self._classify(arguments, wider)[0] == growth.key and growth.fits(arguments):
+                key = growth.variant
+                break
         return None if (key, form) == (self._example_key, None) else (key, form)
 
     def convert(self, call: Call | None) -> Program:
@@ -90,6 +98,12 @@ class TorchSource:
             key = self._example_key = self._classify(arguments, dimensions)[0]
         if len(machine.forms) > 1:
             self.varies, self._machines[key] = True, machine
+        elif grown := grown_axes(machine, program, arguments):
+            wider = dimensions | grown
+            if general := for_any_length(lambda: self._traced(arguments, wider), grown):
+                own, wide = (self._classify(arguments, x)[0] for x in (dimensions, wider))
+                program = general
+                self._growths.append(Growth(grown, wide, own))
         unnamed = set(arguments.by_place) - set(self.parameters.parameters)
         if unnamed or any(name not in arguments.trees for name in arguments.names):
             self.nestings[frozenset(arguments.names)] = arguments

@@ -1,5 +1,6 @@
 """The settings under which PyTorch traces a model."""
 
+import gc
 import logging
 import threading
 import warnings
@@ -31,6 +32,7 @@ def tracing(purpose: str, suspect: Line | None = None) -> Iterator[None]:
         torch.no_grad(),
         warnings.catch_warnings(),
         _quietly(),
+        _collecting_rarely(),
         replacing(TracerBase, "_filter_traceback_frames", frames_to_record),
         replacing(ShapeEnv, "_set_replacement", noting_fixed_sizes(ShapeEnv._set_replacement)),
         torch._dynamo.config.patch(allow_rnn=True),
@@ -68,6 +70,17 @@ def _quietly() -> Iterator[None]:
                 logger.addFilter(is_kept)
                 stack.callback(logger.removeFilter, is_kept)
         yield
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Most objects that tracing makes are nodes, which last: looking for garbage is wasted."""
+    first, *others = gc.get_threshold()
+    gc.set_threshold(first and max(first, 100_000), *others)
+    try:
+        yield
+    finally:
+        gc.set_threshold(first, *others)
 
 
 @contextmanager
