@@ -33,7 +33,8 @@ class Generator(nn.Module):
             ids = candidates.gather(-1, choice)
             answer.append(ids)
             if ids.item() == self.end or len(answer) >= most:
-                return torch.cat(answer, 1)
+                break
+        return torch.cat(answer, 1)
 
 
 def compile_generator(model: nn.Module, end: int):

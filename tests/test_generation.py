@@ -10,7 +10,7 @@ import roulade
 from roulade import ops
 from roulade.ir import Graph, Require, Value, building
 
-WORDS, WIDTH, END = 30, 16, 3
+WORDS, WIDTH = 30, 16
 
 
 @pytest.fixture(autouse=True)
@@ -57,28 +57,67 @@ class Decoder(nn.Module):
 def test_the_whole_loop_is_one_library_whose_cache_grows_in_place(tmp_path, monkeypatch):
     model = Decoder(2).eval()
 
-    def generate(ids, most):
+    def generate(ids, most, end):
         cache, new = Cache(), ids
         for _ in range(most):
             new = model(new, cache)[:, -1:].argmax(-1)
             ids = torch.cat([ids, new], 1)
-            if new.item() == END:
+            if new.item() == end:
                 break
         return ids
 
     monkeypatch.setenv("ROULADE_DUMP", str(tmp_path))
-    example = torch.randint(WORDS, (1, 5)), torch.tensor(4)
+    example = torch.randint(WORDS, (1, 5)), torch.tensor(4), torch.tensor(0)
     compiled = roulade.compile(generate, example, dynamic_shapes={"ids": {1: Dim("T", min=1)}})
-    added = set()
     for length in 1, 2, 3, 9, 17, 40:
-        for most in map(torch.tensor, (0, 1, 70)):
-            ids = torch.randint(WORDS, (1, length))
-            assert torch.equal(got := compiled(ids, most), generate(ids, most))
-            added.add(got.shape[1] - length)
-    assert len(added) > 3 and not compiled.report.notes  # Some have met the end token.
+        ids, never = torch.randint(WORDS, (1, length)), torch.tensor(-1)
+        fifth = generate(ids, 5, never)[0, -1]
+        for most, end in (0, never), (1, never), (70, never), (70, fifth):
+            call = ids, torch.tensor(most), end
+            assert torch.equal(compiled(*call), generate(*call))
+    assert not compiled.report.notes
     loop = next(tmp_path.glob("*-partition.txt")).read_text().partition("Loop(")[2]
     step = loop.partition("return")[0]
     assert step.count("Append") == 4 and "task=copy[1x" not in step and "Require" not in step
+
+
+def test_an_endless_loop_that_returns():
+    def model(x):
+        rows = []
+        while True:
+            rows.append(x := x * 2)
+            if x.sum() > 100 or len(rows) >= 9:
+                return torch.stack(rows)
+
+    compiled = roulade.compile(model, (torch.ones(2),))
+    for x in torch.tensor([[0.0, 0], [1, 2], [90, 1]]):
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("is_counted", [True, False])
+def test_a_loop_whose_first_trip_sets_an_object_up_must_make_one(is_counted):
+    def step(cache, x):
+        cache.total = cache.total * 2 + x if hasattr(cache, "total") else x
+        return cache.total
+
+    def counted(x, trips):
+        cache = Cache()
+        for _ in range(trips):
+            x = step(cache, x)
+        return x
+
+    def conditional(x, trips):
+        cache = Cache()
+        while x.sum() < 3 * trips:
+            x = step(cache, x)
+        return x
+
+    model, x = counted if is_counted else conditional, torch.ones(2)
+    compiled = roulade.compile(model, (x, torch.tensor(3)))
+    for trips in map(torch.tensor, (1, 2, 9)):
+        torch.testing.assert_close(compiled(x, trips), model(x, trips))
+    with pytest.raises(roulade.InputError, match="must make at least one trip"):
+        compiled(x, torch.tensor(0))
 
 
 @pytest.mark.parametrize(("added", "symbols"), [((1, 1, 1), 1), ((1, 2, 1), 2), ((0, 1, 2), 2)])

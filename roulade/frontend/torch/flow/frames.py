@@ -12,9 +12,11 @@ from typing import Any, TypeAlias
 
 import torch
 
+from ..lines import users_line
 from .branches import Arm, branch
 from .loops import Counted, Loop, Spoiled, capture, is_heavy
 from .refusals import Conflict, Needless, Refusal
+from .regions import assume, require
 from .runs import Run
 from .sequences import Deferred, count_of, counting, fixed, is_endless, is_long, run_of, whole
 from .session import current
@@ -92,6 +94,10 @@ class Frame(Reachable):
     ) -> None:
         _Trips(self, lambda _: body(), dead).repeat(test, counts)
         self._end_loop(orelse)
+
+    def has_returned(self) -> None:
+        """Follows a loop that has no other way out."""
+        self.skipping = self.leaving = self.returned = True
 
     def _end_loop(self, orelse: Arm | None) -> None:
         left, self.skipping, self.leaving = self.leaving, self.returned, self.returned
@@ -192,9 +198,28 @@ class _Trips(Reachable):
             self.consume(run.at(done))
             self.over(run, done + 1, failure)
 
-        if done or not isinstance(failure, Conflict):
+        if done:
             fixed(run.count, failure)
-        self.frame.if_(more, peel, lambda: None, self.dead)
+        try:
+            self._if_any(more, peel)
+        except Refusal:
+            if not isinstance(failure, Conflict):
+                fixed(run.count, failure)
+            raise
+
+    def _if_any(self, starts: Bool, trips: Arm) -> None:
+        """The first trip may set an object up, as a model does its cache, which then has no form in
+        common with the one that no trip has touched. Each call must then make a trip.
+        """
+        try:
+            return self.frame.if_(starts, trips, lambda: None, self.dead)
+        except Refusal as refusal:
+            if not isinstance(conflict := refusal.__cause__, Conflict):
+                raise
+        rule = f"the loop must make at least one trip, as {conflict.reason}"
+        require(starts, f"{rule}\n  at {users_line()}")
+        assume(starts)
+        trips()
 
     def _finish(self, run: Run, done: int, failure: Refusal | None) -> None:
         if run.count is None:
@@ -256,7 +281,9 @@ class _Trips(Reachable):
         if failure and (failures > 2 or not _peels(failure, failures)):
             reason = f"the loop cannot run any number of times, as {failure.reason}"
             raise Refusal(reason, failure.line)
-        self.frame.if_(starts, peel, lambda: None, self.dead)
+        if failures > 1:
+            return self.frame.if_(starts, peel, lambda: None, self.dead)
+        self._if_any(starts, peel)
 
 
 def _shifted(trips: _Trips, run: Run, done: int) -> Callable[[Int], Bool]:

@@ -180,7 +180,10 @@ class _Structured(_Plain):
         test = self._definition([], node)
         test.body.append(filled("return TEST", node, TEST=self.test(node.test)))
         call = f"{_FRAME}.while_({test.name}, {only_counts}, {arguments})"
-        return [*definitions, test, filled(call, node)]
+        is_endless = isinstance(node.test, ast.Constant) and bool(node.test.value)
+        only_returns = is_endless and not any(ast.Break in exits(x) for x in node.body)
+        after = [filled(f"{_FRAME}.has_returned()", node)] * only_returns
+        return [*definitions, test, filled(call, node), *after]
 
     def _loop(self, node: ast.For | ast.While, parameter: str = "") -> tuple[list[Any], str]:
         live = self.liveness.between_trips[node] | self.liveness.on_exit([node])
