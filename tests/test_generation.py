@@ -35,7 +35,7 @@ class Cache:
 
 
 class Decoder(nn.Module):
-    """Two heads share one of keys and values."""
+    """Four heads share two of keys and values."""
 
     def __init__(self, layers):
         super().__init__()
@@ -47,9 +47,9 @@ class Decoder(nn.Module):
         x, past = self.embed(ids), cache.layers[0][0].shape[2] if cache.layers else 0
         mask = torch.arange(past + ids.shape[1]) <= past + torch.arange(ids.shape[1])[:, None]
         for place, layer in enumerate(self.layers):
-            heads = layer(x).view(1, -1, 4, WIDTH // 2).transpose(1, 2)
-            keys, values = cache.update(place, heads[:, 2:3], heads[:, 3:])
-            y = F.scaled_dot_product_attention(heads[:, :2], keys, values, mask, enable_gqa=True)
+            heads = layer(x).view(1, -1, 8, WIDTH // 4).transpose(1, 2)
+            keys, values = cache.update(place, heads[:, 4:6], heads[:, 6:])
+            y = F.scaled_dot_product_attention(heads[:, :4], keys, values, mask, enable_gqa=True)
             x = x + 3 * y.transpose(1, 2).flatten(2)
         return self.head(x)
 
