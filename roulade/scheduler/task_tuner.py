@@ -176,8 +176,8 @@ class TaskTuner:
         history, records = self.history, self._store.of(self.template)
         assert history.latency
         history.latency, history.speedups = history.latency * history.speedups[-1], [1.0]
-        lost = {"confirmed": False, "speedup": min(speedup, 1.0)}
-        self._store.add(self.task, [replace(r, **lost) for r in records if r.confirmed])
+        lost = partial(replace, confirmed=False, speedup=min(speedup, 1.0))
+        self._store.add(self.task, [lost(record) for record in records if record.confirmed])
         self._store.add(self.task, [self._default_record()])
         self._incumbent = None
 

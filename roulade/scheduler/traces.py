@@ -170,8 +170,9 @@ class TraceSearch:
 def _rules(template: Traced, fuses: bool) -> list[Any]:
     """TVM's own for a CPU, but for `AutoInline`: what is left to inline is a choice."""
     rule, stages, threads = ms.schedule_rule, template.stages, template.target.threads
-    tiled = stages.reductions or ([stages.main] if stages.operands else [])
-    names = {stages.name(stage) for stage in tiled}
+    names = set(map(stages.name, stages.reductions))
+    if stages.operands:  # An elementwise stage has some only if it transposes.
+        names.add(stages.name(stages.main))
 
     def is_tiled(schedule: Any, block: Any) -> bool:
         """By itself TVM tiles only what has reuse, and so never sums columns in vectors."""

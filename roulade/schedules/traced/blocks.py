@@ -48,8 +48,8 @@ def module_of(stages: Stages) -> Any:
         block = _Block(stages, stage, tensors)
         tensors[stage] = block.tensor(stages.name(stage))
         needs[stages.name(stage)] = block.needs
-    outputs = (stage for stage in stages.all if isinstance(stage, Output))
-    function = te.create_prim_func([tensors[x] for x in (*task.graph.inputs, *outputs)])
+    outputs = [tensors[stage] for stage in stages.all if isinstance(stage, Output)]
+    function = te.create_prim_func([tensors[x] for x in task.graph.inputs] + outputs)
     schedule = tvm.s_tir.Schedule(function.with_attr("task", task.key))
     for name in reversed(needs):
         reads = {read.source.name for read in schedule.get(schedule.get_sblock(name)).reads}
@@ -60,6 +60,8 @@ def module_of(stages: Stages) -> Any:
 
 class _Block:
     """The `Scope` in which a stage's element is one expression."""
+
+    is_device = False
 
     def __init__(self, stages: Stages, stage: Stage, tensors: dict[Value | Stage, Any]) -> None:
         self.stages, self.stage, self.tensors = stages, stage, tensors

@@ -36,7 +36,7 @@ def cycles(root: Loop, stages: Stages, target: Target) -> float:
 def _each(loops: tuple[Loop, ...], step: Step, target: Target) -> float:
     """For one element, if a cycle starts an operation on one vector and loads another."""
     last, lanes = loops[-1], lanes_of(step, target)
-    along = [x for x in step.target.index[-1:] if sz.stride(x, last.symbol) not in (0, None)]
+    along = [x for x in step.target.at[-1:] if sz.stride(x, last.symbol) not in (0, None)]
     vectors = -(-last.extent // lanes) if along and not last.parallel else last.extent
     summed, tile = register_tile(loops, step, target)
     if not summed:

@@ -24,7 +24,7 @@ _STACK_BYTES = 1 << 19  # For all temporaries. A kernel never allocates.
 
 class Access(NamedTuple):
     buffer: str
-    index: Index
+    at: Index
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +139,7 @@ class _Reader:
         family = _family(name)
         stage = self.stages.all[int(family[1:])]
         target = Access(name, tuple(map(size, block.body.indices)))
-        indices = dict(zip(stage.axes, target.index, strict=False))
+        indices = dict(zip(stage.axes, target.at, strict=False))
         guards = implied(self.parser.tree(realize.predicate), True)
         common = stage, target, indices, tuple(x for x in guards if not sz.at_most(0, x))
         reads = {read.source.name: read for read in block.reads}
@@ -154,7 +154,7 @@ class _Reader:
             step = Merge(*common, Access(partial[0], index), not summed)
         else:
             k = [size(x.var) for x in summed]
-            if len(target.index) > len(stage.axes):
+            if len(target.at) > len(stage.axes):
                 k = self._factored(block.iter_vars, len(stage.axes), stage.window)
             indices.update(zip(stage.window, k, strict=True))
             step = Update(*common)
@@ -186,7 +186,7 @@ def _allocate(root: Loop, reads: dict[Step, set[str]]) -> list[Temporary]:
         uses = [loops for loops, step in steps if name in (step.target.buffer, *reads[step])]
         around = [loop for loop in uses[0] if all(loop in loops for loops in uses)]
         outer = frozenset(loop.symbol for loop in around)
-        indices = (step.target.index for _, step in steps if step.target.buffer == name)
+        indices = (step.target.at for _, step in steps if step.target.buffer == name)
         boxes = {tuple(span(i, outer) for i in index) for index in indices}
         if len(boxes) > 1:
             raise Declined("a temporary is written in two shapes")

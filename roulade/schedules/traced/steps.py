@@ -59,7 +59,7 @@ class StepBuilder(Builder):
 
     def cell(self, access: Access, trips: Trips) -> tuple[Memory, Size]:
         memory, temporary = self._held[access.buffer]
-        pairs = zip(access.index, temporary.origin, strict=True)
+        pairs = zip(access.at, temporary.origin, strict=True)
         index = [sz.substitute(i, trips) - sz.substitute(start, trips) for i, start in pairs]
         return memory, flatten(index, temporary.shape)
 
@@ -103,8 +103,8 @@ class StepBuilder(Builder):
         if place := self._place:
             element = Element(value, flatten(index, value.shape))
             stage, column = self.stages.find(element, place.step.stage, place.inside) or (None, 0)
-            if stage and stage is self.stages.weight:
-                return self._weight(stage, place)
+            if (weight := self.stages.weight) and stage is weight:
+                return self._weight(weight, place)
             if stage and (name := self.stages.name(stage)) in self._held:
                 own = self.stages.rows if isinstance(stage, Reduction) else stage.axes
                 index = tuple(place.step.indices[x] if x in own else column for x in stage.axes)

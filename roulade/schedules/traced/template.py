@@ -109,7 +109,7 @@ class Traced(Template):
         ]
         code.if_at_most(
             0,
-            reduce(sz.minimum, gaps, 0),
+            reduce(sz.minimum, [0, *gaps]),
             lambda: Writer(code, threads).run(self.nest(knobs)),
             lambda: self.fallback.write(code, self.fallback.default()),
         )

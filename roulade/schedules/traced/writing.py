@@ -27,7 +27,7 @@ def register_tile(
     loops: Sequence[Loop], step: Step, target: Target
 ) -> tuple[list[Loop], list[Loop]]:
     """The last loops around a step, if they fill a tile of registers: the sum's, and its own."""
-    own, lanes = sz.symbols(*step.target.index), lanes_of(step, target)
+    own, lanes = sz.symbols(*step.target.at), lanes_of(step, target)
     inner = list(takewhile(_is_plain, reversed(loops[1:])))
     tile = list(takewhile(lambda loop: loop.symbol in own, inner))
     summed = list(takewhile(lambda loop: loop.symbol not in own, inner[len(tile) :]))
@@ -38,7 +38,7 @@ def register_tile(
 
 def has_squares(loops: Sequence[Loop], step: Step, target: Target) -> bool:
     """Whether the last two loops around a step transpose an operand, and are a vector long."""
-    stage, index = step.stage, step.target.index
+    stage, index = step.stage, step.target.at
     if not isinstance(stage, Operand) or not stage.is_strided or step.guards or len(loops) < 3:
         return False
     return stage.element.value.dtype != "bool" and all(
@@ -62,7 +62,7 @@ class Writer:
         code = self.code
         for loops, step in root.steps():
             summed, tile = register_tile(loops, step, self.target)
-            if _is_plain(loops[-1]) and loops[-1].symbol in sz.symbols(*step.target.index):
+            if _is_plain(loops[-1]) and loops[-1].symbol in sz.symbols(*step.target.at):
                 self._wholes[loops[-1]] = partial(self._vectors, loops[-1], step)
             if summed:
                 self._wholes[summed[0]] = partial(self._tile, summed, tile, step)
@@ -123,7 +123,7 @@ class Writer:
     def _guarded(
         self, guards: Sequence[Size], yes: Callable[[], object], no: Callable[[], object] = list
     ) -> None:
-        self.code.if_at_most(0, reduce(sz.minimum, guards, 0), yes, no)
+        self.code.if_at_most(0, reduce(sz.minimum, [0, *guards]), yes, no)
 
     def _vectors(self, loop: Loop, step: Step, trips: Trips) -> None:
         lanes = lanes_of(step, self.target)

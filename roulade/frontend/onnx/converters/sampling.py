@@ -2,7 +2,7 @@
 
 from .... import ops
 from ....errors import ModelError
-from ....ir import Size, Value
+from ....ir import Value
 from ....ops import distributions
 from ..partial_evaluation import array_of
 from ..registry import converts
@@ -60,12 +60,12 @@ def dropout(
     seed: int = 0,
 ) -> tuple[Value, Value]:
     is_training = training_mode is not None and array_of(training_mode).any()
-    if is_training and array_of(ratio := ops.as_value(ratio, "float32")).any():
-        return distributions.dropout(data, ratio)
+    if is_training and array_of(share := ops.as_value(ratio, "float32")).any():
+        return distributions.dropout(data, share)
     return data, ops.full(data.shape, True, "bool")
 
 
-def _empty(shape: list[Size]) -> Value:
+def _empty(shape: list[int]) -> Value:
     if min(shape, default=0) < 0:
         raise ModelError(f"{shape} is not a shape")
     return ops.full(shape, 0, "float32")

@@ -108,8 +108,8 @@ class Interleaved(Stencil):
                     self.prefetch(code, start, {self.line: rows}, lanes)
                 self._sum(code, totals, start, knobs["unroll"])
                 with code.lanes(0, lanes, 0, lanes - 1) as (_, lane):
-                    for row, total in enumerate(totals):
-                        code.store(tile, row * lanes + lane, total.get())
+                    for k, total in enumerate(totals):
+                        code.store(tile, k * lanes + lane, total.get())
                 with code.loop(rows) as row, code.lanes(first, lanes, 0, channels - 1) as (c, lane):
                     index = moved(corner, {self.line: row, self.last: c})
                     self.finish(code, index, code.load(tile, row * lanes + lane))

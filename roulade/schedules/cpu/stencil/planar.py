@@ -104,7 +104,8 @@ class Planar(Stencil):
             self.channel is not None and math.prod(self.window.values()) <= 256
         )
         names = "channels", "rows", "vectors"
-        tiles = (dict(zip(names, x, strict=True)) for x in combinations(*map(space.get, names)))
+        sides = combinations(*(space[name] for name in names))
+        tiles = (dict(zip(names, x, strict=True)) for x in sides)
         small = (knobs | x for x in tiles if math.prod(x.values()) < self.target.registers)
         knobs = next(filter(self.valid, sorted(small, key=self._cycles)))
         # The first-level cache's share, unless the margins would then be most of what is staged.

@@ -50,7 +50,7 @@ class Stage:
 
     def _spans(self, sides: Mapping[int | None, Size]) -> list[Size]:
         """How far along each axis of the base so many outputs read."""
-        extents = {**sides, **self.stencil.window}
+        extents = dict([*sides.items(), *self.stencil.window.items()])
         return [
             1 + sum(step * (extents.get(k, 1) - 1) for k, step in enumerate(steps))
             for steps in self.steps[: self.entry + 1]
