@@ -10,6 +10,7 @@ is wrong, a process dies, or there is an error that is no refusal.
 """
 
 import argparse
+import copy
 import gc
 import json
 import multiprocessing
@@ -89,7 +90,8 @@ def _real(x):
 
 
 def _copies(args):
-    return [x.clone() for x in args]
+    """With their strides, and their places in a larger storage."""
+    return list(map(copy.deepcopy, args))
 
 
 def check(name, count):

@@ -5,8 +5,14 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+import torch
+from torch.fx import Node
+
 from .... import ops
+from ....errors import UnsupportedError
 from ....ir import Value
+from ....ops.bits import bit_cast
 from ..dtypes import promoted, working
 from ..registry import converts
 from ..scalars import Operand, as_tensor
@@ -187,3 +193,45 @@ def isinf(x: Value) -> Value:
 @converts("signbit")
 def signbit(x: Value) -> Value:
     return ops.apply("copysign", 1, ops.cast(x, "float64")) < 0
+
+
+@converts("gcd")
+def gcd(a: Value, b: Value, *, dtype: str) -> Value:
+    def step(_: Value, pair: list[Value]) -> tuple[Value, list[Value], list[Value]]:
+        is_done = ops.equal(pair[1], 0)
+        rest = ops.fmod(pair[0], ops.where(is_done, 1, pair[1]))
+        return ops.max_of(~ops.equal(rest, 0)), [ops.where(is_done, *pair), rest], []
+
+    shape = ops.broadcast_shapes(a.shape, b.shape)
+    pair = [ops.broadcast_to(ops.absolute(x), shape) for x in operands(dtype, a, b)]
+    return ops.while_loop(step, ops.constant(True), pair, 100)[0][0]  # int64 needs 92 steps.
+
+
+@converts("lcm")
+def lcm(a: Value, b: Value, *, dtype: str) -> Value:
+    (x, y), common = operands(dtype, a, b), gcd(a, b, dtype=dtype)
+    return ops.absolute(x / ops.where(ops.equal(common, 0), 1, common) * y)
+
+
+@converts("nextafter")
+def nextafter(a: Value, b: Value, *, dtype: str, node: Node) -> Value:
+    if node.meta["val"].dtype == torch.bfloat16:
+        raise UnsupportedError("a bfloat16 is held as a float32, which has other neighbours")
+    x, y, whole = ops.cast(a, dtype), ops.cast(b, dtype), dtype.replace("float", "int")
+    outward = ops.cast(ops.equal(x < y, x > 0), whole)
+    moved = bit_cast(bit_cast(x, whole) + (2 * outward - 1), dtype)
+    least = ops.apply("copysign", float(np.finfo(dtype).smallest_subnormal), y)
+    found = ops.where(ops.equal(x, y), y, ops.where(ops.equal(x, 0), least, moved))
+    return ops.where(ops.is_nan(x) | ops.is_nan(y), math.nan, found)
+
+
+@converts("frexp.Tensor")
+def frexp(x: Value) -> list[Value]:
+    wide = ops.cast(x, "float64")
+    is_denormal = ops.absolute(wide) < 2.0**-1022
+    pattern = bit_cast(ops.where(is_denormal, wide * 2.0**64, wide), "int64")
+    field = pattern & (0x7FF << 52)
+    exponent = field / (1 << 52) - 1022 - 64 * ops.cast(is_denormal, "int64")
+    fraction = ops.cast(bit_cast(pattern - field + (1022 << 52), "float64"), x.dtype)
+    is_usual = ~ops.equal(wide, 0) & (ops.absolute(wide) < math.inf)
+    return [ops.where(is_usual, fraction, x), ops.cast(ops.where(is_usual, exponent, 0), "int32")]

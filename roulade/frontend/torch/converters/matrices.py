@@ -1,5 +1,7 @@
 """Linear systems, inverses and determinants, and the matmul of a mixture of experts."""
 
+import math
+
 from .... import ops
 from ....errors import UnsupportedError
 from ....ir import Size, Value
@@ -151,6 +153,27 @@ converts("linalg_lu_factor")(lambda a: lu_factor(a, check_errors=True)[:2])
 @converts("linalg_solve")
 def checked_solve(a: Value, b: Value, *, left: bool) -> Value:
     return solve(a, b, left=left, check_errors=True)[0]
+
+
+@converts("linalg_matrix_exp")
+def matrix_exp(a: Value) -> Value:
+    """Halves each matrix to a norm of at most 1, sums Taylor's series, and squares it back."""
+    if 0 in a.shape:
+        return a
+    x = ops.cast(a, "float64")  # Each squaring doubles the error.
+    norm = ops.max_of(ops.sum_of(ops.absolute(x), -2, keep=True), -1, keep=True)
+    halvings = ops.where((norm > 1) & (norm < math.inf), ops.apply("log2", norm), 0)
+    halvings = ops.apply("ceil", halvings)
+    x, eye = x * ops.apply("pow", 0.5, halvings), _eye(a.shape[-1], x.dtype)
+    y = ops.broadcast_to(eye, a.shape)
+    for k in range(18 if a.dtype == "float64" else 12, 0, -1):
+        y = eye + ops.matmul(x, y) / k
+
+    def square(trip: Size, carried: list[Value]) -> tuple[list[Value], list[Value]]:
+        return [ops.where(halvings > trip, ops.matmul(carried[0], carried[0]), carried[0])], []
+
+    trips = ops.data_dim(ops.cast(ops.max_of(halvings), "int64"))
+    return ops.cast(ops.for_loop(square, [y], trips)[0][0], a.dtype)
 
 
 def _info(fails: Value, is_checked: bool) -> Value:

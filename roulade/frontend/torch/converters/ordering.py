@@ -45,6 +45,19 @@ def median(x: Value) -> Value:
     return median_along(ops.ravel(x), 0, False)[0]
 
 
+@converts("nanmedian.dim")
+def nanmedian_along(x: Value, dim: int, keep: bool) -> list[Value]:
+    rows = at_least_1d(x)
+    count = ops.sum_of(ops.cast(~ops.is_nan(rows), "int64"), dim, keep=True)
+    found = [ops.take_along(v, ops.relu(count - 1) / 2, dim) for v in ops.sort(rows, dim)]
+    return found if keep and x.rank else [ops.squeeze(v, dim) for v in found]
+
+
+@converts("nanmedian")
+def nanmedian(x: Value) -> Value:
+    return nanmedian_along(ops.ravel(x), 0, False)[0]
+
+
 @converts("searchsorted.Tensor", "searchsorted.Scalar")
 def searchsorted(
     edges: Value, x: Operand, *, out_int32: bool, right: bool, side: str | None, dtype: str
