@@ -5,6 +5,7 @@
 An operator passes if its first sample and a seeded choice of the others all do. Samples are of
 float32, or else of the first of a few dtypes that the operator takes on a CPU. Their tensors are
 the model's inputs, so that nothing folds. A complex tensor goes in and out as pairs of reals.
+Floats must be close to PyTorch's, or else to what it gives in float64.
 Random and uninitialised results are compared by shape and dtype. The exit code is 1 if any result
 is wrong, a process dies, or there is an error that is no refusal.
 """
@@ -102,6 +103,22 @@ def check(name, count):
     expected = model(*_copies(args))
     is_open = UNINITIALISED.fullmatch(name) or not before.equal(torch.get_rng_state())
     results = roulade.compile(model, tuple(_copies(args)), check=False)(*_copies(args))
+    try:
+        _compare(name, results, expected, is_open)
+    except AssertionError as error:
+        try:  # The rounding may be PyTorch's own, as in matrix_exp.
+            exact = model(*(x.double() if x.dtype == torch.float32 else x for x in _copies(args)))
+            rounded = pytree.tree_map(_like, exact, expected)
+            _compare(name, results, rounded, is_open)
+        except Exception:
+            raise error from None
+
+
+def _like(x, other):
+    return x.to(other.dtype) if isinstance(x, torch.Tensor) else x
+
+
+def _compare(name, results, expected, is_open):
     for mine, theirs in zip(results, expected, strict=True):
         for k, (got, want) in enumerate(zip(mine, theirs, strict=True)):
             if not isinstance(want, torch.Tensor):
