@@ -14,6 +14,7 @@ import pytest
 import torch
 from onnx import numpy_helper, parser
 
+from roulade import Method, compile
 from roulade.cli import main
 
 RECURRENT = """net (float[T, 1, 40] x) => (float[T, 1, 1, 16] file) {
@@ -84,6 +85,28 @@ def test_from_a_model_to_results(roulade):
     assert "['x']" in roulade("run model.so", code=2)
     assert "already a library" in roulade("bench model.so --weights int8", code=2)
     assert "['T']" in roulade("bench model.so --size t=3", code=2)
+
+
+def test_inspect_suggests_the_state_that_compile_keeps(roulade):
+    text = "n (float[1, 4] x, float[1, 4] h0) => (float[1, 4] y, float[1, 4] hn) {%s}"
+    save("cell.onnx", text % "hn = Add(x, h0) y = Relu(hn)")
+    assert roulade("inspect cell.onnx --json")["suggested_state"] == {"h0": "hn"}
+    flags = roulade("inspect cell.onnx").splitlines()[-1]
+    assert "suggested_state" not in roulade(f"inspect cell.onnx {flags} --json")
+    roulade(f"compile cell.onnx -o cell.so {flags}")
+    found = roulade("inspect cell.so --json")
+    assert [[x["name"] for x in found[k]] for k in ("inputs", "state")] == [["x"], ["h0"]]
+    assert roulade("verify cell.onnx cell.so --json")["ok"]
+    assert "--state names ['h']" in roulade("inspect cell.onnx --state h=hn", code=2)
+
+
+def test_a_method_of_a_library(roulade):
+    compile(None, methods={"listen": Method(model="model.onnx")}).export("net.so")
+    assert roulade("inspect net.so --json")["methods"] == ["listen"]
+    assert "one of ['listen']" in roulade("run net.so --inputs in.npz", code=2)
+    assert "no method 'speak'" in roulade("bench net.so --method speak", code=2)
+    assert roulade("verify model.onnx net.so --method listen --json")["ok"]
+    assert roulade("profile net.so --method listen --runs 1 --json")["kernels"]
 
 
 def test_a_pt2_file_with_nested_arguments(roulade):

@@ -2,8 +2,8 @@
 
 import copy
 import pickle
+from random import Random
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -91,9 +91,8 @@ def test_a_copy_goes_its_own_way(transcriber):
 
 def test_a_weight_is_stored_once(transcriber, tmp_path):
     transcriber[1].export(tmp_path / "net.so")
-    numbers = np.frombuffer((tmp_path / "net.so").read_bytes()[:-4], np.uint8)
     weight = transcriber[0].project.weight[5, 7].numpy().tobytes()
-    assert numbers.tobytes().count(weight) == 1
+    assert (tmp_path / "net.so").read_bytes().count(weight) == 1
 
 
 class Counter(nn.Module):
@@ -120,6 +119,52 @@ def test_a_buffer_that_one_method_writes_is_no_constant_to_another(executor):
         close(compiled.again(x), model.linear(x))
         compiled.add(x), model.add(x)
     assert roulade.verify(model.linear, compiled.again, (x,)).ok
+
+
+class Modes(nn.Module):
+    """A flag, a constant that is swapped for another, and state that only a later form writes."""
+
+    def __init__(self):
+        super().__init__()
+        self.loud, self.gains = False, (torch.tensor(2.0), torch.tensor(3.0))
+        self.gain, self.sum, self.last = self.gains[0], torch.zeros(2), None
+
+    def toggle(self):
+        self.loud = not self.loud
+        self.gain = self.gains[self.loud]
+
+    def push(self, x):
+        if self.loud:
+            self.sum += x.sum(0)
+        self.last = x * self.gain
+
+    def pull(self):
+        return self.sum * self.gain + (0 if self.last is None else self.last.mean(0))
+
+
+def test_any_order_of_calls_gives_what_the_original_does():
+    model, random = Modes().eval(), Random(0)
+    push = Method((torch.ones(4, 2),), dynamic_shapes=({0: T},))
+    methods = {"pull": Method(()), "push": push, "toggle": Method(())}
+    compiled = roulade.compile(model, methods=methods)
+    for _ in range(10):
+        eager, twin = copy.deepcopy((model, compiled))
+        for name in random.choices(list(methods), k=12):
+            args = [torch.randn(random.randint(1, 7), 2)] * (name == "push")
+            expected, got = getattr(eager, name)(*args), getattr(twin, name)(*args)
+            close(got if got is None else torch.as_tensor(got), expected)
+
+
+def test_a_number_that_never_settles_is_refused():
+    class Cursor(nn.Module):
+        at = 0
+
+        def step(self, x):
+            self.at = self.at + 1
+            return x * self.at
+
+    with pytest.raises(roulade.UnsupportedError, match="'at', which takes more than 12 forms"):
+        roulade.compile(Cursor().eval(), methods={"step": Method((torch.ones(1),))})
 
 
 def test_common_tasks_are_one():

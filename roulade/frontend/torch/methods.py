@@ -40,13 +40,13 @@ def convert_methods(model: Any, sources: Mapping[str, TorchSource]) -> dict[str,
 
     def attempt() -> dict[str, Program]:
         found = _explored(_tracers(model, methods))
-        phases = {name: found.phases_of(name) for name in methods}
+        phases = _reachable({name: found.phases_of(name) for name in methods})
         by_state = zip(*phases.values(), strict=True)
         carried = Carried([phase for alike in by_state for phase in alike])
         programs = {}
         for name, method in methods.items():
             with within(f"the method {name!r}"):
-                refusals = found.refusals[name].values()
+                refusals = [found.refusals[name][p.state] for p in phases[name] if not p.cases]
                 machine = _Machine(name, phases[name], method.example, carried, refusals)
                 programs[name] = machine.program(None, {})
         return programs
@@ -218,6 +218,18 @@ class _Search:
         self.states.append(after)
 
 
+def _reachable(phases: Mapping[str, list[Phase]]) -> dict[str, list[Phase]]:
+    """A state may have become a case of another, once more of that one's tensors were variables."""
+    found = [own[0].state for own in phases.values()][:1]
+    for state in found:
+        leaving = (phase for own in phases.values() for phase in own if phase.state is state)
+        found += dict.fromkeys(x.state for p in leaving for x in p.targets if x.state not in found)
+    return {
+        name: [phase for state in found for phase in own if phase.state is state]
+        for name, own in phases.items()
+    }
+
+
 def _unsettled(state: State, after: State) -> UnsupportedError:
     return UnsupportedError(
         f"the methods keep state in {some(list(map(repr, state.differences(after))))}, which takes "
@@ -273,7 +285,7 @@ class _Builder(Builder):
         with building(graph):
             for error in list(self.machine.refusals)[:1]:
                 message = f"the method {self.machine.name!r} cannot be called in this state"
-                graph.notes.append(f"in some states a call is refused, since {_cause(error)}")
+                graph.notes.append(f"in some states a call is refused, as {_cause(error)}")
                 require_true(is_among(graphs), f"{message}: {_cause(error)}")
             *others, last = ((numbers, graphs[numbers[0]]) for numbers in alike.values())
             chosen = last[1]
@@ -291,4 +303,5 @@ class _Builder(Builder):
 
 
 def _cause(error: ModelError) -> str:
-    return str(error).partition("\n")[0].removeprefix("torch.export could not trace the model: ")
+    line = str(error).partition("\n")[0]
+    return line.replace("torch.export could not trace the model", "the original fails", 1)
