@@ -24,6 +24,10 @@ from .signature import Signature
 from .state import State
 
 
+class _NoStream(InputError, AttributeError):
+    pass
+
+
 class _Callable(NamedTuple):
     entry: EntryPoint
     signature: Signature
@@ -96,9 +100,12 @@ class Model:
         self.state.update(arrays, alone=True)
 
     def __getattr__(self, name: str) -> "Model":
-        if name not in vars(self).get("_methods", ()):
-            raise AttributeError(f"the model has no attribute or method {name!r}")
-        return vars(self).setdefault(name, self.method(name))
+        """A method. A stream has `flush`: it gives what is still held back, and resets."""
+        if name in vars(self).get("_methods", ()):
+            return vars(self).setdefault(name, self.method(name))
+        if name == FLUSH:
+            raise _NoStream("flush() ends a stream, but the model was not compiled with stream=")
+        raise AttributeError(f"the model has no attribute or method {name!r}")
 
     def method(self, name: str) -> "Model":
         """As the attribute of that name. "" is the plain call."""
@@ -107,7 +114,7 @@ class Model:
         return self._with(_name=name)
 
     def __dir__(self) -> list[str]:
-        return list({*super().__dir__(), *self.methods})
+        return list({*super().__dir__(), *self._methods} - {MAIN})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes and gives what the original does: torch tensors if it gets any, else NumPy's."""
@@ -130,13 +137,6 @@ class Model:
         if results is None:
             results = self._compute(tensors)
         return dict(zip(entry.output_names, results, strict=True))
-
-    @property
-    def flush(self) -> "Model":
-        """A call of it ends a stream: it gives the results that are still held back, and resets."""
-        if FLUSH not in self._methods:
-            raise InputError("flush() ends a stream, but the model was not compiled with stream=")
-        return self.method(FLUSH)
 
     def reset(self) -> None:
         """Puts the state back to before the first call."""

@@ -30,10 +30,11 @@ def test_format_1_runs_from_c(tmp_path):
     np.testing.assert_array_equal(call(tmp_path, model, [2], [IDS], [TOTALS]), [TOTALS])
 
 
+@pytest.mark.parametrize("number", [2, 3])
 @pytest.mark.parametrize("executor", ["graph", "vm"])
-def test_format_2_from_python(executor):
+def test_later_formats_from_python(executor, number):
     """stored/make_libraries.py has the model."""
-    model, calls = roulade.load(STORED / f"format-2-{executor}.so"), np.array(0)
+    model, calls = roulade.load(STORED / f"format-{number}-{executor}.so"), np.array(0)
     np.testing.assert_array_equal(model(IDS, calls)["totals"], TOTALS)
     with pytest.raises(roulade.InputError, match="index 4 is out of range"):
         model(np.array([4]), calls)
@@ -43,11 +44,22 @@ def test_format_2_from_python(executor):
     model.reset()
     assert (model(np.array([2]), calls)["odd"].size, calls) == (0, 5)
     assert model.report.executor == executor
+    model.state["total"] = np.float32([1, 1, 1])
+    assert (model(IDS, calls)["totals"][0].tolist(), len(model.state["seen"])) == ([4, 5, 6], 3)
 
 
 @pytest.mark.parametrize("executor", ["graph", "vm"])
-def test_format_2_from_c(executor, tmp_path):
-    roulade.load(STORED / f"format-2-{executor}.so").export(tmp_path / "net.so")
+def test_format_3_has_its_methods_and_settings(executor):
+    model = roulade.load(STORED / f"format-3-{executor}.so", flush_denormals=True, reserve=True)
+    model(IDS, np.array(0))
+    model.forget()
+    assert model(np.array([1]), np.array(0))["odd"].tolist() == [1]
+
+
+@pytest.mark.parametrize("number", [2, 3])
+@pytest.mark.parametrize("executor", ["graph", "vm"])
+def test_later_formats_from_c(executor, number, tmp_path):
+    roulade.load(STORED / f"format-{number}-{executor}.so").export(tmp_path / "net.so")
     source = """#include "net.h"
     int main(void) {
       net_t *net = net_create();
@@ -61,9 +73,10 @@ def test_format_2_from_c(executor, tmp_path):
     run(tmp_path, "./main")
 
 
-def test_format_2_from_tvm():
+@pytest.mark.parametrize("number", [2, 3])
+def test_later_formats_from_tvm(number):
     tvm = roulade.import_tvm()
-    module = tvm.runtime.load_module(STORED / "format-2-vm.so")
+    module = tvm.runtime.load_module(STORED / f"format-{number}-vm.so")
     ids, calls = map(tvm.runtime.tensor, (IDS, np.array(0)))
     totals, odd = tvm.relax.VirtualMachine(module, tvm.cpu())["main"](ids, calls)
     np.testing.assert_array_equal(totals.numpy(), TOTALS)

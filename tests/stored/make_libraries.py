@@ -10,7 +10,9 @@ from roulade.runtime.library import FORMAT
 
 
 class Totals(torch.nn.Module):
-    """It has fixed and growing state, a loop, a size from data, and writes to an argument."""
+    """It has fixed and growing state, a loop, a size from data, an argument that it writes to,
+    and a second method.
+    """
 
     def __init__(self):
         super().__init__()
@@ -25,12 +27,16 @@ class Totals(torch.nn.Module):
         calls += 1
         return {"totals": totals, "odd": self.seen[self.seen % 2 == 1]}
 
+    def forget(self):
+        self.seen = self.seen[:0]
+
 
 if __name__ == "__main__":
     example, shapes = (torch.tensor([1, 2]), torch.tensor(0)), ({0: torch.export.Dim("T")}, None)
     for executor in "graph", "vm":
         name = f"format-{FORMAT}-{executor}.so"
         options = {"executor": executor, "target": "x86-64", "threads": 1}
+        options["methods"] = {"forget": roulade.Method(())}
         with tempfile.TemporaryDirectory() as folder:  # The header is not kept.
             model = roulade.compile(Totals().eval(), example, dynamic_shapes=shapes, **options)
             model.export(Path(folder, name))
