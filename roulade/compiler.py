@@ -226,7 +226,7 @@ class _Lowered:
 
     def inferences(self, choices: Mapping[Task, Choice]) -> list[Inference]:
         """Calls to time, unless one could take any time on inputs that are not the user's own."""
-        examples = {name: x.original and x.original.example for name, x in self.parts.items()}
+        examples = {k: x.original.example if x.original else None for k, x in self.parts.items()}
         unbounded = [name for name, part in self.parts.items() if part.plan.is_unbounded]
         if any(examples[name] is None for name in unbounded):
             return []

@@ -26,7 +26,7 @@ from .threads import cores, default_threads
 from .written import check_written, write_back
 
 _SHAPES_KEPT = 256
-_window = (c_char * 0).from_buffer
+_window: Any = (c_char * 0).from_buffer
 
 
 class Contexts:

@@ -159,8 +159,8 @@ class Model:
 
         It has this one's settings, but for those that are given.
         """
-        given: dict[str, Any] = {"threads": threads, "flush_denormals": flush_denormals}
-        changes = {name: x for name, x in (given | {"reserve": reserve}).items() if x is not None}
+        given = {"threads": threads, "flush_denormals": flush_denormals, "reserve": reserve}
+        changes: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
         twin = self._with(
             _settings=replace(self._settings, **changes) if changes else self._settings
         )

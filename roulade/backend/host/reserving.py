@@ -67,8 +67,8 @@ class _Ranges:
             if isinstance(x, st.Assign):
                 for variable, value in zip(x.variables, x.values, strict=True):
                     values[variable].append(value)
-        for x in method.state.values():  # It may have been set to anything.
-            for extent in x.shape:
+        for tensor in method.state.values():  # It may have been set to anything.
+            for extent in tensor.shape:
                 values.pop(extent, None)
         for variable, own in list(values.items()):
             (symbol,) = symbols(variable)

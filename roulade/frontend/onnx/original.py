@@ -37,7 +37,7 @@ class OnnxOriginal:
         constants: Mapping[str, Any],
         state: Mapping[str, Any],
     ) -> None:
-        self.state = {name: Bound(*x) for name, x in state.items()}
+        self.state: Mapping[str, Any] = {name: Bound(*x) for name, x in state.items()}
         self.model, self.call = read_model(model) if isinstance(model, Path) else model, call
         self.inputs = declared_inputs(self.model.graph)
         check_names("constants", constants, "inputs", self.inputs)

@@ -287,5 +287,5 @@ def _insist(name: str, x: Value, held: np.ndarray) -> None:
 
 
 def _signature(variant: Variant, outputs: int) -> Signature:
-    places = {name: k for k, name in enumerate(variant.ranks)}
+    places: dict[str, Any] = {name: k for k, name in enumerate(variant.ranks)}
     return Signature(places, variant.positional, result_of(outputs))

@@ -295,7 +295,8 @@ class _Builder(Builder):
                 chosen = both
             for node in chosen.nodes:
                 append(node)
-            after = phase if (step := chosen.outputs[-1]).data is not None else phase + step
+            by_sizes = chosen.outputs[-1]  # The step, where a call's sizes decide it.
+            after = phase if by_sizes.data is not None else phase + by_sizes
             for k in np.flatnonzero(steps).tolist():
                 after = ops.where(ops.equal(phase, k), ops.constant(k + steps[k], "int64"), after)
             graph.outputs = [*chosen.outputs[:-1], after]
