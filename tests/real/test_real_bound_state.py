@@ -1,8 +1,7 @@
-"""Published ONNX models whose state stays in the library. Needs `huggingface_hub` and a network."""
+"""Published ONNX models whose state stays in the library. Needs pip and a network."""
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from test_real_onnx import assert_streams_alike, silero  # noqa: F401
 
