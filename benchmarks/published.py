@@ -170,7 +170,8 @@ def main():
     options.folder.mkdir(parents=True, exist_ok=True)
     rows = []
     failed = results.each(lambda name: rows.append(measure(name, options)), options.models or CASES)
-    results.show("Milliseconds a call, and ONNX Runtime's time over ours.", [*filter(None, rows)])
+    timed = "" if options.check else " Milliseconds a call, and ONNX Runtime's time over ours."
+    results.show(f"The largest error over 1 + |y|.{timed}", [*filter(None, rows)])
     return failed
 
 
