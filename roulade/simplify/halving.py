@@ -45,7 +45,8 @@ def halve_exact_weights(programs: Iterable[Program], target: Target) -> None:
     def rule(node: Node) -> list[Value] | None:
         if halved.keys().isdisjoint(node.inputs):
             return None
-        return [ops.cast(*emit(node.op, [halved.get(x, x) for x in node.inputs]), "float32")]
+        (result,) = emit(node.op, [halved.get(x, x) for x in node.inputs])
+        return [ops.cast(result, "float32")]
 
     for program in programs if halved else ():
         rewrite(program.graph, rule)

@@ -10,6 +10,7 @@ import numpy as np
 from ....codegen import Builder, Target
 from ....ir.indexing import unflatten
 from ....ir.sizes import evaluate, product
+from ....ops.primitive import static
 from ....partition import Task
 from ....partition.softmax import Attention, extent
 from ...template import Knobs, Template
@@ -82,8 +83,8 @@ class Attend(Template):
         shape = [max(1, self.task.typical(n)) for n in found.head_shape]
 
         def start(head: int) -> int:
-            index = dict(zip(found.heads, unflatten(head, shape), strict=True))
-            return evaluate(keys.position, self.task.sizes | index | {found.key: 0, found.depth: 0})  # type: ignore[operator]
+            index = dict(zip(found.heads, static(unflatten(head, shape)), strict=True))
+            return evaluate(keys.position, self.task.sizes | index | {found.key: 0, found.depth: 0})
 
         return [n for n in self._groupings() if start(n - 1) == start(0)]
 

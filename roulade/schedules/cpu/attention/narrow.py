@@ -130,8 +130,8 @@ class Narrow(Online):
                     code.store(added, start + lane, total.get())
         with code.loop(self.room // self.lanes) as v, self.vector() as (_, lane):
             at = v * self.lanes + lane
-            total = code.load(sums, corner + at).fma(factor, code.load(added, at))
-            code.store(sums, corner + at, total)
+            both = code.load(sums, corner + at).fma(factor, code.load(added, at))
+            code.store(sums, corner + at, both)
 
 
 def _sum_each(vectors: list[Term]) -> Term:

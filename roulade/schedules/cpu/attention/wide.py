@@ -6,7 +6,7 @@ often in the same few sets of the cache. A last vector of queries moves back to 
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from ....codegen.statements import Memory, Variable
@@ -158,7 +158,7 @@ class Wide(Online):
 
         def group(first: Size, size: int) -> None:
             loads = [lambda j, r=r: value(j, first + r) for r in range(size)]
-            sums = self._multiply(loads, weights, 0, count)  # type: ignore[arg-type]
+            sums = self._multiply(loads, weights, 0, count)
             with self.vector() as (_, lane):
                 for n, total in enumerate(sums):
                     at = (panel * self.channels + first) * self.width + n * self.lanes + lane
@@ -172,7 +172,7 @@ class Wide(Online):
                 group(self.channels - rest, rest)
 
     def _multiply(
-        self, scalars: list[Callable[[Size], Term]], panel: Memory, corner: Size, length: Size
+        self, scalars: Sequence[Callable[[Size], Term]], panel: Memory, corner: Size, length: Size
     ) -> list[Variable]:
         """For each row and each vector, the sum over k of the row's scalar times a panel's line."""
         code, vectors = self.code, self.knobs["vectors"]
