@@ -9,6 +9,7 @@ from graphs import B, T, any_knobs, built, close, compiled, normal, program_of
 
 import roulade
 from roulade import ops, pipeline
+from roulade.controlflow.channels import Channels
 from roulade.ir import Loop, Value
 from roulade.ir.sizes import evaluate
 from roulade.ops.primitive import Kind
@@ -22,7 +23,7 @@ class Graphs:
     maximum, matmul, concat = map(staticmethod, (ops.maximum, ops.matmul, ops.concat))
     unsqueeze, narrow, flip = map(staticmethod, (ops.unsqueeze, ops.narrow, ops.flip))
     sum, amax, swapaxes = map(staticmethod, (ops.sum_of, ops.max_of, ops.swap_axes))
-    tensor = staticmethod(ops.constant)
+    tensor, reshape = map(staticmethod, (ops.constant, ops.reshape))
 
 
 def selective(m, h, step, u, b):
@@ -226,6 +227,28 @@ def test_only_a_readout_of_one_step_moves_into_the_loop(readout, stored):
     (scan,) = scans_of(program)
     assert any(y.shape[1:] == (20, 6) for y in scan.graph.outputs) == stored
     close(model(x.numpy()), readout(torch, x.cumsum(0), x).numpy())
+
+
+def einsums(m, state, k, v):
+    """As `einsum` has it, with the batch and the heads merged."""
+    column, row = m.reshape(k, (6, 5, 1)), m.reshape(v, (6, 1, 20))
+    state = state * 0.5 + m.reshape(m.matmul(column, row), (2, 3, 5, 20))
+    y = m.matmul(m.swapaxes(column, 1, 2), m.reshape(state, (6, 5, 20)))
+    return [state], [m.reshape(y, (2, 3, 20))]
+
+
+def test_merged_axes_stay_channels_and_rows_are_written_where_they_are_wanted():
+    shapes = [(2, 3, 5, 20)], [(2, 3, 5), (2, 3, 20)]
+    function, *inputs = looped(einsums, shapes)
+    program = program_of(lambda *xs: ops.swap_axes(function(*xs)[1], 0, 1), *inputs)
+    model, (scan,) = built(program), scans_of(program)
+    assert len(model.report.kernels) == 1
+    assert Channels(scan.graph.nodes[-1]).extents == (2, 3, 20)
+    state, k, v = normal(2, 3, 5, 20), normal(4, 2, 3, 5), normal(4, 2, 3, 20)
+    found = model(state, k, v)
+    for t in range(4):
+        state = state * 0.5 + k[t, ..., None] * v[t, :, :, None]
+        close(found[:, t], np.einsum("bhk,bhkv->bhv", k[t], state))
 
 
 def layers(m, a, b, c, x):

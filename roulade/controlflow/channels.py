@@ -8,11 +8,12 @@ such as one head of one sequence, is then a small loop of its own, over the othe
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from networkx.utils import UnionFind
 
-from ..ir import Index, Loop, Node, Shape, Size, Value
+from ..ir import Index, Loop, Node, Shape, Size, Type, Value
 from ..ir import sizes as sz
 from ..ir.indexing import any_index, axis_symbols
 from ..ops.concatenation import Concat
@@ -35,6 +36,19 @@ class Scan(Loop):
     carried value is the result of a node of its own that is no view.
     """
 
+    axis: int = 0  # Of the trips in each scan output, as in `stacked`.
+
+    def infer(self, node: Node) -> list[Type]:
+        (body,), trips = node.bodies, self.trips or 0
+        rows = body.outputs[self.carried :]
+        wholes = (Type(stacked(x.shape, trips, self.axis), x.dtype) for x in rows)
+        return [*(x.type for x in body.inputs), *wholes]
+
+
+def stacked(row: Sequence[Size], trips: Size, axis: int) -> Shape:
+    """A row's shape or index, with that of the trips at an axis, or last if there are too few."""
+    return *row[:axis], trips, *row[axis:]
+
 
 class Channels:
     def __init__(self, node: Node) -> None:
@@ -48,7 +62,7 @@ class Channels:
         for x, after in zip(body.inputs, body.outputs, strict=False):
             self._align(x, after)
         self.values = list(dict.fromkeys([*self._local, *body.outputs]))
-        self.largest = max(self.values, key=lambda x: _guessed(x.count))
+        self.largest = max(self.values, key=lambda x: guessed(x.count))
         self._choose()
 
     def of(self, x: Value) -> list[int | None]:
@@ -106,12 +120,12 @@ class Channels:
                 met[c].update(classes)
         chosen = [c for c in self._classes(self.largest) if c not in mixed]
         self._number(chosen, mixed, met)
-        most = _REPEATED * _guessed(sz.product(self.inner(self.largest)))
+        most = _REPEATED * guessed(sz.product(self.inner(self.largest)))
         dropped = {
             c
             for x in self.values
             for c in self.lacking(x)
-            if _guessed(sz.product(self.inner(x))) > most
+            if guessed(sz.product(self.inner(x))) > most
             # A channel that is empty has no point at which to write a result that lacks it.
             or (x in self._body.outputs and not sz.at_most(1, self.extents[c]))
         }
@@ -205,6 +219,6 @@ def _is_free(node: Node) -> bool:
     return isinstance(node.op, Primitive) and node.op.kind is Kind.FREE
 
 
-def _guessed(size: Size) -> float:
+def guessed(size: Size) -> float:
     """To compare sizes by."""
     return math.fabs(sz.evaluate(size, defaultdict(lambda: 64)))

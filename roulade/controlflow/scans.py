@@ -7,23 +7,25 @@ operators move back into the body, and are computed a row at a time where they a
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import chain
 
 from .. import ops
 from ..codegen import Target
 from ..ir import Graph, Index, Loop, Node, Shape, Size, Value, building, emit
 from ..ir import sizes as sz
 from ..ir.graph import append, originating
-from ..ir.indexing import axis_symbols, broadcast_index, flatten, map_index, strides
+from ..ir.indexing import any_index, axis_symbols, broadcast_index, flatten, map_index, strides
 from ..ir.rewrite import rewrite
 from ..ops.concatenation import Concat
 from ..ops.contraction import Contract
-from ..ops.elementwise import Cast, Iota, Pointwise
+from ..ops.elementwise import Cast, Elementwise, Iota, Pointwise
 from ..ops.flow import induction_symbol
 from ..ops.primitive import Primitive
 from ..ops.reductions import Reduce
 from ..ops.views import Copy, View, base_of, source_of
 from ..simplify import remove_dead
-from .channels import Channels, Scan, Stages
+from .channels import Channels, Scan, Stages, guessed, stacked
 from .readouts import absorb_readouts, last_state
 
 _MOST_NODES = 160  # That compute, in a body. It bounds the time to compile one kernel.
@@ -56,14 +58,14 @@ def find_scans(graph: Graph, target: Target | None = None) -> None:
         for loop in [*filter(is_candidate, outer.nodes)]:
             absorb_readouts(outer, loop, stays_wide)
     remove_dead(graph)
-    feeds = _Feeds(graph)
+    feeds, time_axis = _Feeds(graph), _time_axis(graph)
 
     def rule(node: Node) -> list[Value] | None:
         if (plain := as_scan(node)) is None:
             return None
         fed = _Replay(node, gpu, feeds.of(node, plain.is_wide()))
         kept = fed.fits() and fed.channels.extents == plain.channels.extents
-        return (fed if kept else plain).emit()
+        return (fed if kept else plain).emit(time_axis(node))
 
     rewrite(graph, rule)
     remove_dead(graph)
@@ -99,11 +101,14 @@ def _has_no_shared_weight(node: Node) -> bool:
 def _outer_product(node: Node) -> list[Value] | None:
     if not isinstance(node.op, Contract) or node.inputs[1].data is not None:
         return None
-    return [_summed(node.op, node)] if sz.product(node.op.extents(node)[2]) == 1 else None
+    if sz.product(node.op.extents(node)[2]) != 1:
+        return None
+    left, right = _factors(node.op, node)
+    return [ops.reshape(left * ops.cast(right, left.dtype), node.output.shape)]
 
 
-def _summed(op: Contract, node: Node) -> Value:
-    """A matmul as a product, which is never stored, and a sum."""
+def _factors(op: Contract, node: Node) -> tuple[Value, Value]:
+    """A matmul is their product, summed over the last axes."""
     (a, b), (batch, rows, k, n) = node.inputs, op.extents(node)
     cut, column = len(batch), len(batch) + len(rows)
     right = ops.view(
@@ -111,8 +116,58 @@ def _summed(op: Contract, node: Node) -> Value:
         (*batch, *(1,) * len(rows), n, *k),
         lambda *i: (*i[:cut], *i[column + 1 :], i[column]),
     )
-    product = ops.unsqueeze(a, column) * ops.cast(right, a.dtype)
-    return ops.sum_of(product, range(-len(k), 0))
+    return ops.unsqueeze(a, column), right
+
+
+def _unmerged(operands: list[Value], own: list[Value], reduced: int) -> list[Value]:
+    """The operands, with axes taken apart again that a view of one of the loop's `own` has merged.
+
+    `einsum` merges the batch with the heads, and that would mix them.
+    """
+    rank = operands[0].rank - reduced
+    parts = [max((_merged(x, axis) for x in own), key=_rank, default=()) for axis in range(rank)]
+
+    def apart(x: Value) -> Value:
+        pairs = zip(x.shape, parts, strict=False)
+        split = ((n,) if len(p) < 2 else (1,) * len(p) if n == 1 else p for n, p in pairs)
+        return ops.reshape(x, (*chain.from_iterable(split), *x.shape[rank:]))
+
+    return [apart(x) for x in operands]
+
+
+def _merged(x: Value, axis: int) -> Shape:
+    """The extents of the axes in memory that one axis of a view runs through."""
+    symbol, pairs = axis_symbols(x.shape)[axis], zip(source_of(x), base_of(x).shape, strict=True)
+    extents = tuple(n for entry, n in pairs if symbol in sz.symbols(entry))
+    return extents if extents and sz.product(extents) == x.shape[axis] else (x.shape[axis],)
+
+
+def _rank(shape: Shape) -> int:
+    return sum(n != 1 for n in shape)
+
+
+def _time_axis(graph: Graph) -> Callable[[Node], int]:
+    """For a loop, where its readers want the trips among the axes of its largest scan output."""
+    views = defaultdict[Value, list[Value]](list)
+    for node in (n for n in graph.walk() if isinstance(n.op, View)):
+        views[node.inputs[0]].append(node.output)
+
+    def is_dense(x: Value, whole: Value, axis: int) -> bool:
+        (t, *index), (trips, *shape) = source_of(x), whole.shape
+        place = flatten(stacked(index, t, axis), stacked(shape, trips, axis))
+        return x.count == whole.count and place == flatten(any_index(x.shape), x.shape)
+
+    def of(loop: Node) -> int:
+        assert isinstance(loop.op, Loop)
+        wholes = loop.outputs[loop.op.carried :]
+        for whole in sorted(wholes, key=lambda x: -guessed(x.count))[:1]:
+            for axis in range(whole.rank):
+                long = sz.at_most(_WIDE, sz.product(whole.shape[axis + 1 :]))
+                if long and any(is_dense(x, whole, axis) for x in views[whole]):
+                    return axis
+        return 0
+
+    return of
 
 
 class _Feeds:
@@ -175,6 +230,8 @@ class _Replay:
         (old,), count = node.bodies, loop.carried
         self._body = Graph([Value(*x.type) for x in old.inputs[:count]])
         self._own = set(self._body.inputs)
+        # Results in the body that need no state. They are computed in the shape of their reader.
+        self._deferred: set[Value] = set()
         with building(self._body):
             self._fill(old, node.inputs[count:])
         remove_dead(self._body)
@@ -197,10 +254,14 @@ class _Replay:
     def is_wide(self) -> bool:
         return sz.evaluate(sz.product(self.channels.extents), defaultdict(lambda: 1)) >= _WIDE
 
-    def emit(self) -> list[Value]:
+    def emit(self, axis: int) -> list[Value]:
         for node in self._before.nodes:
             append(node)
-        return emit(self._node.op, self._node.inputs, [self._body])
+        scan, count = self._node.op, len(self._node.inputs)
+        assert isinstance(scan, Scan)
+        results = emit(replace(scan, axis=axis), self._node.inputs, [self._body])
+        wholes = (ops.move_axis(x, min(axis, x.rank - 1), 0) for x in results[count:])
+        return [*results[:count], *wholes]
 
     def _fill(self, old: Graph, wholes: list[Value]) -> None:
         body, t = self._body, self._index.size
@@ -220,14 +281,31 @@ class _Replay:
         assert isinstance(op, Primitive)
         if isinstance(op, View | Iota):
             return emit(op, operands)[0]
+        if isinstance(op, Contract):
+            return self._summed(op, *operands)
+        own = [x for x in operands if base_of(x) in self._own]
+        if isinstance(op, Pointwise) and not own:
+            (result,) = emit(op, operands)
+            self._deferred.update([result] if isinstance(result.op, Pointwise) else [])
+            return result
+        shape = op.infer(Node(op, operands))[0].shape
+        if isinstance(op, Pointwise | Reduce):
+            operands = _unmerged(operands, own, op.depth if isinstance(op, Reduce) else 0)
         operands = [self._operand(x) for x in operands]
         start = len(self._body.nodes)
-        if isinstance(op, Contract):
-            result = _summed(op, Node(op, operands))
-        else:
-            (result,) = emit(op, operands)
+        (result,) = emit(op, operands)
         self._own.update(n.output for n in self._body.nodes[start:] if not isinstance(n.op, View))
-        return result
+        return ops.reshape(result, shape)
+
+    def _summed(self, op: Contract, a: Value, b: Value) -> Value:
+        """A matmul as a product, which is never stored, and a sum. A weight keeps its layout."""
+        node = Node(op, [a, b if b.data is None else self._operand(b)])
+        left, right = _factors(op, node)
+        if right.dtype != left.dtype:
+            right = self._computed(Cast(left.dtype), [right])
+        product = self._computed(Elementwise("mul"), [left, right])
+        total = self._computed(Reduce("sum", len(op.extents(node)[2])), [product])
+        return ops.reshape(total, op.infer(node)[0].shape)
 
     def _copy(self, x: Value) -> Value:
         """One that no rule simplifies away."""
@@ -253,8 +331,9 @@ class _Replay:
 
     def _new_row(self, base: Value, shape: Shape, source: Index) -> Value:
         indexed = self._index in sz.symbols(*source)
-        if indexed and base.node and self._allowance and self._moves(base):
-            self._allowance -= 1
+        deferred = base in self._deferred
+        if base.node and (deferred or (indexed and self._allowance and self._moves(base))):
+            self._allowance -= not deferred
             reads = ((x, broadcast_index(source, x.shape)) for x in base.node.inputs)
             operands = [self._row(base_of(x), shape, source_of(x, index)) for x, index in reads]
             if isinstance(base.op, Copy):
@@ -267,7 +346,7 @@ class _Replay:
             return self._gathered(base, shape, source)
         row = ops.view(base, shape, lambda *index: map_index(source, shape, index))
         # A schedule may keep a copy of a matrix at hand, in the order in which it reads it.
-        return self._copy(row) if not indexed and sum(n != 1 for n in shape) > 1 else row
+        return self._copy(row) if not indexed and _rank(shape) > 1 else row
 
     def _is_scattered(self, base: Value, shape: Shape, source: Index) -> bool:
         affine = strides(flatten(source, base.shape), shape)

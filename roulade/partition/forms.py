@@ -11,7 +11,7 @@ from dataclasses import fields
 from typing import Any
 
 from ..controlflow import Scan
-from ..ir import Expr, Graph, Loop, Node, Op, Size, Symbol, Value
+from ..ir import Expr, Graph, Node, Op, Size, Symbol, Value
 from ..ir.indexing import any_index, is_axis
 from ..ir.sizes import Atom, Binary, symbols, terms
 from ..ops.bits import BitCast
@@ -132,8 +132,8 @@ def digest_of(form: Any, sizes: Sequence[Symbol]) -> str:
 def attributes_of(op: Op) -> list[Any]:
     if isinstance(op, Formula):
         return [op.shape, op.tree.plain]
-    if isinstance(op, Loop):
-        return [op.trips, op.carried, op.reverse, op.index and op.index.name]
+    if isinstance(op, Scan):
+        return [op.trips, op.carried, op.reverse, op.index and op.index.name, op.axis]
     return [getattr(op, field.name) for field in fields(op) if field.compare]
 
 

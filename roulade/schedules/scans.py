@@ -10,7 +10,7 @@ from functools import cached_property
 
 from ..codegen import Builder
 from ..codegen.statements import Memory, Variable
-from ..controlflow.channels import Channels, Scan, Stages
+from ..controlflow.channels import Channels, Scan, Stages, stacked
 from ..ir import Index, Node, Size, Value
 from ..ir.indexing import broadcast_index, flatten
 from ..ir.sizes import product
@@ -93,14 +93,14 @@ class Steps:
             self.compute(x)
         for row, whole in zip(self.stages.rows, self.node.outputs[len(carried) :], strict=True):
             if writes:
-                self._write(row, whole, (t,))
+                self._write(row, whole, t)
         for x, after in zip(carried, self.body.outputs, strict=False):
             if after not in self.stages.in_place:
                 self.fill(x, after)
 
     def finish(self) -> None:
         for x, last in zip(self.body.inputs, self.node.outputs, strict=False):
-            self._write(x, last, ())
+            self._write(x, last)
 
     def compute(self, x: Value) -> None:
         if isinstance(x.op, Reduce):
@@ -156,13 +156,13 @@ class Steps:
             yield
         self.code.blocks[-1] += statements
 
-    def _write(self, x: Value, result: Value, leading: Index) -> None:
+    def _write(self, x: Value, result: Value, t: Size | None = None) -> None:
         """The first point of a channel writes the values that lack it."""
         code = self.code
 
         def store(index: Index, _: Term | None) -> None:
-            position = flatten((*leading, *index), result.shape)
-            code.store(code.memory[result], position, code.read(x, index))
+            place = index if t is None else stacked(index, t, self.template.loop.axis)
+            code.store(code.memory[result], flatten(place, result.shape), code.read(x, index))
 
         if result in code.memory:
             distance = sum(self.point[c] for c in self.channels.lacking(x))

@@ -13,6 +13,7 @@ from functools import cached_property, partial
 
 from ...codegen import Builder
 from ...codegen.statements import Divergent, Memory
+from ...controlflow.channels import stacked
 from ...ir import Index, Size, Symbol, Value
 from ...ir import sizes as sz
 from ...ir.indexing import flatten, unflatten, with_axis
@@ -57,10 +58,12 @@ class ScanRows(ScanTemplate):
         point = [0] * run.start + [*unflatten(lane.size, extents[run.start : run.stop])]
         index = self.channels.index(x, (*point, *[0] * len(extents)), (0,) * x.rank)
         read = base_of(x).node is None and base_of(x) not in self.node.bodies[0].inputs
-        return sz.stride(position(x, index) if read else flatten(index, x.shape), lane) not in (
-            0,
-            1,
-        )
+        if read:
+            place = position(x, index)
+        else:
+            axis, trips = self.loop.axis, self.loop.trips or 0
+            place = flatten(stacked(index, 0, axis), stacked(x.shape, trips, axis))
+        return sz.stride(place, lane) not in (0, 1)
 
     def _can_take_lanes(self, run: range) -> bool:
         values = self.channels.values
