@@ -5,7 +5,7 @@ rest into one kernel, is left to passes that know nothing about cells.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from ..ir import Value
@@ -21,17 +21,36 @@ Cell: TypeAlias = Callable[[Value, Sequence[Value]], list[Value]]
 
 @dataclass(frozen=True)
 class Weights:
-    """Matrices of [gates * hidden, features], and biases of [gates * hidden]."""
+    """Matrices of [gates * hidden, features], and biases of [gates * hidden].
 
-    input: Value
+    Without `input`, a cell is given what is already multiplied. `rounding` is what a quantised
+    layer does to the state before it multiplies that.
+    """
+
+    input: Value | None
     hidden: Value
     input_bias: Value | None = None
     hidden_bias: Value | None = None
+    rounding: Activation | None = None
+
+    def of_input(self, x: Value, bias: Value | None) -> Value:
+        if self.input is None:
+            return x if bias is None else x + bias
+        return linear(x, self.input, bias)
+
+    def rounded(self, h: Value) -> Value:
+        return self.rounding(h) if self.rounding else h
 
     def gates(self, x: Value, h: Value) -> Value:
         biases = [bias for bias in (self.input_bias, self.hidden_bias) if bias is not None]
         bias = sum(biases[1:], biases[0]) if biases else None
-        return linear(x, self.input, bias) + linear(h, self.hidden)
+        return self.of_input(x, bias) + linear(self.rounded(h), self.hidden)
+
+
+def quantized_layer(weights: Weights, x: Value, rounding: Activation) -> tuple[Weights, Value]:
+    """The whole input is rounded with one scale, and so is multiplied ahead of the loop."""
+    given = weights.of_input(rounding(x), None)
+    return replace(weights, input=None, rounding=rounding), given
 
 
 def rnn_cell(weights: Weights, activation: Activation = tanh) -> Cell:
@@ -85,9 +104,9 @@ def gru_cell(
                 return narrow(v, 0, first * width, gates * width)
 
             bias = None if weights.hidden_bias is None else rows(weights.hidden_bias)
-            return split(linear(h, rows(weights.hidden), bias), -1, gates)
+            return split(linear(weights.rounded(h), rows(weights.hidden), bias), -1, gates)
 
-        given = split(linear(x, weights.input, weights.input_bias), -1, 3)
+        given = split(weights.of_input(x, weights.input_bias), -1, 3)
         kept = from_state(h, 0, 3 if linear_before_reset else 2)
         r, z = (gate(given[order.index(name)] + kept[order.index(name)]) for name in "rz")
         n = candidate(

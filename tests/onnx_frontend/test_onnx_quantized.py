@@ -50,7 +50,7 @@ def test_dynamic(dtype, per_channel, tmp_path):
     tools.quantize_dynamic(recurrent(), tmp_path / "q", weight_type=dtype, per_channel=per_channel)
     model = onnx.load(tmp_path / "q")
     compiled = roulade.compile(model)
-    assert names(compiled).count("int8_matmul") == names(compiled).count("matmul") == 4
+    assert names(compiled).count("int8_matmul") == names(compiled).count("matmul") == 5
     for x in normal(1, 2, 12), normal(6, 2, 12), np.zeros((2, 2, 12), "f"):
         assert_within(model, compiled, {"x": x}, 0.02)
 

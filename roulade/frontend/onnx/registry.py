@@ -101,7 +101,7 @@ CONVERTERS: dict[str, list[Converter]] = {}
 def converts(operator: str, since: int = 1, before: int = NEWEST + 1) -> Callable[[F], F]:
     """Registers a converter for the versions of an operator from `since` up to `before`.
 
-    One of another domain than the default is named `domain::operator`, and has one version.
+    One that the standard lacks is named `domain::operator`, and has one version.
     """
 
     def register(function: F) -> F:

@@ -21,7 +21,7 @@ Schema: TypeAlias = Any  # An OpSchema, whose stubs leave out all about function
 class Standard(NamedTuple):
     """An operator of the standard. Without a converter, its function body is expanded."""
 
-    schema: Schema | None  # None if ONNX has withdrawn it, or it is of another domain.
+    schema: Schema | None  # None if ONNX has withdrawn it, or never had it.
     converter: Converter | None
 
     def takes(self, attribute: str) -> bool:
@@ -66,14 +66,14 @@ class Support:
             ] or custom
         if function := self.functions.get((domain, name, node.overload)):
             return function
-        if domain and custom_name not in CONVERTERS:
-            self._undefined[custom_name] = None
-            return [custom_name]
         if "" not in opsets and not domain:
             raise ModelError(f"{describe(node)}: the model does not import the default opset")
-        found = (
-            Standard(None, CONVERTERS[custom_name][0]) if domain else _standard(name, opsets[""])
-        )
+        found = None if domain else _standard(name, opsets[""])
+        if found is None and custom_name in CONVERTERS:
+            found = Standard(None, CONVERTERS[custom_name][0])
+        if found is None and domain:
+            self._undefined[custom_name] = None
+            return [custom_name]
         if found is None:
             self._undefined[custom_name] = None
             elsewhere = _standard(name, defs.onnx_opset_version())

@@ -26,6 +26,7 @@ from .holders import Cell, Name
 from .nesting import Arguments, Leaves
 from .nodes import ROOT
 from .plain import made_plain
+from .quantized_layers import quantized_layers
 from .recurrent_layers import whole_layers
 from .seeding import noting_seeds, refuse_seeded
 from .state import State
@@ -135,7 +136,7 @@ class _Call:
                 hints[place][axis] = Dim.AUTO(min=max(dim.extent(max(dim.low, 1)), 0), max=high)
         examples = tuple(torch.empty(shape, dtype=dtype) for shape, dtype in types)
         spec = (tuple(hints),) if any(hints) else None
-        with whole_layers(), Substitutes(), noting_seeds() as self.seeds:
+        with whole_layers(), quantized_layers(), Substitutes(), noting_seeds() as self.seeds:
             return torch.export.export(self.flat, examples, dynamic_shapes=spec, strict=False)
 
     def run(self, *inputs: Tensor) -> tuple[Any, ...]:

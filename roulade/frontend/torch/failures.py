@@ -32,8 +32,8 @@ _WRITES = (
     "Compute a new tensor instead, or return a .clone().",
 )
 _OPAQUE = (
-    "the model holds an object of C++, as the packed weights of a quantized layer are",
-    "Compile the model in floating point, with weights='int8' to make it smaller.",
+    "the model holds an object of C++, as a statically quantised layer does",
+    "Compile the model from before `convert`, with its observers off.",
 )
 # From what PyTorch says to what is said in its place.
 _KNOWN = {

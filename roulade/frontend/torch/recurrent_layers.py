@@ -20,8 +20,8 @@ from .tracing import replacing
 
 torch.library.define(
     "roulade::recurrent",
-    "(str mode, Tensor x, Tensor[] state, Tensor[] weights, Tensor? lengths, bool bias, int layers,"
-    " float dropout, bool bidirectional) -> Tensor[]",
+    "(str mode, Tensor x, Tensor[] state, Tensor[] weights, Tensor? lengths, int steps,"
+    " bool bias, int layers, float dropout, bool bidirectional) -> Tensor[]",
 )
 RECURRENT = torch.ops.roulade.recurrent.default
 MODES = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -37,22 +37,31 @@ def _shapes(mode: str, x: Tensor, state: list[Tensor], *options: Any) -> list[Te
 def whole_layers() -> Iterator[None]:
     with ExitStack() as stack:
         for layer in nn.LSTM, nn.GRU, nn.RNN:
-            stack.enter_context(replacing(layer, "forward", _for_this_thread(layer.forward)))
+            own = for_this_thread(layer.forward, _forward)
+            stack.enter_context(replacing(layer, "forward", own))
         yield
 
 
-def _for_this_thread(original: Callable[..., Any]) -> Callable[..., Any]:
+def for_this_thread(original: Callable[..., Any], traced: Callable[..., Any]) -> Callable[..., Any]:
     tracer = threading.get_ident()
 
-    def forward(self: nn.RNNBase, input: Any, hx: Any = None) -> Any:
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or threading.get_ident() == tracer:
-            return _forward(self, input, hx)
-        return original(self, input, hx)
+            return traced(self, *args, **kwargs)
+        return original(self, *args, **kwargs)
 
     return forward
 
 
-def _forward(layer: nn.RNNBase, given: Any, hx: Any) -> Any:
+def _forward(layer: nn.RNNBase, input: Any, hx: Any = None) -> Any:
+    weights = [getattr(layer, name) for name in layer._flat_weights_names]
+    return run_layer(layer, input, hx, weights, layer.bias)
+
+
+def run_layer(
+    layer: Any, given: Any, hx: Any, weights: list[Tensor], bias: bool, steps: int = 0
+) -> Any:
+    """A quantised layer rounds what it multiplies to so many `steps`."""
     is_packed, is_lstm = isinstance(given, PackedSequence), layer.mode == "LSTM"
     x, lengths = padded(given.data, given.batch_sizes) if is_packed else (given, None)
     if x.dim() not in (2, 3) or x.shape[-1] != layer.input_size:
@@ -65,16 +74,16 @@ def _forward(layer: nn.RNNBase, given: Any, hx: Any) -> Any:
     torch._check(x.shape[0] > 0, lambda: "a recurrent layer takes 1 step or more")
     if hx is None:
         count = layer.num_layers * (2 if layer.bidirectional else 1)
-        widths = [layer.proj_size or layer.hidden_size, layer.hidden_size][: 2 if is_lstm else 1]
+        projected = getattr(layer, "proj_size", 0)
+        widths = [projected or layer.hidden_size, layer.hidden_size][: 2 if is_lstm else 1]
         state = [x.new_zeros(count, x.shape[1], width) for width in widths]
     else:
         state = [part if batched else part.unsqueeze(1) for part in (hx if is_lstm else [hx])]
         state = _reordered(state, given.sorted_indices) if is_packed else state
         for part in state:
             torch._check(part.shape[1] == x.shape[1], lambda: "the state is of another batch")
-    weights = [getattr(layer, name) for name in layer._flat_weights_names]
     dropout = float(layer.dropout) if layer.training else 0.0
-    options = layer.bias, layer.num_layers, dropout, layer.bidirectional
+    options = steps, bias, layer.num_layers, dropout, layer.bidirectional
     y, *state = RECURRENT(layer.mode.lower(), x, state, weights, lengths, *options)
     if is_packed:
         y, state = packed_like(given, y), _reordered(state, given.unsorted_indices)
@@ -93,7 +102,7 @@ def from_aten(mode: str, x: Tensor, hx: Any, weights: Sequence[Tensor], *options
     bias, layers, dropout, train, bidirectional, batch_first = options
     x, state = x.transpose(0, 1) if batch_first else x, list(hx) if mode == "lstm" else [hx]
     y, *state = RECURRENT(
-        mode, x, state, weights, None, bias, layers, dropout * train, bidirectional
+        mode, x, state, weights, None, 0, bias, layers, dropout * train, bidirectional
     )
     return y.transpose(0, 1) if batch_first else y, *state
 

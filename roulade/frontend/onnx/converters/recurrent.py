@@ -1,14 +1,13 @@
 """LSTM, GRU and RNN."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from .... import ops
 from ....errors import ModelError
 from ....ir import Size, Value
 from ....ops.quantized import dequantize, quantize_dynamically
-from ....ops.recurrent import Activation, Cell
+from ....ops.recurrent import Activation, Cell, quantized_layer
 from ..registry import converts, one_of
 
 # Each activation, and the defaults of those of its alpha and beta that it has.
@@ -105,19 +104,6 @@ def lstm(
     return _run(cells, x, r, [initial_h, initial_c], sequence_lens, direction, layout)
 
 
-@dataclass(frozen=True)
-class _Projected(ops.Weights):
-    """For an input that is already multiplied, for all directions side by side."""
-
-    direction: int = 0
-
-    def gates(self, x: Value, h: Value) -> Value:
-        count = self.hidden.shape[0]
-        return ops.narrow(x, -1, self.direction * count, count) + ops.linear(
-            _coarse(h), self.hidden
-        )
-
-
 def _coarse(x: Value) -> Value:
     return dequantize(*quantize_dynamically(x))
 
@@ -147,29 +133,19 @@ def dynamically_quantized_lstm(
 ) -> tuple[Value, ...]:
     """As in ONNX Runtime, the input is quantised as a whole, and the state at each step."""
 
-    def side_by_side(codes: Value, scale: Value | None, zero: Value | None) -> list[Value]:
-        """Of [features, directions * gates * hidden], and its scales and zero points."""
+    def widened(codes: Value, scale: Value | None, zero: Value | None) -> Value:
+        """The codes are transposed. A scale is a direction's, or one of its columns'."""
         if scale is None or zero is None or codes.rank != 3:
             raise ModelError("W and R must have rank 3, and each a scale and a zero point")
-        count, features, gates = codes.shape
-        columns = (
-            ops.broadcast_to(ops.reshape(v, (count, -1)), (count, gates)) for v in (scale, zero)
-        )
-        joined = ops.reshape(ops.swap_axes(codes, 0, 1), (features, -1))
-        return [joined, *(ops.reshape(v, (-1,)) for v in columns)]
+        scale, zero = (ops.reshape(v, (codes.shape[0], 1, -1)) for v in (scale, zero))
+        return ops.swap_axes(dequantize(codes, scale, zero))
 
-    wide_w = dequantize(*side_by_side(w, w_scale, w_zero))
-    wide_r = dequantize(*side_by_side(r, r_scale, r_zero))
-    w, r = ops.swap_axes(w), ops.reshape(ops.swap_axes(wide_r), ops.swap_axes(r).shape)
+    w, r = widened(w, w_scale, w_zero), widened(r, r_scale, r_zero)
     plain = _weights(x, w, r, b, 4, direction, hidden_size)
-    projected = ops.matmul(_coarse(x), wide_w)
-    if b is not None:
-        of_input, of_state = ops.split(b, 1, 2)
-        projected += ops.reshape(of_input + of_state, (-1,))
-    weights = [_Projected(own.input, own.hidden, direction=k) for k, own in enumerate(plain)]
+    weights, given = zip(*(quantized_layer(own, x, _coarse) for own in plain), strict=True)
     functions = _activations(activations, activation_alpha, activation_beta)
     cells = _lstm_cells(weights, r, p, functions, clip, input_forget)
-    return _run(cells, projected, r, [initial_h, initial_c], sequence_lens, direction, 0)
+    return _run(cells, x, r, [initial_h, initial_c], sequence_lens, direction, 0, given)
 
 
 def _lstm_cells(
@@ -243,6 +219,7 @@ def _run(
     lengths: Value | None,
     direction: str,
     layout: int,
+    given: Sequence[Value] = (),  # What each cell reads, if not `x`.
 ) -> tuple[Value, ...]:
     def relaid(v: Value) -> Value:
         return ops.swap_axes(v, 0, 1) if layout else v
@@ -259,7 +236,8 @@ def _run(
     outputs, finals = [], []
     for k, cell in enumerate(cells):
         first = [_of_direction(state, k) for state in states]
-        output, last = ops.recur(cell, steps, first, k == 1 or direction == "reverse", lengths)
+        own = given[k] if given else steps
+        output, last = ops.recur(cell, own, first, k == 1 or direction == "reverse", lengths)
         if lengths is not None:  # ONNX Runtime gives an empty row zeros, not its initial state.
             last = [ops.where(ops.unsqueeze(lengths, 1) > 0, v, 0) for v in last]
         outputs.append(output)

@@ -12,6 +12,7 @@ from . import (
     matrices,
     ordering,
     python,
+    quantized,
     recurrent,
     reductions,
     sampling,

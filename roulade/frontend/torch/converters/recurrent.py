@@ -1,6 +1,7 @@
 """Recurrent layers, one loop for each layer and direction, and single cells."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch.fx import Node
@@ -8,10 +9,11 @@ from torch.fx import Node
 from .... import ops
 from ....errors import ModelError, UnsupportedError
 from ....ir import Value
-from ....ops.recurrent import Cell
+from ....ops.recurrent import Cell, quantized_layer
 from ..interpreter import with_shape
 from ..recurrent_layers import MODES, RECURRENT
 from ..registry import converts, operator_name
+from .quantized import coarse
 
 
 @converts(RECURRENT)
@@ -21,6 +23,7 @@ def layers(
     state: Sequence[Value],
     weights: Sequence[Value],
     lengths: Value | None,
+    steps: int,
     bias: bool,
     count: int,
     dropout: float,
@@ -44,7 +47,11 @@ def layers(
             own = list(weights[place * each : (place + 1) * each])
             projection = own.pop() if len(own) > (4 if bias else 2) else None
             first = [ops.select(part, 0, place) for part in state]
-            y, after = ops.recur(_cell(mode, own, projection), x, first, direction == 1, lengths)
+            matrices, given = ops.Weights(*own[:4]), x  # type: ignore[arg-type]
+            if steps:
+                matrices, given = quantized_layer(matrices, x, partial(coarse, steps=steps))
+            step = _cell(mode, matrices, projection)
+            y, after = ops.recur(step, given, first, direction == 1, lengths)
             outputs.append(y)
             last.append(after)
         x = ops.concat(outputs, -1)
@@ -67,7 +74,7 @@ def aten_layers(
 ) -> list[Value]:
     mode = operator_name(node.target).split(".")[1]
     x, state = ops.swap_axes(x, 0, int(batch_first)), state if mode == "lstm" else [state]
-    y, *last = layers(mode, x, state, weights, None, bias, count, dropout * train, bidirectional)
+    y, *last = layers(mode, x, state, weights, None, 0, bias, count, dropout * train, bidirectional)
     return [ops.swap_axes(y, 0, int(batch_first)), *last]
 
 
@@ -76,12 +83,11 @@ def cell(
     x: Value, state: Any, w_ih: Value, w_hh: Value, b_ih: Any, b_hh: Any, *, node: Node
 ) -> Value | list[Value]:
     mode = operator_name(node.target).removeprefix("aten.").removesuffix("_cell")
-    step = _cell(mode, [w_ih, w_hh, b_ih, b_hh])
+    step = _cell(mode, ops.Weights(w_ih, w_hh, b_ih, b_hh))
     return step(x, state) if mode == "lstm" else step(x, [state])[0]
 
 
-def _cell(mode: str, matrices: Sequence[Value], projection: Value | None = None) -> Cell:
-    weights = ops.Weights(*matrices)
+def _cell(mode: str, weights: ops.Weights, projection: Value | None = None) -> Cell:
     if mode == "lstm":
         return ops.lstm_cell(weights, projection=projection)
     if mode == "gru":
