@@ -3,6 +3,7 @@
 import textwrap
 
 from roulade.frontend import onnx, torch
+from roulade.frontend.onnx.registry import CONVERTERS
 
 TEXT = """\
 # Operators
@@ -21,11 +22,17 @@ These have converters. An operator that ONNX defines by a function of them works
 opset 9, so do the experimental `Affine`, `ConstantFill`, `Crop`, `DynamicSlice`, `ImageScaler`,
 `ParametricSoftplus`, `Scale` and `ScaledTanh`.
 
+{}
+
+These are not of the standard. See [quantisation](quantization.md#what-is-refused) for their limits.
+
 {}"""
 
 
 def page():
-    names = (", ".join(f"`{name}`" for name in f.supported_operators()) for f in (torch, onnx))
+    others = sorted(name for name in CONVERTERS if "::" in name)
+    lists = torch.supported_operators(), onnx.supported_operators(), others
+    names = (", ".join(f"`{name}`" for name in each) for each in lists)
     return TEXT.format(*(textwrap.fill(text, 100) for text in names))
 
 

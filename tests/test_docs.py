@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
         "docs/loops.md",
         "docs/wavefronts.md",
         "docs/sparse.md",
+        "docs/quantization.md",
         "docs/te.md",
         "docs/custom_ops.md",
         "docs/torch-compile.md",

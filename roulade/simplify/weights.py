@@ -51,7 +51,7 @@ def check_patterns(graphs: Iterable[Graph], weights: Weights, device: str | None
     names = {name for x in constants for name in x.names}
     for pattern in patterns:
         if pattern != "*" and not _matches(pattern, names):
-            largest = sorted(constants, key=lambda x: (-x.count, sorted(x.names)))  # type: ignore[operator]
+            largest = sorted(constants, key=lambda x: (-x.count, sorted(x.names)))
             some = [name for x in largest for name in sorted(x.names)][:_LISTED]
             raise InputError(
                 f"the pattern {pattern!r} of weights matches no weight that the model reads. "
@@ -113,7 +113,7 @@ def shrink_weights(graphs: Sequence[Graph], weights: Weights) -> None:
             return ops.constant(table.data, "float16", table.names), None
         if storage_of(table) == "bfloat16":
             return ops.constant(_upper_halves(table.data), names=table.names), None
-        codes, scales = _by_column(table.data.T)
+        codes, scales = by_column(table.data.T)
         return ops.constant(codes.T, "int8", table.names), ops.constant(scales.T)
 
     def lookup(node: Node) -> list[Value] | None:
@@ -164,7 +164,7 @@ def _upper_halves(data: np.ndarray) -> np.ndarray:
     return (bits + (bits >> 16 & 1) + 0x7FFF >> 16).astype("uint16")
 
 
-def _by_column(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def by_column(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Codes of int8, still as floats, and a scale for each column."""
     scales = np.maximum(np.abs(data).max(-2, keepdims=True) / 127, np.finfo("float32").tiny)
     return np.rint(data / scales), scales
@@ -174,7 +174,7 @@ def _in_int8(weight: Value, op: Contract) -> _Multiply | None:
     data = _data(weight, op)
     if not np.isfinite(data).all():
         return None
-    codes, scales = _by_column(data)
+    codes, scales = by_column(data)
     if _is_lost(codes != 0, data != 0):
         return None
     multiply, scale = _narrow(weight, op, codes.astype("int8")), ops.constant(scales)
@@ -187,12 +187,12 @@ def _in_int8(weight: Value, op: Contract) -> _Multiply | None:
     return scaled
 
 
-def _in_int4(weight: Value, op: Contract) -> _Multiply | None:
-    """A block's largest element gets the code -8, which has no twin. Then the scale is fitted."""
-    data = _data(weight, op)
-    k, n = data.shape[-2:]
-    if op.batch or not BLOCK <= k <= LONGEST or not np.isfinite(data).all():
-        return None
+def in_blocks(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Codes of int4 for [K, N], still as floats, and a scale for each block of a column.
+
+    A block's largest element gets the code -8, which has no twin. Then the scale is fitted.
+    """
+    k, n = data.shape
     blocks = np.pad(data.T, ((0, 0), (0, -k % BLOCK))).reshape(n, -1, BLOCK)
     low, high = blocks.min(-1, keepdims=True), blocks.max(-1, keepdims=True)
     steps = np.where(-low > high, low, high) / -8
@@ -205,7 +205,14 @@ def _in_int4(weight: Value, op: Contract) -> _Multiply | None:
         halves = scales.astype("float16").astype("float32")
     if np.allclose(halves, scales, rtol=2**-8, atol=0):
         scales = halves
-    codes = codes.reshape(n, -1)[:, :k].T
+    return codes.reshape(n, -1)[:, :k].T, scales
+
+
+def _in_int4(weight: Value, op: Contract) -> _Multiply | None:
+    data = _data(weight, op)
+    if op.batch or not BLOCK <= len(data) <= LONGEST or not np.isfinite(data).all():
+        return None
+    codes, scales = in_blocks(data)
     if _is_lost(codes != 0, data != 0):
         return None
     stored = block_weight(4, BLOCK, (codes + 8).astype("uint8"), scales, np.array(8), weight.names)

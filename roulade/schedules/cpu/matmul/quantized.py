@@ -22,6 +22,7 @@ from .dots import Dots
 from .quantized_tiles import ByteTiles, FloatTiles, RoundedTiles, Strips
 
 _STAGED_BYTES = 1 << 18  # The most that a block of rows takes on the stack.
+_WORTH_THREADS = 2e5  # Operations of floats, with a weight that stays in one core's cache.
 _WORTH_BALANCE = 8e5  # Operations in a unit.
 
 
@@ -73,6 +74,9 @@ class Quantized(Matmul):
     def guess(self) -> Knobs:
         space, (batch, m) = self.space(), map(self.task.typical, (self.batch, self.m))
         knobs = {name: values[0] for name, values in space.items()} | super(Matmul, self).guess()
+        weight_bytes = self.task.typical(self.node.inputs[1].nbytes)
+        if weight_bytes <= CACHE_BYTES // 2 and self.task.flops / self.saving <= _WORTH_THREADS:
+            knobs["threads"] = 1
         threads = knobs["threads"]
 
         def best(options: list[Knobs]) -> Knobs:
@@ -90,8 +94,7 @@ class Quantized(Matmul):
         knobs = best([{"block": b, "pieces": n} for b in blocks for n in shares])
         units = batch * -(-m // (knobs["rows"] * knobs["block"])) * knobs["pieces"]
         is_worth = units >= 4 * threads and self.task.flops / units >= _WORTH_BALANCE
-        weight_bytes = self.task.typical(self.node.inputs[1].nbytes)
-        cached = self.task.looped and weight_bytes <= CACHE_BYTES * threads
+        cached = weight_bytes <= CACHE_BYTES * threads and self.task.looped
         return knobs | {
             "balance": int(threads > 1 and is_worth),
             "fetch_maps": 1,
