@@ -220,7 +220,10 @@ def as_strided(
 
     if 0 not in shape:
         (last,) = position(*(n - 1 for n in shape))
-        ops.require(last + 1, x.count, f"as_strided reads beyond the end of {x.type}")
+        message = f"as_strided reads beyond the end of {x.type}"
+        if sz.at_most(x.count, last):  # PyTorch allows it, if `x` lies in a larger storage.
+            raise UnsupportedError(message)
+        ops.require(last + 1, x.count, message)
     return ops.view(ops.ravel(ops.transpose(x, order)), shape, position)
 
 
