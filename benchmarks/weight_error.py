@@ -5,6 +5,7 @@ So the rounding of a matmul's input, which adds far less, is left out.
 """
 
 import copy
+from difflib import SequenceMatcher
 from pydoc_data.topics import topics
 
 import results
@@ -52,10 +53,12 @@ def main():
     for name, storages in CHOICES.items():
         perplexity = with_weights(language, *storages)(ids, labels=ids).loss.exp()
         whisper.model = with_weights(speech, *storages)
-        same = sum(int(a == b) for a, b in zip(whisper(audio), want, strict=False))
+        matches = SequenceMatcher(
+            None, whisper(audio).tolist(), want.tolist()
+        ).get_matching_blocks()
+        same = sum(match.size for match in matches)
         row = {"Perplexity": f"{perplexity:.2f}", "Whisper's tokens": f"{same} of {len(want)}"}
         rows.append({"weights": name} | row)
-        print(rows[-1], flush=True)
     results.show("SmolLM2-135M's perplexity, and the tokens of Whisper-tiny that stay.", rows)
 
 

@@ -103,7 +103,9 @@ def test_kokoro_whose_length_depends_on_data():
         assert np.linalg.norm(result - wanted) < 0.01 * np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize(("weights", "tolerance"), [("float16", 2e-3), ("int8", 5e-2)])
+@pytest.mark.parametrize(
+    ("weights", "tolerance"), [("float16", 2e-3), ("bfloat16", 1e-2), ("int8", 5e-2), ("int4", 0.5)]
+)
 def test_smaller_weights_on_silero_vad(silero, weights, tolerance):
     options = {
         "shapes": {"input": (1, 576), "state": (2, 1, 128)},
@@ -113,4 +115,5 @@ def test_smaller_weights_on_silero_vad(silero, weights, tolerance):
     exact, small = (stream(lambda feeds, run=run: run(feeds).values(), 16000)[0] for run in runs)
     error = np.abs(small - exact).max()
     print(f"Silero VAD in {weights}: probabilities differ by up to {error:.1e}")
+    assert ((small > 0.5) == (exact > 0.5)).sum() >= (38 if weights == "int4" else 40)
     assert 0 < error < tolerance

@@ -123,6 +123,8 @@ class Scope:
             if name in self.values.maps[0]:
                 raise MalformedError(f"{name!r} is defined twice")
             if name and isinstance(item, Value):
+                if node.op_type == "Constant":
+                    item.names = frozenset([name])
                 item = partial_evaluation.current().arithmetic.folded(item, inputs)
             if name:
                 self.values[name] = item
