@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, NoReturn, TypeAlias
 
 from ..errors import UnsupportedError
-from ..ir import Index, Node, Shape, Size
+from ..ir import If, Index, Node, Shape, Size
 from ..ir.indexing import flatten, unflatten, with_axis
 from .clock import Progress
 
@@ -71,7 +71,13 @@ Role: TypeAlias = Stream | Early | Late
 
 
 def name_of(node: Node) -> str:
-    return repr(str(node.origin)) if node.origin else f"a {node.op.name}"
+    return (
+        repr(str(node.origin))
+        if node.origin
+        else "a branch"
+        if isinstance(node.op, If)
+        else "a step"
+    )
 
 
 def refuse(node: Node, why: str) -> NoReturn:
