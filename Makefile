@@ -3,7 +3,7 @@ VENV ?= .venv
 TARGET ?= opencl
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint attention loops onnx opinfo gpu real package bench docs soak
+.PHONY: demo test lint attention loops streams onnx opinfo gpu real package bench docs soak
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,10 @@ attention: $(VENV)/installed
 # More random Python loops than `make test` has time for.
 loops: $(VENV)/installed
 	SEEDS=50 $(BIN)/pytest -q tests/torch_frontend/test_random_python_loops.py
+
+# More random models and more layers as streams, and the denoiser from C.
+streams: $(VENV)/installed
+	SEEDS=50 $(BIN)/pytest -q tests/streaming
 
 # ONNX's own node tests.
 onnx: $(VENV)/installed

@@ -148,6 +148,7 @@ def _outcome(report: Report, inputs: list[Any], outputs: list[Any], sizes: Any) 
         sizes and table(("Size", "Typical"), ((name, n or "?") for name, n in sizes.items())),
         report.loops and table(("Trips", "Loop"), loops),
         table(("Task", "Kernels", "Weight", "FLOPs", "Latency", "Schedule"), tasks),
+        report.stream and f"Look-ahead: {report.lookahead} frame(s) of {printable(report.stream)}",
         "\n".join(map(printable, report.notes)),
         f"{counts} Executor: {report.executor} ({printable(report.reason)})",
     )

@@ -21,7 +21,8 @@ def result_axis(node: Node, axes: Sequence[int | None]) -> int:
     match node.op, *axes:
         case Reduce(function, depth), int(axis) if axis >= node.output.rank - depth:
             refuse(node, f"takes a {function} {_WHOLE_FUTURE}")
-        case Contract(batch), left, right:
+        case Contract(batch), _, _:
+            left, right = axes
             columns = node.inputs[1].rank - 1
             if right == columns:
                 return node.output.rank - 1

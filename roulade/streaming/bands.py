@@ -215,7 +215,9 @@ class _Bands:
         }
 
         def leaf(n: int | Symbol) -> Value:
-            return leaves[n] if n in leaves else ops.as_value(getattr(n, "size", n), "int64")  # type: ignore[index]
+            if isinstance(n, int):
+                return ops.as_value(n, "int64")
+            return leaves[n] if n in leaves else ops.as_value(n.size, "int64")
 
         algebra = {"+": lambda a, b: a + b, "*": lambda a, b: a * b, "//": ops.floor_divide}
         algebra |= {"%": ops.remainder, "min": ops.minimum, "max": ops.maximum}

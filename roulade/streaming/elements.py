@@ -16,6 +16,7 @@ import numpy as np
 from ..ir import Expr, Index, Node, Value
 from ..ir import sizes as sz
 from ..ir.indexing import broadcast_index, with_axis
+from ..ir.ranges import is_within
 from ..ops.arithmetic import function_on_sizes
 from ..ops.concatenation import Concat
 from ..ops.elementwise import FUNCTIONS, Cast, Elementwise, Iota
@@ -43,9 +44,10 @@ def reader() -> Callable[[Value, Index], Element]:
 
     @cache
     def read(x: Value, index: Index) -> Element:
-        found = (
-            _constant(x.data, index) if x.data is not None else x.node and compute(x.node, index)
-        )
+        if x.data is not None:
+            found = _constant(x.data, index)
+        else:
+            found = compute(x.node, index) if x.node else None
         return Float.DATA if found is None and is_float(x.dtype) else found
 
     def compute(node: Node, index: Index) -> Element:
@@ -58,8 +60,8 @@ def reader() -> Callable[[Value, Index], Element]:
                 return read(node.inputs[0], index)
             case Bounded(extent=extent):
                 place = read(node.inputs[0], index)
-                fits = isinstance(place, int | Expr) and sz.at_most(0, place)
-                return place if fits and sz.at_most(place + 1, extent) else None  # type: ignore[operator]
+                if isinstance(place, int | Expr) and is_within(place, extent):
+                    return place
             case Gather(axis=axis):
                 x, places = node.inputs
                 place = read(places, broadcast_index(index, places.shape))

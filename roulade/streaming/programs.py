@@ -22,6 +22,7 @@ from .roles import Layout, Stream, refuse
 from .writer import Writer
 
 _OLD = 1 << 20  # A typical age, in frames.
+_LONGEST = 1 << 44  # Ten years of audio, and short enough that no index overflows.
 
 
 def streamed(offline: Program) -> tuple[Program, Program]:
@@ -78,9 +79,7 @@ class _Builder:
         ledger, chunk = Ledger(self.sizes, self.age), self.chunk.size
         writer, graph = Writer(self.analysis, ledger, chunk), Graph()
         begun, following = sz.minimum(ledger.age, 1), ledger.age + chunk
-        with building(ledger.prologue):
-            if (high := self.clock.symbol.high) is not None:
-                ops.require(following, high, f"the model takes a stream of at most {high} frames")
+        self._limit(ledger, following)
         with building(graph):
             for name, x in self.inputs.items():
                 given = Value(tuple(self.clock.at(n, chunk) for n in x.shape), x.dtype)
@@ -121,6 +120,7 @@ class _Builder:
 
     def flush(self) -> tuple[Program, list[str]]:
         ledger, graph, latest = Ledger(self.others, self.age), Graph(), dict[Value, Value]()
+        self._limit(ledger, ledger.age)
         for symbol, typical in self.others.items():
             size = ledger.number(f"{symbol}.size", typical)
             with building(ledger.prologue):
@@ -176,6 +176,11 @@ class _Builder:
         program = Program(graph, [], self.offline.output_names, signature, {})
         return _with_state(program, ledger), kept
 
+    def _limit(self, ledger: Ledger, length: Size) -> None:
+        most = self.clock.symbol.high or _LONGEST
+        with building(ledger.prologue):
+            ops.require(length, most, f"the model takes a stream of at most {most} frames")
+
     def _arrival(self, name: str, x: Value) -> tuple[int, Progress]:
         axis, *others = (k for k, n in enumerate(x.shape) if self.clock.is_in(n))
         if others or self.clock.at(x.shape[axis], 0) != 0:
@@ -194,12 +199,14 @@ class _Builder:
 
     def _typical_age(self) -> int:
         """One at which a typical chunk has results, so that every kernel has rows to tune on."""
-        old = min(_OLD, self.clock.far)
+        high, chunk = self.clock.symbol.high, self.sizes[self.chunk]
+        last = max(high - chunk, 0) if isinstance(high, int) else _LONGEST
+        old = min(_OLD, last // 2)
         if not self.results:
             return old
         slowest = min((x.ready for x in self.results), key=lambda ready: ready.rate)
-        at = old + lengths(slowest.period)
-        return int(at[(slowest.table(at + self.sizes[self.chunk]) - slowest.table(at)).argmax()])
+        at = np.minimum(old + lengths(slowest.period), last)
+        return int(at[(slowest.table(at + chunk) - slowest.table(at)).argmax()])
 
     def _lookahead(self, ready: Progress) -> int:
         """The most frames by which the last one that a row needs lies past the row's own place."""

@@ -5,9 +5,9 @@ window directly. The last call, which flushes, differs only in that all rows bec
 the stream's length is known.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,12 +23,14 @@ from .copying import Copier
 from .ledger import Ledger, cut
 from .roles import Layout, Stream
 
+IndexMap: TypeAlias = Callable[..., Sequence[Size]]
+
 
 class Span(NamedTuple):
-    """Rows of a stream. `size` is a name for `count`."""
+    """Rows of a stream. `size` is a name for `number`."""
 
     start: Size
-    count: Size
+    number: Size
     size: Size
 
 
@@ -95,7 +97,7 @@ class Writer:
             return self._read(window.rows, shape, place, time, window.first)
         return self._view(x, shape, place)
 
-    def _view(self, x: Value, shape: Sequence[Size], place) -> Value:  # type: ignore[no-untyped-def]
+    def _view(self, x: Value, shape: Sequence[Size], place: IndexMap) -> Value:
         reading, base = self.analysis.readings[x], base_of(x)
         source = reading.source if self.chunk is None else reading.steady
 
@@ -117,8 +119,8 @@ class Writer:
         )
 
     def _read(
-        self, x: Value, shape: Sequence[Size], source, time: int = 0, first: Size = 0
-    ) -> Value:  # type: ignore[no-untyped-def]
+        self, x: Value, shape: Sequence[Size], source: IndexMap, time: int = 0, first: Size = 0
+    ) -> Value:
         def shifted(*index: Size) -> list[Size]:
             return [
                 self.ledger.index(i - first * (k == time)) for k, i in enumerate(source(*index))
@@ -261,7 +263,7 @@ class Writer:
     def _gather_head(self, x: Value, name: str, wanted: int) -> None:
         stream, window, ledger = self._stream(x), self.windows[x], self.ledger
         span, time = self.span(stream), stream.layout.time
-        had, has = (sz.minimum(n, wanted) for n in (span.start, span.start + span.count))
+        had, has = (sz.minimum(n, wanted) for n in (span.start, span.start + span.number))
         start, had, has = (
             ledger.index(had - window.first),
             *(ledger.count(n, wanted) for n in (had, has)),

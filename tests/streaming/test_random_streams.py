@@ -102,7 +102,7 @@ class Layers:
         return Layer(lambda x, parts: x + parts(x)[..., : x.shape[2]], parts)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 3))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 2))))
 def test_a_random_model_in_random_chunks(seed):
     torch.manual_seed(seed)
     layers = Layers(rng := np.random.default_rng(seed))
