@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
         "docs/interface.md",
         "docs/checking.md",
         "docs/state.md",
+        "docs/streams.md",
         "docs/loops.md",
         "docs/wavefronts.md",
         "docs/sparse.md",
