@@ -94,6 +94,19 @@ def test_an_endless_loop_that_returns():
         torch.testing.assert_close(compiled(x), model(x))
 
 
+def test_a_limit_on_the_length_and_an_end_token():
+    def model(x):
+        last = None
+        while x.shape[0] < 12 and not x[-1] > 500:
+            last = x[-1:] * 2 if last is None else last + x[-1:]
+            x = torch.cat([x, last])
+        return x
+
+    compiled = roulade.compile(model, (torch.ones(4),), dynamic_shapes=({0: Dim("T", min=1)},))
+    for x in map(torch.ones, range(1, 15)):
+        torch.testing.assert_close(compiled(x), model(x))
+
+
 @pytest.mark.parametrize("is_counted", [True, False])
 def test_a_loop_whose_first_trip_sets_an_object_up_must_make_one(is_counted):
     def step(cache, x):

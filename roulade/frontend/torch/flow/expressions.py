@@ -57,6 +57,11 @@ class Expressions(ast.NodeTransformer):
             return self._logical(node, self.test)
         return hook("truth", node, self.visit(node))
 
+    def loop_test(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.BoolOp) and _can_defer(node):
+            return self._logical(node, lambda x: hook("unguarded", x, self.loop_test(x)))
+        return self.test(node)
+
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         if _can_defer(node):
             return self._logical(node, self.visit)

@@ -22,7 +22,8 @@ from .runs import Run, has_runs, is_listlike
 from .sequences import all_whole, repeated
 from .sequences import whole as whole
 from .session import absence, running
-from .symbols import NUMBERS, Bool, both, either, is_open, negation
+from .symbols import NUMBERS, Bool, both, either, is_open, negation, settled
+from .values import scalar, truth_of
 
 hooks[HOOKS] = sys.modules[__name__]
 
@@ -145,6 +146,18 @@ def and_flags(x: Any, flags: Arm) -> Any:
     if isinstance(x, torch.SymBool) and not is_open(x) and running() and is_false(flags):
         return False
     return and_(x, flags)
+
+
+def unguarded(condition: Bool) -> Bool:
+    """A part of a loop's test, as in `while ids.shape[1] < most and not done`.
+
+    Decided by the example, it would set apart the sizes that end the loop at each probed trip.
+    """
+    if (session := running()) and session.regions and isinstance(condition, torch.SymBool):
+        condition = settled(condition)
+        if isinstance(condition, torch.SymBool) and not is_open(condition):
+            return truth_of(scalar(condition, torch.bool))
+    return condition
 
 
 def or_(x: Any, rest: Arm) -> Any:

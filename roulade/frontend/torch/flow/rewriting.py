@@ -178,7 +178,7 @@ class _Structured(_Plain):
         only_counts = _only_counts(node.test)
         definitions, arguments = self._loop(node)
         test = self._definition([], node)
-        test.body.append(filled("return TEST", node, TEST=self.test(node.test)))
+        test.body.append(filled("return TEST", node, TEST=self.loop_test(node.test)))
         call = f"{_FRAME}.while_({test.name}, {only_counts}, {arguments})"
         is_endless = isinstance(node.test, ast.Constant) and bool(node.test.value)
         only_returns = is_endless and not any(ast.Break in exits(x) for x in node.body)
