@@ -1,6 +1,7 @@
 """The loops that people write around the models of `transformers`, which are unchanged."""
 
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -170,3 +171,11 @@ def test_whisper_from_audio_to_tokens():
     assert "fresh bread" in theirs.processor.decode(compiled(audio))
     for clip in audio, audio[:21001]:
         assert torch.equal(compiled(clip), theirs(clip))
+
+
+def test_the_code_in_the_manual_runs():
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/generation.md").read_text(), re.DOTALL
+    )
+    exec(source := "\n".join(blocks), names := {})
+    assert source and 1 <= names["tokens"].shape[1] <= 50
