@@ -7,7 +7,7 @@ cache, their chains of arithmetic overlap, and a trip reads memory in long stret
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 
@@ -230,7 +230,7 @@ class _Vectors(Steps):
     def each(self, x: Value, visit: Visit) -> None:
         code, inner = self.code, self.template.inner(x)
         if self._width(x) == 1:
-            axes = [k for k in reversed(range(x.rank)) if inner[k] > 1]
+            axes: list[int | None] = [k for k in reversed(range(x.rank)) if inner[k] > 1]
             ways = [partial(self._along, x, axis, visit) for axis in axes or [None]]
             self._best(ways)
             return
@@ -249,7 +249,7 @@ class _Vectors(Steps):
         else:
             self._best([usual, partial(self._reduce_along, x)])
 
-    def _best(self, ways: list[Callable[[], None]]) -> None:
+    def _best(self, ways: Sequence[Callable[[], None]]) -> None:
         """Writes the first of those with the fewest gathers."""
         code, found = self.code, []
         before = code.gathers
