@@ -41,7 +41,7 @@ gpu: $(VENV)/installed
 	EXAMPLES=8 $(BIN)/pytest -q tests/gpu
 	$(BIN)/pytest -q --target $(TARGET) -k 'not million' tests/test_schedules.py \
 		tests/test_executors.py tests/test_random_graphs.py tests/test_weights.py \
-		tests/test_long_sums.py tests/torch_frontend/test_torch_recurrent.py
+		tests/test_long_sums.py tests/test_random_scans.py tests/torch_frontend/test_torch_recurrent.py
 
 # Calls in new processes, on a busy machine and on poisoned memory, must give the same bits.
 soak: $(VENV)/installed
