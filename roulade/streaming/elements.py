@@ -149,7 +149,9 @@ def _apply(name: str, dtype: str, *operands: Any) -> Element:
         if name in ("and", "or", "xor") and all(map(_is_bit, operands)):
             dtype = "bool"
         decisive = (
-            {"and": 0, "minimum": 0, "or": 1, "maximum": 1} if dtype == "bool" else {"mul": 0}
+            {"and": 0, "minimum": 0, "or": 1, "maximum": 1}
+            if dtype == "bool"
+            else {"mul": 0, "and": 0}
         )
         if name in decisive and decisive[name] in operands:
             return decisive[name]
