@@ -106,7 +106,7 @@ class Report:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         kinds = {"tasks": TaskReport, "kernels": KernelReport, "loops": LoopReport}
-        lists = {name: [kind(**item) for item in data[name]] for name, kind in kinds.items()}
+        lists: dict[str, Any] = {k: [kind(**item) for item in data[k]] for k, kind in kinds.items()}
         state = [
             StateReport(x["name"], x["dtype"], tuple(x["shape"])) for x in data.get("state", ())
         ]
@@ -114,9 +114,9 @@ class Report:
         lists["weights"] = [
             WeightReport(**x | {"shape": tuple(x["shape"])}) for x in data.get("weights", ())
         ]
-        texts = {name: data.get(name, []) for name in ("notes", "conditions")}
-        texts |= {name: data[name] for name in ("stream", "lookahead", "time_axes") if name in data}
-        return cls(data["executor"], data["reason"], state=state, groups=groups, **texts, **lists)
+        rest = {name: data.get(name, []) for name in ("notes", "conditions")} | lists
+        rest |= {name: data[name] for name in ("stream", "lookahead", "time_axes") if name in data}
+        return cls(data["executor"], data["reason"], state=state, groups=groups, **rest)
 
     def __repr__(self) -> str:
         rows = (

@@ -32,7 +32,7 @@ torch.library.register_fake("roulade::coarse")(lambda x, steps: x.new_empty(x.sh
 
 @contextmanager
 def quantized_layers() -> Iterator[None]:
-    forwards = {
+    forwards: dict[Any, Any] = {
         dynamic.Linear: _linear,
         FusedMovingAvgObsFakeQuantize: _fake_quantize,
         LinearReLU: lambda layer, x: _linear(layer, x).relu(),

@@ -209,11 +209,12 @@ def quantized_embed_layer_norm(
 ) -> tuple[Value, Value]:
     """The five tensors' scales follow, and then their zero points."""
     tensors = word_table, position_table, segment_table, gamma, beta
-    wide = (
+    words, places, kinds, gain, shift = (
         None if x is None or scale is None else dequantize(x, scale, zero)
         for x, scale, zero in zip(tensors, parameters[:5], parameters[5:], strict=True)
     )
-    return embed_layer_norm(ids, segments, *wide, mask, epsilon=epsilon)[:2]  # type: ignore[misc]
+    wide = words, places, kinds, gain, shift
+    return embed_layer_norm(ids, segments, *wide, mask, epsilon=epsilon)[:2]
 
 
 def _attended(

@@ -205,8 +205,8 @@ def _weights(
         _check_shape("B", b, count, 2 * gates * width)
 
     def weights(k: int) -> ops.Weights:
-        biases = [] if b is None else ops.split(_of_direction(b, k), 0, 2)
-        return ops.Weights(_of_direction(w, k), _of_direction(r, k), *biases)
+        first, second = (None, None) if b is None else ops.split(_of_direction(b, k), 0, 2)
+        return ops.Weights(_of_direction(w, k), _of_direction(r, k), first, second)
 
     return list(map(weights, range(count)))
 
