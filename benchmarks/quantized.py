@@ -97,7 +97,7 @@ class Case(NamedTuple):
 
 CASES = {
     "minilm-int8": Case("Xenova/all-MiniLM-L6-v2", None, feeds=sentence),
-    "kokoro-int8": Case("onnx-community/Kokoro-82M-v1.0-ONNX", None, feeds=phonemes),
+    "kokoro-int8": Case("onnx-community/Kokoro-82M-v1.0-ONNX", None, 1.0, 0.3, phonemes),
     "resnet-50-qdq": Case("resnet-50", statically),
     "minilm-int4": Case("minilm", in_four_bits, tolerance=1e-3),
     "minilm-int4-int8": Case("minilm", partial(in_four_bits, level=4)),
@@ -142,12 +142,8 @@ def against_onnxruntime(name, scratch, options):
         first_output(open_engine(inputs, "onnxruntime", path)()),
         first_output(compiled(*inputs)),
     )
-    error, tolerance = distance(name, got, want), case.tolerance
-    if name.startswith("kokoro"):  # It is chaotic, so the measure is how far it is from itself.
-        nudged = [inputs[0], inputs[1] * np.float32(1.001), inputs[2]]
-        tolerance = distance(name, open_engine(nudged, "onnxruntime", path)()[0], want)
-        print(f"With a style 0.1% larger, ONNX Runtime differs from itself by {tolerance:.2g}.")
-    assert error <= tolerance, f"{name} differs from ONNX Runtime by {error:.2g}"
+    error = distance(name, got, want)
+    assert error <= case.tolerance, f"{name} differs from ONNX Runtime by {error:.2g}"
     if options.profile:
         print(f"\n{name}\n{compiled.profile(*inputs)}")
     size = library.stat().st_size / path.stat().st_size
