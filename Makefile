@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 TARGET ?= opencl
+# Where the benchmarks keep ONNX files. benchmarks/published.py says which to put there.
+MODELS ?= $(HOME)/.cache/roulade-benchmarks
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint attention loops streams onnx opinfo gpu real package bench docs soak
@@ -57,11 +59,30 @@ real: $(VENV)/installed
 package: $(VENV)/installed
 	$(BIN)/python tests/installed.py
 
+# All of docs/performance.md's comparisons, one after another. `make bench-NAME ARGS=...` runs one
+# script of benchmarks/, and `make bench ARGS=...` is `make bench-speed`.
+BENCHMARKS := speed operators tensor_expressions scans small_loops release published scheduler \
+	streams calling generation quantized tail
+bench: $(addprefix bench-,$(if $(ARGS),speed,$(BENCHMARKS)))
+.NOTPARALLEL:
+
+bench-%: $(VENV)/installed-bench
+	$(BIN)/python benchmarks/$*.py $(OWN) $(ARGS)
+
+bench-scans bench-small_loops bench-release: $(VENV)/release
+bench-scans bench-small_loops bench-release: OWN = $(VENV)/release
+bench-published bench-quantized: OWN = --folder $(MODELS)
+bench-scheduler: OWN = $(wildcard $(MODELS)/gtcrn_simple.onnx) mobilenet-v2 resnet-50
+bench-calling: OWN = $(wildcard $(MODELS)/dtln[12].onnx)
+
+$(VENV)/release:
+	mkdir -p $@ && git archive a2040fa roulade | tar -x -C $@
+
 # Without its dependencies, OpenVINO leaves its telemetry package out.
-bench: $(VENV)/installed
+$(VENV)/installed-bench: $(VENV)/installed
 	$(BIN)/pip install -q -e '.[bench]'
 	$(BIN)/pip install -q --no-deps openvino
-	$(BIN)/python benchmarks/speed.py $(ARGS)
+	touch $@
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/operators.py > docs/operators.md
