@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
         "docs/streams.md",
         "docs/loops.md",
         "docs/wavefronts.md",
+        "docs/random.md",
         "docs/sparse.md",
         "docs/quantization.md",
         "docs/te.md",

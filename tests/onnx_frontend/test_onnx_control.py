@@ -225,9 +225,9 @@ ON_WIDTH = """g (float[N, W] x) => (float[] y) {
 
 
 def test_a_branch_that_shapes_rule_out_is_not_imported():
-    model = parse(ON_WIDTH % ("p = RandomNormalLike(x)", "q = Relu(x)"), one=1)
+    model = parse(ON_WIDTH % ("p = StringNormalizer(x)", "q = Relu(x)"), one=1)
     assert not any(isinstance(op, If) for op in operators(model, shapes={"x": ("N", 4)}))
-    with pytest.raises(roulade.UnsupportedError, match="RandomNormalLike"):
+    with pytest.raises(roulade.UnsupportedError, match="StringNormalizer"):
         program_of(model, shapes={"x": ("N", 1)})
 
 
