@@ -44,7 +44,8 @@ def operators():
     from torch.testing._internal.common_methods_invocations import op_db
 
     named = {".".join(filter(None, (op.name, op.variant_test_name))): op for op in op_db}
-    return {name: op for name, op in named.items() if dtype_for(op)}
+    on_cpu = (name for name in named if not name.startswith("jiterator"))  # Those need CUDA.
+    return {name: named[name] for name in on_cpu if dtype_for(named[name])}
 
 
 def dtype_for(op):

@@ -73,6 +73,7 @@ for _name in (
 _unary(lambda x: 1 / x, "reciprocal")
 _unary(lambda x: 1 / ops.sqrt(x), "rsqrt")
 _unary(lambda x: x * x, "square")
+_unary(lambda x: ops.where(ops.is_nan(x), x, ops.cast(x < 0, x.dtype) * math.pi), "angle")
 _unary(lambda x: ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype), "sign", "sgn")
 _unary(lambda x: ops.apply("pow", 2, x), "exp2")
 

@@ -62,6 +62,11 @@ def new_full(x: Value, shape: Sequence[Size], fill: Operand = 0, *, dtype: str) 
     return filled(shape, fill, dtype=dtype)
 
 
+@converts("new_empty_strided")
+def new_empty(x: Value, shape: Sequence[Size], strides: Sequence[Size], *, dtype: str) -> Value:
+    return filled(shape, 0, dtype=dtype)
+
+
 @converts("new_ones")
 def new_ones(x: Value, shape: Sequence[Size], *, dtype: str) -> Value:
     return filled(shape, 1, dtype=dtype)

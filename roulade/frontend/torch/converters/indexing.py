@@ -43,6 +43,12 @@ def take(x: Value, indices: Value) -> Value:
     return ops.take(ops.ravel(x), indices)
 
 
+@converts("put")
+def put_flat(x: Value, indices: Value, values: Value, accumulate: bool) -> Value:
+    how = "add" if accumulate else "replace"
+    return ops.reshape(ops.put(ops.ravel(x), [ops.ravel(indices)], ops.ravel(values), how), x.shape)
+
+
 @converts("index.Tensor", "_unsafe_index.Tensor")
 def index(x: Value, indices: Sequence[Value | None]) -> Value:
     found = _by_axis(x, indices)
