@@ -59,7 +59,8 @@ def compare(
 ) -> Comparison:
     """`model` is called, and so should be a clone. The original is left as it was."""
     calls, again = tee(calls)
-    start = model.clone() if GENERATOR_STATE in model.state else None
+    # Methods that are called in turn come as something else than a `Model`.
+    start = model.clone() if isinstance(model, Model) and GENERATOR_STATE in model.state else None
     expected = original.run(calls)
     taken = [feeds for _, feeds in zip(expected.results, again, strict=False)]
     got = original.run_library(model, taken)
