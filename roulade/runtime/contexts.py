@@ -1,13 +1,14 @@
 """Runs a library on arrays. Each call in progress has a native context to itself."""
 
 import ctypes
+import math
 import struct
 import sys
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from ctypes import addressof, c_char
+from ctypes import addressof, c_char, c_void_p
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -26,6 +27,7 @@ from .threads import cores, default_threads
 from .written import check_written, write_back
 
 _SHAPES_KEPT = 256
+_LARGEST_HEAP_BLOCK = 31 << 20  # glibc learns nothing from a larger one.
 _window: Any = (c_char * 0).from_buffer
 
 
@@ -39,7 +41,7 @@ class Contexts:
             settings.threads or default_threads(), self.description["threads"], len(cores())
         )
         self._native, self._vm = library.functions, library.machine
-        self._run_context = self._native["run_context"]
+        self._run_untyped = library.run_untyped
         self._format = self.description["format"]
         self._idle: list[int] = []
         self._gave_torch = False
@@ -91,9 +93,9 @@ class Contexts:
         except (TypeError, ValueError, KeyError, MemoryError):
             return None
         with self.turn:
-            context = self._context()
+            context, packed = self._context(), plan.pack(*addresses)
             try:
-                if self._run_context(context, plan.pack(*addresses), self.threads, None, None):
+                if self._run_untyped(c_void_p(context), packed, self.threads, None, None):
                     raise self._error(context, entry, plan.sizes)
             finally:
                 self._idle.append(context)
@@ -219,7 +221,7 @@ class Contexts:
     def _execute(
         self, entry: EntryPoint, context: int, plan: Plan, addresses: list[int], profile: int | None
     ) -> None:
-        arguments, run = plan.pack(*addresses), self._run_context
+        arguments, run = plan.pack(*addresses), self._native["run_context"]
         threads = 1 if self._format == 1 and format_1.lost_threads() else self.threads
         if self._vm is None:
             failed = run(context, arguments, threads, profile, None)
@@ -235,6 +237,7 @@ class Contexts:
         for k in *entry.owned, *entry.written:
             shapes[k] = ()
         results = [(shape, np.dtype(x["dtype"])) for shape, x in zip(shapes, specs, strict=True)]
+        _keep_heap(sum(math.prod(shape) * dtype.itemsize for shape, dtype in results))
         layout = struct.Struct(f"{len(call) + len(key) + len(specs)}q")  # ctypes takes much longer.
         if len(entry.plans) >= _SHAPES_KEPT:
             entry.plans.clear()
@@ -262,6 +265,15 @@ def empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
         return np.empty(shape, dtype)
     except (MemoryError, ValueError):
         raise no_memory_for(shape, dtype) from None
+
+
+def _keep_heap(nbytes: int) -> None:
+    """Spares a call's results their page faults, which can take longer than the call.
+
+    glibc gives free memory back once it is twice the largest block so far, as the many caches that
+    a decoder returns are at each call. One block of their total size, never touched, ends that.
+    """
+    np.empty(min(max(nbytes, 0), _LARGEST_HEAP_BLOCK), np.uint8)
 
 
 def _address(x: np.ndarray) -> int:

@@ -77,6 +77,11 @@ class Library:
             self.obstacle = f"it uses {missing.decode()} instructions, which this CPU lacks"
 
     @cached_property
+    def run_untyped(self) -> Any:
+        """`run_context`, spared ctypes' conversions. Its context must come as a `c_void_p`."""
+        return ctypes.cast(self.functions["run_context"], ctypes.CFUNCTYPE(c_int))
+
+    @cached_property
     def entry_points(self) -> dict[str, EntryPoint]:
         methods = enumerate(self.description["methods"])
         return {x["name"]: EntryPoint(self.description, number) for number, x in methods}
