@@ -8,15 +8,17 @@ channels-last between convolutions, and why a bias or an activation fuses into i
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from .. import ops
-from ..ir import Graph, Node, Size, Value, emit
+from ..ir import Graph, Node, Size, Type, Value, emit
 from ..ir.graph import append
 from ..ir.indexing import any_index, dense_order, inverse, strides
 from ..ir.rewrite import rewrite
 from ..ir.sizes import at_most, interval
 from ..ops.concatenation import Concat, is_padding
 from ..ops.contraction import Contract
-from ..ops.elementwise import Pointwise
+from ..ops.elementwise import Elementwise, Iota, Pointwise
 from ..ops.patterns import is_sparse
 from ..ops.reductions import Reduce
 from ..ops.terms import is_float
@@ -26,6 +28,7 @@ from .stencils import choose_form, planar_results
 
 _FAR = 256  # Elements.
 _VECTOR = 8
+_PAGE = 512  # Elements of int64.
 _EPILOGUE = 32  # Operators in a chain.
 
 
@@ -41,6 +44,7 @@ def choose_layouts(graph: Graph) -> None:
     rewrite(graph, lambda node: next(filter(None, (rule(node) for rule in rules)), None))
     rewrite(graph, _straighten_product)
     rewrite(graph, _unfold_margins)
+    rewrite(graph, _unfold_positions)
 
 
 def _sink_transpose(node: Node) -> list[Value] | None:
@@ -170,10 +174,24 @@ def _unfold_margins(node: Node) -> None:
     """A filled margin has been folded to a constant, which would be stored whole and loaded."""
     for k, x in enumerate(node.inputs if is_padding(node) else ()):
         if x.data is not None and x.data.size > 1 and not any(x.data.squeeze().strides):
-            fill = Node(View(x.shape, ()), [ops.constant(x.data.flat[0])], origin=node.origin)
-            node.inputs[k] = Value(x.shape, x.dtype, fill)
-            fill.outputs.append(node.inputs[k])
-            append(fill)
+            node.inputs[k] = _unfolded(View(x.shape, ()), [ops.constant(x.data.flat[0])], x.type)
+
+
+def _unfold_positions(node: Node) -> None:
+    """So have the positions that an argmax picks from. They would be loaded under a mask, and a
+    masked load from a page that was never touched takes a hundred times as long."""
+    for k, x in enumerate(node.inputs if node.op == Elementwise("where") else ()):
+        count = x.data.size if x.data is not None and x.dtype == "int64" else 0
+        if count >= _PAGE and count in x.shape and (np.ravel(x.data) == np.arange(count)).all():
+            row = _unfolded(Iota(count), [], Type((count,), "int64"))
+            node.inputs[k] = ops.reshape(row, x.shape)
+
+
+def _unfolded(op: View | Iota, operands: list[Value], type_: Type) -> Value:
+    node = Node(op, operands)
+    node.outputs.append(Value(*type_, node))
+    append(node)
+    return node.output
 
 
 def _last_stride(x: Value) -> Size | None:
