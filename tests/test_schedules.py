@@ -1,6 +1,7 @@
 """Every schedule in a template's space gives the right result, at awkward sizes too."""
 
 import platform
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -194,3 +195,28 @@ def test_a_large_transposed_operand_is_copied_first(side, kernels):
     model = compiled(lambda x: ops.matmul(ops.swap_axes(x), ops.constant(weight)), x)
     close(model(x), x.T @ weight)
     assert len(model.report.kernels) == kernels
+
+
+def test_a_row_prefetches_its_streams_only_among_more_weights_than_a_cache_holds():
+    weights = [normal(1024, 1024, seed=k) / 32 for k in range(17)]
+    for count, wanted in (2, 0), (17, 2):
+        fetches, x = set(), normal(1, 1024)
+
+        def default(template, fetches=fetches):
+            fetches.add(template.default()["fetch_weights"])
+            return template.default()
+
+        def chain(x, count=count):
+            return reduce(ops.matmul, map(ops.constant, weights[:count]), x)
+
+        close(compiled(chain, (1, 1024), knobs=default)(x), reduce(np.matmul, weights[:count], x))
+        assert fetches == {wanted}
+
+
+def test_the_positions_of_an_argmax_are_not_stored():
+    def argmax(x):
+        return ops.arg_reduce("max", x, -1)
+
+    x, operands = normal(2, 5000), []
+    model = compiled(argmax, x, knobs=lambda t: operands.extend(t.task.constants) or t.default())
+    assert model(x).tolist() == x.argmax(-1).tolist() and not operands

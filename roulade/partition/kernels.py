@@ -42,6 +42,7 @@ class Task:
     sizes: dict[Symbol, int] = field(default_factory=dict)  # Typical values of `symbols`.
     weight: int = 0  # Runs per inference: call sites times trips.
     looped: bool = False  # Whether it runs in a loop, and so finds its operands in the cache.
+    cold: bool = False  # Whether more weights than any cache holds are read between its runs.
     constants: dict[int, Value] = field(default_factory=dict)  # By input, at the first call site.
     examples: dict[int, np.ndarray] = field(default_factory=dict)  # By input, to tune on.
     pinned: dict[str, int] = field(default_factory=dict)  # Knobs that it shares with other tasks.

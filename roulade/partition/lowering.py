@@ -19,6 +19,8 @@ from .kernels import Alias, Kernel, Task, extract, merge_specializations
 from .loop_groups import LoopGroup, group_loops
 from .typical import GUESSED_FROM_DATA, meeting_rules
 
+_LAST_CACHE_BYTES = 64 << 20
+
 
 def partition(*programs: Program) -> list[Task]:
     """Changes their graphs in place. Returns their tasks, in the order of their first use."""
@@ -133,6 +135,12 @@ def _weigh(
     tasks: dict[Task, None],
     groups: dict[Node, LoopGroup],  # By their last loops.
 ) -> None:
+    weights = {
+        node.inputs[node.op.task.packed]
+        for node in graph.walk()
+        if isinstance(node.op, Kernel) and node.op.task.packed is not None
+    }
+    cold = sum(x.data.nbytes for x in weights if x.data is not None) > _LAST_CACHE_BYTES
     for node in graph.nodes:
         if isinstance(node.op, Let):
             sizes.update(dict.fromkeys(node.op.defines(), node.op.typical))
@@ -147,6 +155,7 @@ def _weigh(
                 task.constants = {k: x for k, x in enumerate(node.inputs) if x.data is not None}
             task.weight += runs
             task.looped |= looped
+            task.cold |= cold
         trips, wanted = 1, []
         if isinstance(node.op, Loop):
             trips = GUESSED_FROM_DATA if node.op.trips is None else evaluate(node.op.trips, sizes)

@@ -9,6 +9,7 @@ is kc, the length of its blocks, or 0 for none.
 A panel may be stored as several `streams`, since a core reads faster from a few places than from
 one. `fetch_weights` prefetches the next weights while the sum runs, and `fetch_maps` the epilogue's
 operands. For a right operand that is not constant, `fetch_weights` packs each block of k instead.
+At `NEAR` it stays just ahead in each stream, which gains from memory and loses from a cache.
 With `balance`, threads share the units out as they go.
 
 Columns that do not fill a vector are not padded: the last vector moves back to end at the end.
@@ -23,11 +24,12 @@ import numpy as np
 from ....codegen import Builder
 from ....ir import Size
 from ...template import Knobs
-from .dense_tiles import Tiles
+from .dense_tiles import NEAR, Tiles
 from .geometry import Geometry
 
 STACK_BYTES = 3 << 18  # The most stack that any form of a matmul takes.
 _WORTH_BALANCE = 2e5  # Operations in a unit, beside which an atomic addition is nothing.
+_FEW_ROWS = 4
 _TILE_BYTES = 1 << 17  # The most that a dense one does.
 CACHE_BYTES = 1 << 19  # What a core may expect to find again in its own cache.
 
@@ -37,6 +39,7 @@ class Matmul(Geometry):
         m, k, run, columns = map(self.task.typical, (self.m, self.k, self.run, self.columns))
         most = min(-(-columns // self.lanes), self.target.registers // 2 // self.task.parts)
         packed = self.task.packed is not None
+        fetches = [0, 1, NEAR] if packed and m <= _FEW_ROWS else [0, 1]
         return super().choices() | {
             "rows": list(range(1, max(1, min(m, self.target.registers - 4)) + 1)),
             "vectors": list(range(1, max(1, most) + 1)),
@@ -45,7 +48,7 @@ class Matmul(Geometry):
             "unroll": [n for n in (1, 2, 4) if self.run % n == 0],
             "rows_first": [0, 1] if m > 1 else [0],  # Whether a block meets all panels in a row.
             "streams": [1, 2, 3, 4, 8] if packed else [1],
-            "fetch_weights": [0, 1] if packed or m > 1 else [0],
+            "fetch_weights": fetches if packed or m > 1 else [0],
             "fetch_maps": [0, 1],
             "balance": [0, 1] if self.target.threads > 1 else [0],
         }
@@ -113,6 +116,8 @@ class Matmul(Geometry):
         cached = self.task.looped and weight_bytes <= CACHE_BYTES * knobs["threads"]
         if not reused:  # Each weight is used once or so: all depends on reading them.
             streams = (2, 3, 1) if cached else (4, 3, 2, 1)
+            if self.task.cold and m <= _FEW_ROWS:
+                knobs["fetch_weights"] = NEAR
             return best({"streams": n} for n in (*streams, knobs["streams"]))
         if cached:
             return knobs

@@ -11,6 +11,9 @@ from ...segments import SEGMENT, Segments, Span
 from ..loops import LINE
 from .panels import Loads, Panels, Unit
 
+NEAR = 2  # A value of `fetch_weights`.
+_AHEAD_BYTES = 2048
+
 
 class Tiles(Panels):
     @property
@@ -121,6 +124,8 @@ class Tiles(Panels):
                     if copy is not None:
                         line = (j * unroll + step) * self.width
                         weights = self.loads(copy, (line + v * self.lanes for v in vectors))
+                    elif self.knobs["fetch_weights"] == NEAR:
+                        self._prefetch_streams(unit, k)
                     elif self.knobs["fetch_weights"]:
                         self._prefetch_weights(unit, first, k, (start + k_span[0], k_span[1]))
                     a, k_index = matmul.node.inputs[0], unflatten(k, matmul.k_shape)
@@ -132,14 +137,21 @@ class Tiles(Panels):
     def _weights(self, unit: Unit, k: Size, v: int) -> Term:
         matmul, code, b = self.matmul, self.code, self.matmul.node.inputs[1]
         if matmul.task.packed is not None:
-            span = self.width // self.knobs["streams"]
-            stream, offset = divmod(v * self.lanes, span)
-            position = self._packed(unit) + (stream * matmul.k + k) * span + offset
-            return self.load(code.memory[b], position)
+            return self.load(code.memory[b], self._in_stream(unit, k, v * self.lanes))
         part, vector = divmod(v, self.knobs["vectors"])
         index = unflatten(unit.batch, matmul.batch_shape) + unflatten(k, matmul.k_shape)
         with self.columns(unit, vector) as (column, _):
             return code.keep(code.read(b, (*index, part * matmul.columns + column)))
+
+    def _in_stream(self, unit: Unit, k: Size, column: int) -> Size:
+        span = self.width // self.knobs["streams"]
+        stream, offset = divmod(column, span)
+        return self._packed(unit) + (stream * self.matmul.k + k) * span + offset
+
+    def _prefetch_streams(self, unit: Unit, k: Size) -> None:
+        weights, size = self.code.memory[self.matmul.node.inputs[1]], self.matmul.weight_size
+        for column in range(0, self.width, LINE // size):
+            self.code.prefetch(weights, self._in_stream(unit, k, column) + _AHEAD_BYTES // size)
 
     def _packed(self, unit: Unit, panels_on: Size = 0) -> Size:
         """Where a panel starts."""
