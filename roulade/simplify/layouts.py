@@ -181,8 +181,9 @@ def _unfold_positions(node: Node) -> None:
     """So have the positions that an argmax picks from. They would be loaded under a mask, and a
     masked load from a page that was never touched takes a hundred times as long."""
     for k, x in enumerate(node.inputs if node.op == Elementwise("where") else ()):
-        count = x.data.size if x.data is not None and x.dtype == "int64" else 0
-        if count >= _PAGE and count in x.shape and (np.ravel(x.data) == np.arange(count)).all():
+        if x.data is None or x.dtype != "int64" or (count := x.data.size) < _PAGE:
+            continue
+        if count in x.shape and np.array_equal(x.data.ravel(), np.arange(count)):
             row = _unfolded(Iota(count), [], Type((count,), "int64"))
             node.inputs[k] = ops.reshape(row, x.shape)
 
