@@ -184,7 +184,7 @@ def test_without_examples_each_shape_compiles_at_its_first_call(lstm):
         ({"shapes": {"x": (1,)}}, roulade.InputError),
         ({"target": "abacus"}, roulade.InputError),
         ({"target": "vulkan"}, roulade.UnsupportedError),
-        ({"weights": "int4"}, roulade.InputError),
+        ({"weights": "int3"}, roulade.InputError),
         ({"args": torch.ones(3, 1, 12)}, roulade.InputError),
     ],
 )

@@ -8,8 +8,10 @@ from roulade import ops, pipeline
 from roulade.codegen import make_target
 from roulade.ir import Symbol, Value, emit
 from roulade.ops.bits import bit_cast
+from roulade.ops.contraction import Contract
 from roulade.ops.expressions import Apply, Literal, Load
 from roulade.ops.formulas import Formula
+from roulade.ops.ordering import ArgSort
 from roulade.ops.primitive import Primitive
 from roulade.partition import forms, kernels, partition
 from roulade.scheduler.format_1 import keys_in_format_1
@@ -97,7 +99,9 @@ def test_every_primitive_has_a_tag_of_its_own():
     def leaves(kind):
         return [x for sub in kind.__subclasses__() for x in leaves(sub)] or [kind]
 
-    assert set(leaves(Primitive)) == {x for x in forms.TAGS if issubclass(x, Primitive)}
+    also_bases = {Contract, ArgSort}
+    tagged = {x for x in forms.TAGS if issubclass(x, Primitive)}
+    assert set(leaves(Primitive)) | also_bases == tagged
     assert len(set(forms.TAGS.values())) == len(forms.TAGS)
 
 

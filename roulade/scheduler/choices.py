@@ -9,10 +9,10 @@ from ..errors import UnsupportedError
 from ..partition import Task
 from ..schedules import Knobs, Template, Wavefront, group_templates, template_for
 from ..schedules.cpu.user import User
+from .inference import Inference
 from .records import TEMPLATE, Store, best_of, cpu_model, was_tuned
 from .transfer import NEAR, borrowed
 from .tuning import Budget, Tuning
-from .workload import Inference
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,13 @@ from typing import TypeAlias
 
 from ..errors import RouladeError
 from ..schedules import Knobs
+from .inference import Inference
 from .measuring import MARGIN, Comparison
 from .progress import total_gain, total_latency
 from .records import Store
 from .task_tuner import TaskTuner
 from .tuning import Budget
-from .workload import Inference, Workload
+from .workload import Workload
 
 # Builds the models with the best schedules in a store, or else with their kernels' defaults. It
 # takes other knobs for some groups of loops, by key. It gives nothing if they cannot be timed here.

@@ -17,12 +17,13 @@ from ..runtime.report import printable
 from ..schedules import Knobs, Wavefront
 from .bench import Bench
 from .confirming import Rebuild
+from .inference import Inference
 from .measuring import MARGIN, Comparison, is_crowded
 from .operands import first_difference
 from .policy import History
 from .records import Record, Store, best_of, family_of, new_record
 from .task_tuner import TaskTuner
-from .workload import Inference, Workload
+from .workload import Workload
 
 _LEAST_SHARE = 0.1  # Of the model's latency. The gain of a smaller group is lost in its noise.
 _TRIALS_EACH = 8  # What time is kept for.

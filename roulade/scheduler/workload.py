@@ -4,20 +4,15 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from ..errors import RouladeError
 from ..runtime.model import Model
+from .inference import Inference
 from .measuring import Comparison
 
 _SAMPLE_SECONDS = 0.02
 _T = TypeVar("_T")
-
-
-class Inference(NamedTuple):
-    model: Model
-    feeds: Mapping[str, Any]
-    before: Sequence["Inference"] = ()  # Calls of other methods, which this one may need.
 
 
 class Workload:

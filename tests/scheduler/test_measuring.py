@@ -148,7 +148,7 @@ def test_the_limit_is_the_longer_of_computing_and_reading(bench):
     assert 1e8 < limits.flops < 1e12
     assert 1e8 < limits.bandwidth(1 << 20) < 1e12
     square, row = dense(512, 512, 512), dense(1, 512, 512)
-    limits.flops, limits.bandwidth = 1e11, lambda nbytes: 1e11 if nbytes < 1e7 else 1e10
+    limits.flops, limits.bandwidth = 1e11, lambda nbytes, looped: 1e11 if nbytes < 1e7 else 1e10
     assert limits.floor(square, 0) == square.task.flops / 1e11
     assert limits.floor(row, 0) == row.task.nbytes / 1e11
     assert limits.floor(row, 10**8) == pytest.approx(row.task.nbytes / 1e10, rel=0.01)
@@ -165,5 +165,5 @@ def test_the_limit_allows_for_what_winograd_saves(bench, side, saving):
 
     template = only_task(function, image)
     limits = Limits(bench)
-    limits.flops, limits.bandwidth = 1e9, lambda nbytes: 1e15
+    limits.flops, limits.bandwidth = 1e9, lambda nbytes, looped: 1e15
     assert limits.floor(template, 0) == pytest.approx(template.task.flops / saving / 1e9)
