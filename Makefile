@@ -5,13 +5,21 @@ TARGET ?= opencl
 MODELS ?= $(HOME)/.cache/roulade-benchmarks
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint attention loops streams onnx opinfo gpu real package bench docs soak
+# Tests that take much of the time and seldom fail alone. CI runs them too.
+SLOW := $(addprefix tests/,test_docs.py test_torch_compile.py test_random_graphs.py \
+	test_random_windows.py test_sparse_schedules.py gpu/test_cuda.py scheduler/test_tuning_rpc.py \
+	onnx_frontend/test_onnx_nodes.py torch_frontend/test_opinfo.py)
+
+.PHONY: demo test slow lint attention loops streams onnx opinfo gpu real package bench docs soak
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(SLOW))
+
+slow: $(VENV)/installed
+	$(BIN)/pytest -q -n 2 --dist worksteal $(SLOW)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
