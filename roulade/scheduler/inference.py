@@ -1,6 +1,6 @@
 """A call of a built model, which tuning is given to time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..runtime.model import Model
