@@ -58,7 +58,7 @@ def compare(name, cache, options):
     model, *args = workload(name) if name in WORKLOADS else [name]
     compile_ = partial(roulade.compile, model, args or None, cache_dir=cache, check=False)
     default, name = compile_(), Path(name).stem
-    feeds = typical(default.contexts.description, None)
+    feeds = typical(default.description, None)
     budgets = {"round-robin": options.seconds, "gradient": options.seconds / 2}
     for seed in options.seeds:
         models, spent = {"default": default}, Counter()
