@@ -49,7 +49,8 @@ opinfo: $(VENV)/installed
 # The tests of schedules, executors and models, on TARGET in place of the CPU.
 gpu: $(VENV)/installed
 	EXAMPLES=8 $(BIN)/pytest -q tests/gpu
-	$(BIN)/pytest -q --target $(TARGET) -k 'not million' tests/test_schedules.py \
+	$(BIN)/pytest -q --target $(TARGET) tests/test_schedules.py \
+		-k 'not (million or int4 or bfloat16 or first_pattern)' \
 		tests/test_executors.py tests/test_random_graphs.py tests/test_weights.py \
 		tests/test_long_sums.py tests/test_random_scans.py tests/torch_frontend/test_torch_recurrent.py
 

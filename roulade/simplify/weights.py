@@ -63,7 +63,7 @@ def _matches(pattern: str, names: Iterable[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
-def shrink_weights(graphs: Sequence[Graph], weights: Weights) -> None:
+def shrink_weights(graphs: Sequence[Graph], weights: Weights, device: str | None) -> None:
     """The first pattern that matches one of a weight's names decides."""
     patterns, multiplied = patterns_of(weights), set[Value]()
 
@@ -112,6 +112,11 @@ def shrink_weights(graphs: Sequence[Graph], weights: Weights) -> None:
         if storage_of(table) == "float16":
             return ops.constant(table.data, "float16", table.names), None
         if storage_of(table) == "bfloat16":
+            if device:  # Such a lookup gives wrong rows on OpenCL.
+                raise UnsupportedError(
+                    f'weights="bfloat16" is not supported on {device} for the tied table '
+                    f'{min(table.names)!r}: use "float16"'
+                )
             return ops.constant(_upper_halves(table.data), names=table.names), None
         codes, scales = by_column(table.data.T)
         return ops.constant(codes.T, "int8", table.names), ops.constant(scales.T)
