@@ -100,5 +100,5 @@ docs: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e '.[torch,onnx,dev]'
+	$(BIN)/pip install -q -e '.[torch,onnx,cross,dev]'
 	touch $@

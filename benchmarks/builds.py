@@ -6,12 +6,12 @@ from functools import partial
 import roulade
 from roulade import Tuning, pipeline
 from roulade.backend import choose_executor
+from roulade.cache import Builds
 from roulade.codegen import make_target
 from roulade.frontend import open_model
 from roulade.frontend.source import Call
 from roulade.ops.primitive import Kind
 from roulade.partition.kernels import Alias
-from roulade.runtime.cache import Builds
 from roulade.scheduler import choose_schedules, rounds  # noqa: F401  Its import is not tuning.
 from roulade.scheduler.bench import open_bench
 from roulade.scheduler.limits import Limits, footprint

@@ -19,7 +19,7 @@ import onnx
 import roulade
 from roulade.checking.inputs import made_up
 from roulade.frontend.onnx.pairing import likely_pairs
-from roulade.runtime.header import c_sizes
+from roulade_runtime.header import c_sizes
 
 # For each line that it reads, it makes so many calls from the first state. It answers with the
 # seconds of one, and the first number of the last result.

@@ -3,9 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from roulade_runtime.model import Model, load
+from roulade_runtime.vm import import_tvm
+
 from .errors import InputError, ModelError, RouladeError, RouladeWarning, UnsupportedError
-from .runtime.model import Model, load
-from .runtime.vm import import_tvm
 
 if TYPE_CHECKING:
     from .compiler import Method, Tuning, compile, custom_op, from_te, tune

@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from roulade_runtime.methods import FLUSH, MAIN
+from roulade_runtime.model import Model
+
 from . import pipeline
 from .backend import choose_executor
+from .cache import Builds
 from .checking.in_turn import difference_in_turn
 from .checking.inputs import typical
 from .checking.plan import Plan
@@ -26,9 +30,6 @@ from .frontend.te.source import TeSource
 from .frontend.te.source import from_te as from_te
 from .ir import Program
 from .partition import Task, groups_of
-from .runtime.cache import Builds
-from .runtime.methods import FLUSH, MAIN
-from .runtime.model import Model
 from .scheduler import Choice, Inference, Tuning, choose_schedules
 from .schedules.packings import share_packings
 from .simplify import Weights, patterns_of

@@ -9,21 +9,17 @@ from contextlib import contextmanager
 from itertools import islice, takewhile
 from typing import Self
 
+from roulade_runtime.errors import InputError as InputError
+from roulade_runtime.errors import ModelError as ModelError
+from roulade_runtime.errors import RouladeError as RouladeError
+
 _PLACES_SHOWN = 5
-_NOT_THE_CALLER = ("roulade", "torch", "contextlib")
+_NOT_THE_CALLER = ("roulade", "roulade_runtime", "torch", "contextlib")
 _DEFINING = """
 To define an operator yourself, with tensors by place and attributes by keyword:
     @roulade.custom_op({})
     def definition(x, *, attribute):
         return tvm.te.compute(x.shape, lambda *i: ...)"""
-
-
-class RouladeError(Exception):
-    """The base of Roulade's errors."""
-
-
-class ModelError(RouladeError):
-    """A model or a library file is broken."""
 
 
 class UnsupportedError(RouladeError):
@@ -42,10 +38,6 @@ class UnsupportedError(RouladeError):
         error = cls("the model uses operators that are not supported:" + "".join(lines) + advice)
         error.operators = places
         return error
-
-
-class InputError(RouladeError):
-    """An argument, or its shape or dtype, is wrong."""
 
 
 class RouladeWarning(UserWarning):

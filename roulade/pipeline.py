@@ -8,7 +8,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
+from roulade_runtime.files import temporary_folder
+from roulade_runtime.library import Library
+from roulade_runtime.methods import MAIN
+from roulade_runtime.model import Model
+from roulade_runtime.report import GroupReport, KernelReport, LoopReport, Report, TaskReport
+
 from . import backend
+from .cache import Builds
 from .codegen import Target
 from .controlflow import (
     absorb_peeled,
@@ -30,12 +37,6 @@ from .ir.verify import verify
 from .ops.generator import thread_generator
 from .partition import Kernel, LoopGroup, Task, fuse_attention, partition
 from .partition.storage import stored_weights
-from .runtime.cache import Builds
-from .runtime.files import temporary_folder
-from .runtime.library import Library
-from .runtime.methods import MAIN
-from .runtime.model import Model
-from .runtime.report import GroupReport, KernelReport, LoopReport, Report, TaskReport
 from .scheduler import Choice
 from .schedules import Knobs, Template, group_templates, specialized
 from .schedules.cpu.wavefront import Hoisting

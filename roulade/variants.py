@@ -5,11 +5,12 @@ import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Protocol, Self, TypeVar
 
+from roulade_runtime.contexts import Contexts
+from roulade_runtime.model import Model
+from roulade_runtime.report import Profile, Report
+
 from .errors import InputError, RouladeError
 from .frontend.source import Call, Source
-from .runtime.contexts import Contexts
-from .runtime.model import Model
-from .runtime.report import Profile, Report
 
 T = TypeVar("T")
 

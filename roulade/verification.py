@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from roulade_runtime.model import Model
+from roulade_runtime.report import printable, table
+
 from .checking.comparison import Compared, Comparison, compare
 from .checking.provenance import Provenance
 from .checking.streams import as_offline
@@ -14,8 +17,6 @@ from .errors import InputError, RouladeError
 from .frontend import open_original
 from .frontend.original import Feeds, Original, new_since
 from .frontend.source import Call, example_of
-from .runtime.model import Model
-from .runtime.report import printable, table
 from .variants import Variants
 
 

@@ -4,13 +4,13 @@ import numpy as np
 
 from roulade import pipeline
 from roulade.backend import choose_executor
+from roulade.cache import Builds
 from roulade.codegen import make_target
 from roulade.ir import Graph, Program, Symbol, Value, building
 from roulade.ir.sizes import symbols
-from roulade.runtime.cache import Builds
-from roulade.runtime.signature import Signature
 from roulade.scheduler import Choice
 from roulade.schedules import template_for
+from roulade_runtime.signature import Signature
 
 T, B = Symbol("T").size, Symbol("B").size
 

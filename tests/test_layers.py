@@ -1,12 +1,14 @@
 """Imports go one way."""
 
 import ast
+import sys
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-ORDER = ["errors", "runtime", "ir", "ops", "codegen", "simplify", "frontend", "controlflow"]
+RUNTIME = ROOT / "packages/runtime"
+ORDER = ["errors", "cache", "ir", "ops", "codegen", "simplify", "frontend", "controlflow"]
 ORDER += [
     "streaming",
     "inplace",
@@ -23,8 +25,12 @@ ORDER += ["__main__"]
 USERS = {"torch": [("dynamo",)], "onnx": []}
 
 
+def module_parts(path):
+    return path.relative_to(RUNTIME if RUNTIME in path.parents else ROOT).with_suffix("").parts
+
+
 def imports(path):
-    package = ".".join(path.relative_to(ROOT).parent.parts)
+    package = ".".join(module_parts(path)[:-1])
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
@@ -45,11 +51,17 @@ def test_a_folder_imports_only_from_those_before_it():
                 assert own[:1] in allowed or own[:2] in allowed, f"{path} imports {first}"
 
 
+def test_the_runtime_needs_numpy_alone():
+    for path in RUNTIME.glob("roulade_runtime/*.py"):
+        needed = {first for first, *_ in imports(path)} - sys.stdlib_module_names
+        assert needed <= {"numpy", "roulade_runtime"}, f"{path} imports {needed}"
+
+
 def test_no_modules_import_each_other_in_a_circle():
     """Imports within functions count too, and those that only a type checker follows."""
     paths = {
-        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
-        for path in ROOT.glob("roulade/**/*.py")
+        ".".join(module_parts(path)).removesuffix(".__init__"): path
+        for path in [*ROOT.glob("roulade/**/*.py"), *RUNTIME.glob("roulade_runtime/*.py")]
     }
 
     def module_of(parts):

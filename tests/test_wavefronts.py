@@ -12,11 +12,11 @@ from torch import nn
 import roulade
 from roulade import ops, pipeline
 from roulade.backend import choose_executor
+from roulade.cache import Builds
 from roulade.codegen import make_target
 from roulade.frontend import open_model
 from roulade.frontend.source import Call
 from roulade.partition import groups_of
-from roulade.runtime.cache import Builds
 from roulade.scheduler import Choice
 from roulade.schedules import Wavefront, template_for
 from roulade.schedules.cpu.wavefront import IN_TURNS, Hoisting

@@ -10,16 +10,21 @@ from typing import Any
 
 import tvm
 
+import roulade_runtime
+
+from ..cache import checksum
 from ..codegen import Target
 from ..codegen.devices import nvcc
 from ..codegen.linking import compiler
-from ..runtime.cache import checksum
 from ..schedules import Knobs, Template
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGES = Path(__file__).parents[1], Path(roulade_runtime.__file__).parent
 # Read on import, since the files may change while this process goes on with their old code.
 _OWN_SOURCE = sorted(
-    checksum(path) for pattern in ("*.py", "c/*.[ch]") for path in _PACKAGE.rglob(pattern)
+    checksum(path)
+    for package in _PACKAGES
+    for pattern in ("*.py", "c/*.[ch]")
+    for path in package.rglob(pattern)
 )
 
 

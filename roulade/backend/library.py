@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from roulade_runtime.library import FORMAT
+from roulade_runtime.methods import MAIN
+
+from ..cache import Builds
 from ..codegen import Target, link
 from ..ir import Expr, Node, Program, Require, Size, Symbol
 from ..ir.sizes import stride, substitute, symbols
 from ..partition import Kernel, Task
-from ..runtime.cache import Builds
-from ..runtime.library import FORMAT
-from ..runtime.methods import MAIN
 from ..schedules import Knobs, Template
 from .fingerprint import fingerprint
 from .host import HostLibrary, HostProgram, c_source, kernel_name, lower

@@ -13,9 +13,10 @@ from typing import Any
 
 import tvm
 
-from ..runtime.header import functions, shape_text
-from ..runtime.report import printable
-from ..runtime.vm import emit_execute
+from roulade_runtime.header import functions, shape_text
+from roulade_runtime.report import printable
+from roulade_runtime.vm import emit_execute
+
 from .standalone import including, listed, literal
 
 

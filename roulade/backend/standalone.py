@@ -7,14 +7,15 @@ from typing import Any
 
 import xxhash
 
+from roulade_runtime.elf import NAME_LIMIT
+from roulade_runtime.header import c_size, c_sizes, functions, written_inputs
+from roulade_runtime.phases import names_of, phase_with, phases_of
+from roulade_runtime.report import printable
+from roulade_runtime.seeds import GENERATOR_STATE
+from roulade_runtime.settings import LONGEST_BY_DEFAULT, leading_name, size_names
+
 from ..ir import Node
 from ..partition import Kernel
-from ..runtime.elf import NAME_LIMIT
-from ..runtime.header import c_size, c_sizes, functions, written_inputs
-from ..runtime.phases import names_of, phase_with, phases_of
-from ..runtime.report import printable
-from ..runtime.seeds import GENERATOR_STATE
-from ..runtime.settings import LONGEST_BY_DEFAULT, leading_name, size_names
 from .host.statements import LIMIT
 
 _PREFIX = "roulade_".ljust(NAME_LIMIT, "x")
@@ -100,7 +101,7 @@ def _state_rule(place: int, spec: dict[str, Any], held: list[set[int]]) -> str:
 
 
 def _function(verb: str, number: int, description: dict[str, Any]) -> str:
-    """The function that runs a method, with its parameters in the order of runtime/header.py."""
+    """The function that runs a method, with its parameters in the order of roulade_runtime/header.py."""
     inputs, outputs = len(description["inputs"]), description["outputs"]
     parameters = [f"int64_t n{k}" for k in c_sizes(description)]
     parameters += (f"void *t{k}" for k in range(inputs))

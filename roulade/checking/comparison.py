@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from roulade_runtime.model import Model
+from roulade_runtime.seeds import GENERATOR_STATE
+
 from ..frontend.original import ARGUMENT, Feeds, Original, Results
-from ..runtime.model import Model
-from ..runtime.seeds import GENERATOR_STATE
 from .rounding import Precision, distance, type_of, unlike, worst_element
 
 Key: TypeAlias = tuple[int, str]  # A call's number, and a result's name.

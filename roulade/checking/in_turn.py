@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
 
+from roulade_runtime.model import Model
+from roulade_runtime.report import printable
+
 from ..frontend import open_in_turn
 from ..frontend.original import Original
-from ..runtime.model import Model
-from ..runtime.report import printable
 from .comparison import compare
 from .inputs import varied
 from .plan import Plan

@@ -5,8 +5,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from roulade_runtime.model import Model
+
 from ..frontend.original import Digests, Original, digests_of
-from ..runtime.model import Model
 from .rounding import SINGLE, Precision
 
 _CONSTANT_KEPT = 256  # Elements.

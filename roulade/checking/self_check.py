@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from roulade_runtime.inputs import solve_sizes
+from roulade_runtime.model import Model
+from roulade_runtime.report import printable
+
 from ..frontend.original import ARGUMENT, Feeds, Original
-from ..runtime.inputs import solve_sizes
-from ..runtime.model import Model
-from ..runtime.report import printable
 from .comparison import compare
 from .inputs import made_up, positive, resized, shape_at, tamed, varied
 from .isolation import isolated

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.inputs import is_torch, solve_sizes
-from ..runtime.model import Model
+from roulade_runtime.inputs import is_torch, solve_sizes
+from roulade_runtime.model import Model
 
 _FIRST_CHUNKS = 1, 0, 2, 1, 5, 8
 

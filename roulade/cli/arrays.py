@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from roulade_runtime.files import replacing
+from roulade_runtime.report import table
+
 from ..errors import InputError
 from ..frontend.source import Call
-from ..runtime.files import replacing
-from ..runtime.report import table
 
 
 def read_call(path: Path) -> Call:

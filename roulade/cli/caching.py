@@ -2,9 +2,10 @@
 
 from argparse import Namespace
 
+from roulade_runtime.report import printable
+
+from ..cache import cache_root, clear_builds, list_builds
 from ..errors import InputError
-from ..runtime.cache import cache_root, clear_builds, list_builds
-from ..runtime.report import printable
 from .outcome import Outcome
 
 

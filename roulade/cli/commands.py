@@ -6,11 +6,11 @@ from argparse import Namespace
 from dataclasses import asdict, replace
 
 import roulade
+from roulade_runtime.report import Profile, duration, printable
+from roulade_runtime.signature import Signature
 
 from ..checking.streams import as_offline
 from ..errors import InputError
-from ..runtime.report import Profile, duration, printable
-from ..runtime.signature import Signature
 from .arrays import listed, specs_of, write_arrays
 from .models import check_output, compile_file, feeds_for, open_file
 from .outcome import Outcome, facts_of

@@ -6,12 +6,13 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from roulade_runtime.files import replacing
+from roulade_runtime.library import Library
+from roulade_runtime.methods import MAIN, main_of
+from roulade_runtime.report import Report, StateReport, duration, printable, states_of, table
+from roulade_runtime.vm import import_tvm
+
 from ..errors import InputError, UnsupportedError
-from ..runtime.files import replacing
-from ..runtime.library import Library
-from ..runtime.methods import MAIN, main_of
-from ..runtime.report import Report, StateReport, duration, printable, states_of, table
-from ..runtime.vm import import_tvm
 from .arrays import listed, spec
 from .models import (
     check_output,

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import roulade
+from roulade_runtime.model import Model, load
 
 from ..checking.inputs import made_up
 from ..errors import InputError
 from ..frontend.source import Call
-from ..runtime.model import Model, load
 from .arguments import in_flags
 from .arrays import feeds_of, read_call
 

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from ..runtime.report import Report
+from roulade_runtime.report import Report
 
 
 class Exit(IntEnum):

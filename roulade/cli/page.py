@@ -4,9 +4,10 @@ import html
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from roulade_runtime.report import Report, duration, printable
+
 from ..ir import Graph, Loop, Node, Program, Value
 from ..partition import Alias, Kernel
-from ..runtime.report import Report, duration, printable
 from .layout import Box, arrange
 
 _STYLE = """

@@ -12,8 +12,9 @@ from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from typing import Any
 
+from roulade_runtime.report import printable
+
 from ..errors import InputError, ModelError, RouladeError, RouladeWarning, UnsupportedError
-from ..runtime.report import printable
 from .arguments import in_flags, parser
 from .outcome import Exit, Outcome
 

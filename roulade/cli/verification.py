@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from roulade_runtime.report import table
+from roulade_runtime.vm import import_tvm
+
 from ..checking.provenance import Provenance
 from ..checking.streams import as_offline
 from ..errors import InputError
 from ..frontend import open_original
 from ..frontend.original import Run
-from ..runtime.report import table
-from ..runtime.vm import import_tvm
 from .arrays import listed, spec, specs_of, type_of
 from .models import feeds_for, is_model, open_file, open_library
 from .outcome import Exit, Outcome

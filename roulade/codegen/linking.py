@@ -13,8 +13,9 @@ from typing import Any
 
 import tvm
 
+from roulade_runtime.files import temporary_folder
+
 from ..errors import RouladeError
-from ..runtime.files import temporary_folder
 from .devices import write_launches
 from .target import Target
 
@@ -44,7 +45,7 @@ def link(
         objects.append("kernels.o")
     includes = [f"-I{path}" for path in (SOURCES, *headers)]
     linker = "-Wl,--version-script=visible,-Bsymbolic,--no-undefined,--strip-debug,-z,noexecstack"
-    hashing = "-Wl,--hash-style=sysv"  # The table that runtime/elf.py rewrites.
+    hashing = "-Wl,--hash-style=sysv"  # The table that roulade_runtime/elf.py rewrites.
     files = "entry.c", *objects, "-lm", "-ldl", "-olibrary.so"
     _compile(command, folder, "-O1", "-shared", *includes, linker, hashing, *files)
     return folder / "library.so"

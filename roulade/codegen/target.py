@@ -9,8 +9,9 @@ import numpy as np
 import tvm
 from tvm.target import codegen
 
+from roulade_runtime.threads import check_threads, default_threads
+
 from ..errors import InputError, UnsupportedError
-from ..runtime.threads import check_threads, default_threads
 from .devices import KINDS, cuda_architecture
 from .features import TESTS, host_features
 

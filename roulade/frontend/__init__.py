@@ -8,8 +8,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from roulade_runtime.foreign import ORT_MODEL, recognize
+
 from ..errors import InputError, ModelError, RouladeError, warn
-from ..runtime.foreign import ORT_MODEL, recognize
 from .original import Original
 from .source import Call, Source
 from .te.source import TeModel, TeSource

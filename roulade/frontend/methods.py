@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
+from roulade_runtime.methods import MAIN, check_method_name
+
 from ..errors import InputError, within
 from ..ir import Program
-from ..runtime.methods import MAIN, check_method_name
 from . import open_model
 from .source import Call, Source, check_names, example_of
 

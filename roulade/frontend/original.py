@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import xxhash
 
-from ..runtime.model import Model
+from roulade_runtime.model import Model
 
 Feeds: TypeAlias = Mapping[str, np.ndarray]  # A call's tensors, by input name.
 Results: TypeAlias = dict[str, Any]  # Arrays, and Python's numbers, strings and None, by name.

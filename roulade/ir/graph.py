@@ -14,7 +14,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from ..runtime.signature import Signature
+from roulade_runtime.signature import Signature
+
 from .sizes import Expr, Shape, Size, Symbol, product, substitute
 
 DTYPES = (

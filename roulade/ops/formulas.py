@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self
 
+from roulade_runtime.faults import Fault
+
 from ..ir import Expr, Index, Node, Shape, Size, Symbol, Type
 from ..ir import sizes as sz
-from ..runtime.faults import Fault
 from . import scalar
 from .elementwise import FUNCTIONS, Elementwise
 from .expressions import (

@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
+from roulade_runtime.seeds import GENERATOR_STATE, generator_at
+
 from ..errors import UnsupportedError
 from ..ir import Graph, If, Loop, Node, Op, Program, Shape, Type, Value, building, emit
 from ..ir.graph import append, originating
 from ..ir.sizes import product
-from ..runtime.seeds import GENERATOR_STATE, generator_at
 from .concatenation import stack
 from .elementwise import apply, arange, cast
 from .views import reshape, select

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from roulade_runtime.faults import Fault
+
 from ..errors import ModelError
 from ..ir import Index, Node, Size, Type, Value, emit
 from ..ir.indexing import broadcast_index
 from ..ir.sizes import product
-from ..runtime.faults import Fault
 from . import scalar
 from .checks import axis_of, require
 from .elementwise import Pointwise, align, cast

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import tirx
 
-from ..runtime.faults import Fault
+from roulade_runtime.faults import Fault
+
 from .terms import Term, bits, is_float, is_signed, literal
 
 # Ascending coefficients. The last two are x * P(x^2) / Q(x^2) up to a limit, and +-1 beyond it.

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
+from roulade_runtime.report import WeightReport
+
 from ..ir import Graph, Node, Value
 from ..ir.sizes import product
 from ..ops.contraction import Contract
 from ..ops.primitive import static
 from ..ops.quantized import BlockMatmul
-from ..runtime.report import WeightReport
 from ..simplify.weights import LARGE
 from .kernels import Kernel
 

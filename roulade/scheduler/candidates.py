@@ -12,8 +12,9 @@ from typing import Any
 import tvm_ffi
 from tvm import tirx
 
+from roulade_runtime.threads import THREAD_LIMIT
+
 from ..codegen import Target, link
-from ..runtime.threads import THREAD_LIMIT
 from ..schedules import Knobs
 from .operands import OperandFile
 from .tuning import Budget

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..runtime.model import Model
+from roulade_runtime.model import Model
 
 
 class Inference(NamedTuple):

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
+from roulade_runtime.files import replacing
+
 from ..errors import InputError, RouladeError
-from ..runtime.files import replacing
 from .page import page
 from .policy import History, Pick
 from .progress import total_latency

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from itertools import pairwise
 
-from ..runtime.report import duration
+from roulade_runtime.report import duration
+
 from .policy import History, finished
 from .progress import HEADS, rows, total_gain, total_latency
 from .tuning import Tuning

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..runtime.report import duration
+from roulade_runtime.report import duration
 
 _BACKWARD = 0.2  # The share of the estimate that comes from the latest rounds.
 _WINDOW = 3  # Those rounds.

@@ -10,7 +10,8 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..runtime.report import duration, gigaflops, printable, table
+from roulade_runtime.report import duration, gigaflops, printable, table
+
 from .policy import History, finished
 from .tuning import Budget, Tuning
 

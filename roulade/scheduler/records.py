@@ -12,10 +12,11 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from roulade_runtime.report import printable
+
+from ..cache import cache_root
 from ..codegen import GENERATOR, Target
 from ..partition import Task
-from ..runtime.cache import cache_root
-from ..runtime.report import printable
 from ..schedules import Knobs, Template, Trace, writer_of
 from .format_1 import keys_in_format_1
 

@@ -7,7 +7,8 @@ from functools import partial
 from statistics import fmean, median
 from typing import Any
 
-from ..runtime.report import printable
+from roulade_runtime.report import printable
+
 from ..schedules import Knobs, Template, Trace
 from ..schedules.cpu.rows import Rows
 from ..schedules.traced import Declined, Traced

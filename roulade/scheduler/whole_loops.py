@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from roulade_runtime.report import printable
+
 from ..errors import RouladeError
-from ..runtime.report import printable
 from ..schedules import Knobs, Wavefront
 from .bench import Bench
 from .confirming import Rebuild

@@ -14,11 +14,12 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+from roulade_runtime.files import temporary_folder
+from roulade_runtime.threads import unpinned
+
 from ..codegen import Target
 from ..codegen.linking import SOURCES, compiler
 from ..errors import RouladeError
-from ..runtime.files import temporary_folder
-from ..runtime.threads import unpinned
 from .tuning import Budget
 
 Item = TypeVar("Item")

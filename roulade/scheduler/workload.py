@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 from typing import Any, TypeVar
 
+from roulade_runtime.model import Model
+
 from ..errors import RouladeError
-from ..runtime.model import Model
 from .inference import Inference
 from .measuring import Comparison
 

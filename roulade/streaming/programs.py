@@ -5,13 +5,14 @@ from fractions import Fraction
 
 import numpy as np
 
+from roulade_runtime.signature import Signature
+
 from .. import ops
 from ..controlflow import absorb_peeled, resolve_subscripts, stack_writes
 from ..errors import UnsupportedError
 from ..ir import Graph, Program, Size, Symbol, Value, building
 from ..ir import sizes as sz
 from ..ops.generator import Draw
-from ..runtime.signature import Signature
 from ..simplify import remove_dead
 from .analysis import Analysis
 from .clock import Progress, horizon, lengths

@@ -12,7 +12,7 @@ from onnx import numpy_helper, parser
 import roulade
 from roulade import compiler
 from roulade.backend import fingerprint, library
-from roulade.runtime.cache import Builds, clear_builds, list_builds
+from roulade.cache import Builds, clear_builds, list_builds
 from roulade.scheduler import Choice
 from roulade.schedules import template_for
 

@@ -9,7 +9,7 @@ from programs import history, positives, put_rows
 
 from roulade import ops
 from roulade.ir import Symbol
-from roulade.runtime.library import Library
+from roulade_runtime.library import Library
 
 REFUSED = (
     "#define REFUSED(code, ...) CHECK(net_run(net, __VA_ARGS__) == code); puts(net_error(net))\n"

@@ -12,7 +12,7 @@ from c_programs import build, run
 import roulade
 from roulade.codegen import make_target
 from roulade.codegen.linking import SOURCES
-from roulade.runtime import threads
+from roulade_runtime import threads
 
 HERE = Path(__file__).parent
 two_cores = pytest.mark.skipif(threads.default_threads() < 2, reason="needs two cores")
@@ -59,7 +59,7 @@ def test_compiling_follows_the_environment(monkeypatch, value, expected):
 @two_cores
 def test_a_pinned_thread_finds_all_cores_and_hands_them_on(folder):
     script = """import ctypes
-from roulade.runtime.threads import default_threads, unpinned
+from roulade_runtime.threads import default_threads, unpinned
 before = default_threads(), len(os.sched_getaffinity(0))
 ctypes.CDLL("libgomp.so.1")
 with unpinned():

@@ -4,8 +4,8 @@ import pytest
 from tuning_cases import TARGET, choose, dense, timed
 
 from roulade import Tuning
-from roulade.runtime.report import KernelTime
 from roulade.scheduler import Inference, choose_schedules, workload
+from roulade_runtime.report import KernelTime
 
 
 class Scripted:

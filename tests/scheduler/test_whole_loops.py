@@ -9,8 +9,8 @@ from graphs import close, normal, program_of
 from tuning_cases import stored, timed
 
 from roulade import Tuning, ops, pipeline
+from roulade.cache import Builds
 from roulade.codegen import make_target
-from roulade.runtime.cache import Builds
 from roulade.scheduler import Inference, choose_schedules, rounds, whole_loops, workload
 
 X, WEIGHT = normal(600, 1, 32), normal(32, 32) / 6

@@ -3,7 +3,7 @@
 typedef struct {
   const char *name;
   const int64_t *fixed; /* Its extents, with -1 for one that varies. */
-  const int *enters;    /* The phase that setting it leads to, from each; or NULL. See runtime/phases.py. */
+  const int *enters;    /* The phase that setting it leads to, from each; or NULL. See roulade_runtime/phases.py. */
 } state_rule;
 
 static const state_rule state_rules[] = {STATE_RULES{0}};

@@ -9,7 +9,7 @@
 #include "device.h"
 
 enum { HUGE_PAGE = 2 << 20 };
-enum { FAULT_SIZES = 3, FAULT_MEMORY = 4 }; /* As in runtime/faults.py. */
+enum { FAULT_SIZES = 3, FAULT_MEMORY = 4 }; /* As in roulade_runtime/faults.py. */
 
 typedef struct {
   char *data;

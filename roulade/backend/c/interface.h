@@ -1,4 +1,4 @@
-/* The functions that runtime/library.py calls. They are part of the library's format.
+/* The functions that roulade_runtime/library.py calls. They are part of the library's format.
  * None may end as those of standalone.h do, whose names begin with whatever a user likes.
  * The generated file has defined blocks, methods, arena_of and bound_buffers. */
 #include "denormals.h"

@@ -1,11 +1,11 @@
-/* The functions of NAME.h, which runtime/header.py describes. PUBLIC gives them long names for
+/* The functions of NAME.h, which roulade_runtime/header.py describes. PUBLIC gives them long names for
  * `export` to write NAME over. standalone.py has defined what is particular to the model. */
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 
-enum { FAULT_INDEX = 1, FAULT_DIVISION = 2, FAULT_ARGUMENT = 5 }; /* As in runtime/faults.py. */
+enum { FAULT_INDEX = 1, FAULT_DIVISION = 2, FAULT_ARGUMENT = 5 }; /* As in roulade_runtime/faults.py. */
 
 typedef struct {
   const char *name;
@@ -84,7 +84,7 @@ static int lacks_memory(handle *h, int64_t bytes) {
   return say(h, FAULT_MEMORY, "the call needs %" PRId64 " more bytes", bytes);
 }
 
-/* In the words of runtime/faults.py. */
+/* In the words of roulade_runtime/faults.py. */
 static int explain(handle *h) {
   roulade_fault fault = h->ctx->fault;
   if (fault.code == FAULT_MEMORY) return lacks_memory(h, fault.value);

@@ -9,11 +9,12 @@ from typing import NamedTuple, assert_never
 
 import numpy as np
 
+from roulade_runtime.methods import FLUSH
+
 from ...codegen import Target
 from ...ir import Size, Symbol, Value
 from ...ir.sizes import at_most, symbols
 from ...partition import Task
-from ...runtime.methods import FLUSH
 from . import statements as st
 from .arithmetic import Arithmetic
 from .blocks import Block, Functions, Instruction, bytecode, dispatch, native

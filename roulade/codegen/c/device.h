@@ -24,7 +24,7 @@ typedef struct {
   const char *(*error)(void); /* This thread's last. */
 } device_functions;
 
-enum { FAULT_DEVICE = 6 }; /* As in runtime/faults.py. */
+enum { FAULT_DEVICE = 6 }; /* As in roulade_runtime/faults.py. */
 
 extern const device_functions roulade_device;
 extern char *device_constants;

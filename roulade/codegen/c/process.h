@@ -1,4 +1,4 @@
-/* What Linux says of this process. runtime/threads.py finds the same for Python. */
+/* What Linux says of this process. roulade_runtime/threads.py finds the same for Python. */
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 
 #define ROULADE_THREAD_LIMIT 256
 
-/* Why a call failed. A code of 0 means that it did not; see runtime/faults.py for the others. */
+/* Why a call failed. A code of 0 means that it did not; see roulade_runtime/faults.py for the others. */
 typedef struct {
   int64_t code, value, limit, site;
 } roulade_fault;

@@ -8,8 +8,9 @@ import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
+from roulade_runtime.foreign import LFS_POINTER, recognize
+
 from ...errors import ModelError
-from ...runtime.foreign import LFS_POINTER, recognize
 from .tensors import CODES
 
 

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, numpy_helper
 
+from roulade_runtime.model import Model
+
 from ...errors import InputError
-from ...runtime.model import Model
 from ..original import Differing, Fact, Feeds, Jitter, Results, Run, run_each
 from ..source import Call, check_names
 from .files import read_model, tensors_in

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
+from roulade_runtime.signature import Signature
+
 from ... import ops
 from ...errors import InputError, UnsupportedError
 from ...ir import Graph, Program, Size, Symbol, Value, building, originating
 from ...ir import sizes as sz
-from ...runtime.signature import Signature
 from ..source import Call, check_names, guess_size, with_time
 from . import inputs as declared
 from .assumptions import Assumptions, Attempt, loosest

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from roulade_runtime.signature import Tree
+
 from ... import ops
 from ...errors import InputError, within
 from ...ir import Expr, Graph, Program, Require, Shape, Size, Symbol, Value, building
 from ...ir import sizes as sz
-from ...runtime.signature import Tree
 from ..source import check_names
 from .inputs import Input
 

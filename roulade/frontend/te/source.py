@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
+from roulade_runtime.inputs import as_array
+from roulade_runtime.signature import Signature, Tree
+
 from ... import ops
 from ...errors import InputError, ModelError
 from ...ir import Expr, Graph, Program, Size, Symbol, Value, building, originating
 from ...ir import sizes as sz
-from ...runtime.inputs import as_array
-from ...runtime.signature import Signature, Tree
 from ..source import Call, check_names, guess_size
 from .parsing import Parser, dtype_of, key_of
 from .tensors import Expressions, describe, variables_in

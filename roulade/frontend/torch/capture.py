@@ -13,8 +13,9 @@ from torch.export import Dim
 from torch.export.graph_signature import OutputKind
 from torch.utils._python_dispatch import _disable_current_modes
 
+from roulade_runtime.signature import Signature
+
 from ...errors import UnsupportedError, some, warn
-from ...runtime.signature import Signature
 from .aliasing import ambiguous_views, depends_on_strides
 from .decompose import decompose
 from .dimensions import Dimension, Dimensions

@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 from torch.export import Dim
 from torch.export.dynamic_shapes import _DerivedDim, _DimHint
 
+from roulade_runtime.signature import Tree
+
 from ...errors import InputError
-from ...runtime.signature import Tree
 from .nesting import Arguments
 
 

@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from ...runtime.signature import Tree
+from roulade_runtime.signature import Tree
+
 from ..original import Jitter, Results
 from .nesting import Leaves
 from .preserving import preserving

@@ -12,8 +12,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
 
+from roulade_runtime.foreign import recognize
+
 from ...errors import ModelError, UnsupportedError
-from ...runtime.foreign import recognize
 from ..source import Call, guess_size
 from .aliasing import depends_on_strides
 from .decompose import decompose

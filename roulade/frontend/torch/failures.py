@@ -5,8 +5,9 @@ import traceback
 
 from torch import nn
 
+from roulade_runtime.report import printable
+
 from ...errors import ModelError, RouladeError
-from ...runtime.report import printable
 from .lines import Line, causes, is_users, users_line
 from .nodes import ROOT
 from .scripts import scripted_in, scripted_refusal

@@ -22,11 +22,12 @@ from .streams import is_stream, position, spare
 TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 ATOMS = {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device}
 # Code whose own variables are not the model's, and objects whose insides are not.
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "sympy", "roulade", "_pytest"}
+_OURS = "roulade", "roulade_runtime"
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "sympy", "_pytest", *_OURS}
 _LIBRARIES -= {"__main__"}
 _MACHINERY = (
     *("logging", "threading", "multiprocessing", "concurrent", "asyncio", "_io", "re", "typing"),
-    *("enum", "pathlib", "inspect", "_weakrefset", "contextlib", "sympy", "roulade", "torch.fx"),
+    *("enum", "pathlib", "inspect", "_weakrefset", "contextlib", "sympy", "torch.fx", *_OURS),
 )
 # Run without being named.
 _IMPLICIT = (

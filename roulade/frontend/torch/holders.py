@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ...runtime.objects import base_of, items_of, set_items, slots_of
+from roulade_runtime.objects import base_of, items_of, set_items, slots_of
 
 ARRAY_LIMIT = 1 << 24  # Bytes. A larger NumPy array is taken for a table that does not change.
 _REGISTRIES = ("_parameters", "_buffers", "_modules")

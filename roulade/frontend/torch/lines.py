@@ -19,7 +19,7 @@ import sympy
 import torch
 from torch.fx import GraphModule, Node
 
-from ...runtime.report import printable
+from roulade_runtime.report import printable
 
 Frame: TypeAlias = tuple[str, int, str | None]  # A file, a line's number, and its text if known.
 

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
+from roulade_runtime.phases import PHASE
+
 from ... import ops
 from ...errors import ModelError, RouladeError, UnsupportedError, some, within
 from ...ir import Graph, Program, Value, building
 from ...ir.graph import append
 from ...ops.flow import choose, require_true
-from ...runtime.phases import PHASE
 from ..source import Call
 from .capture import Tracer
 from .carried import Carried

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from roulade_runtime.objects import attributes_of, name_of_class, name_of_constant
+from roulade_runtime.signature import Signature, Tree
+
 from ...errors import InputError, UnsupportedError
-from ...runtime.objects import attributes_of, name_of_class, name_of_constant
-from ...runtime.signature import Signature, Tree
 from ..source import Call
 
 NESTING_LIMIT = 100

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from roulade_runtime.model import Model
+
 from ...errors import InputError, RouladeError
-from ...runtime.model import Model
 from ..original import ARGUMENT, Differing, Fact, Feeds, Jitter, Results, Run, run_each
 from ..source import Call
 from . import exported

@@ -12,9 +12,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
+from roulade_runtime.signature import Signature
+
 from ...errors import UnsupportedError
 from ...ir import Graph, Value, building
-from ...runtime.signature import Signature
 from .decompose import refuse_unsupported
 from .dimensions import Dimensions
 from .dtypes import Complex

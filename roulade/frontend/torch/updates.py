@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ...runtime.objects import attributes_of, items_of
-from ...runtime.signature import Found, Signature, Tree
+from roulade_runtime.objects import attributes_of, items_of
+from roulade_runtime.signature import Found, Signature, Tree
+
 from ..source import Call
 from .nesting import Leaves
 

@@ -8,6 +8,8 @@ from functools import cached_property
 import numpy as np
 from tvm import ir, tirx
 
+from roulade_runtime.faults import Fault
+
 from ...codegen import Builder
 from ...codegen.statements import Divergent, Memory, stored_as
 from ...ir import Index, Node, Shape, Size
@@ -31,7 +33,6 @@ from ...ops.expressions import (
 )
 from ...ops.formulas import Evaluation
 from ...ops.terms import Term
-from ...runtime.faults import Fault
 from ..template import Knobs, Template
 
 _STACK_BYTES = 1 << 15  # Larger temporaries are on the heap.

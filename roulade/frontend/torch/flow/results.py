@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ....runtime.signature import Tree
+from roulade_runtime.signature import Tree
+
 from ..holders import Elements, Fields, holders_of
 from ..nesting import Leaves, Rows
 from .forms import Array, Fixed, Form, Number, Record, Stretch

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 import platformdirs
 from xxhash import xxh3_128
 
-from ..errors import InputError, RouladeError
+from .errors import InputError, RouladeError
 
 Folder: TypeAlias = str | os.PathLike[str] | None
 

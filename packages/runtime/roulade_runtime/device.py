@@ -13,8 +13,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-from ..errors import InputError, RouladeError
 from .contexts import Contexts, empty
+from .errors import InputError, RouladeError
 from .faults import Fault, Head, no_memory_for
 from .inputs import address_of, as_array, is_torch
 from .methods import EntryPoint

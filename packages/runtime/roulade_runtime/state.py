@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, RouladeError
 from .contexts import Contexts
+from .errors import InputError, RouladeError
 from .inputs import as_array
 from .phases import names_of, phase_with, phases_of
 from .report import printable

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from ..errors import InputError
+from .errors import InputError
 from .threads import check_threads
 
 LONGEST = "*"  # Among the sizes to reserve for: any axis that data or state decides.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import InputError
+from .errors import InputError
 
 MAIN, FLUSH = "", "flush"  # The plain call, and the method that ends a stream.
 # What the C interface, a compiled model or TVM's VM already has.

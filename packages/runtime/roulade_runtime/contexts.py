@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from ..errors import InputError, RouladeError
 from . import format_1
+from .errors import InputError, RouladeError
 from .faults import Head, explain, no_memory_for
 from .inputs import as_array, is_torch, solve_sizes
 from .library import Library

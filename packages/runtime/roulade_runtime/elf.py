@@ -5,7 +5,7 @@ import struct
 from collections.abc import Collection
 from typing import BinaryIO, NamedTuple
 
-from ..errors import ModelError
+from .errors import ModelError
 from .foreign import recognize
 
 NAME_LIMIT = 200  # The room that a library keeps before the suffix of each C function's name.

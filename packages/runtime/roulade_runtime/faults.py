@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
-from ..errors import InputError, RouladeError
+from .errors import InputError, RouladeError
 
 _MISFIT = "which does not fit this call"
 _BYTE_LIMIT = 1 << 40  # Of one tensor.

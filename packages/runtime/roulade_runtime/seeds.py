@@ -4,7 +4,7 @@ from numbers import Integral
 
 import numpy as np
 
-from ..errors import InputError
+from .errors import InputError
 
 GENERATOR_STATE = "<random>"
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from ..errors import RouladeError
+from .errors import RouladeError
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from ..errors import InputError
+from .errors import InputError
 from .inputs import address_of, is_torch
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from ..errors import InputError
+from .errors import InputError
 
 THREAD_LIMIT = 256  # As in codegen/c/runtime.h.
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.

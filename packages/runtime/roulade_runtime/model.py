@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..errors import InputError, ModelError, RouladeError
 from .bfloat16 import through_float32
 from .contexts import Contexts
 from .device import DeviceContexts
+from .errors import InputError, ModelError, RouladeError
 from .library import Library
 from .methods import FLUSH, MAIN, EntryPoint, main_of
 from .phases import names_of

@@ -13,9 +13,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..errors import ModelError, RouladeError
 from . import format_1, format_2
 from .elf import Elf
+from .errors import ModelError, RouladeError
 from .files import replacing, temporary_folder
 from .header import MARK, c_name, header, header_path, verbs
 from .methods import EntryPoint

@@ -35,8 +35,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..errors import InputError
 from . import objects
+from .errors import InputError
 from .inputs import is_torch
 
 Tree: TypeAlias = int | dict[str, Any]

@@ -11,7 +11,7 @@ from importlib import import_module
 from itertools import accumulate
 from typing import Any
 
-from ..errors import RouladeError
+from .errors import RouladeError
 
 _DRIVER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 
