@@ -101,7 +101,7 @@ def _state_rule(place: int, spec: dict[str, Any], held: list[set[int]]) -> str:
 
 
 def _function(verb: str, number: int, description: dict[str, Any]) -> str:
-    """The function that runs a method, with its parameters in the order of roulade_runtime/header.py."""
+    """The function that runs a method. Its parameters are in the order of the C header."""
     inputs, outputs = len(description["inputs"]), description["outputs"]
     parameters = [f"int64_t n{k}" for k in c_sizes(description)]
     parameters += (f"void *t{k}" for k in range(inputs))
