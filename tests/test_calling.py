@@ -54,7 +54,8 @@ def test_inputs_may_lie_anyhow_in_memory(lstm, model):
     shifted = torch.cat([torch.zeros(1), x.flatten()])[1:].view(x.shape)
     swapped = x.numpy().astype(">f4")
     strided = x.permute(2, 0, 1).contiguous().permute(1, 2, 0)
-    for given in odd, shifted, swapped, strided, x.clone().requires_grad_(), np.asfortranarray(x):
+    learning, negated = x.clone().requires_grad_(), torch._neg_view(-x)
+    for given in odd, shifted, swapped, strided, learning, negated, np.asfortranarray(x):
         assert_close(torch.as_tensor(model(given)[0]), lstm(x)[0])
 
 

@@ -73,12 +73,16 @@ class Contexts:
             results[output] = write_back(tensors[k], inputs[k])
         return results
 
-    def run_directly(self, entry: EntryPoint, arrays: Sequence[Any]) -> list[np.ndarray] | None:
+    def run_directly(self, entry: EntryPoint, arrays: Sequence[Any]) -> list[Any] | None:
         """A stream's calls take microseconds, so this is `compute` cut down to their usual case:
-        dense NumPy arrays of shapes that have come before. In any other it gives None.
+        dense tensors of one kind, and of shapes that have come before. In any other it gives None.
         """
         shapes, addresses = [], []
         try:
+            if as_torch := type(arrays[0]) is not ndarray:
+                if not entry.takes_torch_directly or not all(map(is_torch, arrays)):
+                    return None
+                arrays = [x.numpy() for x in arrays]  # It raises wherever it would have to copy.
             for x, dtype in zip(arrays, entry.dtypes, strict=True):
                 if type(x) is not ndarray or x.dtype is not dtype:
                     return None
@@ -90,7 +94,7 @@ class Contexts:
             for shape, dtype in plan.results:
                 results.append(y := np.empty(shape, dtype))
                 addresses.append(addressof(_window(y)))
-        except (TypeError, ValueError, KeyError, MemoryError):
+        except (TypeError, ValueError, KeyError, MemoryError, RuntimeError):
             return None
         with self.turn:
             context, packed = self._context(), plan.pack(*addresses)
@@ -99,8 +103,8 @@ class Contexts:
                     raise self._error(context, entry, plan.sizes)
             finally:
                 self._idle.append(context)
-        self._gave_torch = False
-        return results
+        self._gave_torch = as_torch
+        return self._as_torch(results) if as_torch else results
 
     def run(
         self, entry: EntryPoint, inputs: Sequence[np.ndarray], profile: int | None = None

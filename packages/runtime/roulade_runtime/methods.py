@@ -52,6 +52,7 @@ class EntryPoint:
         # Whether a call is one native call, on the caller's arrays and on results made beforehand.
         is_native = self.prefix and not (library["device"] or library["bytecode"])
         self.is_direct = bool(is_native) and not (self.owned or self.written)
+        self.takes_torch_directly = not self.description["signature"].get("bfloat16")
 
 
 def main_of(names: Any) -> str | None:
