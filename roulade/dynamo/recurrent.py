@@ -15,7 +15,7 @@ import torch._dynamo.config
 from torch._C import DispatchKey
 from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 
-from ..frontend.torch.recurrent_layers import DECOMPOSITIONS
+from ..frontend.torch.substitutes.recurrent_layers import DECOMPOSITIONS
 
 _ours = ContextVar("ours", default=False)
 # With `dynamic=True`, Dynamo would make a tensor of each float, such as a layer's dropout.

@@ -56,7 +56,7 @@ def open_original(
             from .onnx.original import OnnxOriginal
 
             return OnnxOriginal(model, call, constants, state)
-        from .torch.original import TorchOriginal
+        from .torch.reference.original import TorchOriginal
 
         return TorchOriginal(model, call)
 
@@ -65,7 +65,7 @@ def open_in_turn(
     originals: Mapping[str, Any], methods: Mapping[str, Callable[..., Any]]
 ) -> tuple[Original, Callable[..., Any]]:
     """One call of each of a PyTorch model's methods as one call, and the same of a library's."""
-    from .torch.original import TorchOriginal, in_turn
+    from .torch.reference.original import TorchOriginal, in_turn
 
     examples = {name: (x.call.args, dict(x.call.kwargs)) for name, x in originals.items()}
     whole = in_turn({name: x.model for name, x in originals.items()})

@@ -43,7 +43,7 @@ def convert_methods(
     """Python's callables share what they reach. ONNX files share what `state` binds."""
     sources = {name: _open(model, name, method, state) for name, method in methods.items()}
     if traced := {name: x for name, x in sources.items() if is_traced(x)}:
-        from .torch.methods import convert_methods
+        from .torch.joining.methods import convert_methods
 
         programs = convert_methods(None if _is_file(model) else model, traced)  # type: ignore[arg-type]
     else:

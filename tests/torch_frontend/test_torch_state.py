@@ -16,7 +16,7 @@ from torch.export import Dim
 from torch_checks import Net, assert_same, randn
 
 import roulade
-from roulade.frontend.torch.heap import Heap
+from roulade.frontend.torch.mutation.heap import Heap
 
 zeros = torch.zeros
 

@@ -1,7 +1,7 @@
 """PyTorch models, read through `torch.export`.
 
-`capture` exports the model, `decompose` leaves only operators that have a converter, and `program`
-runs the converters over what is left.
+`exporting` traces one call, `interpreter` runs the `converters` over its graph, and `joining` makes
+one program of the traces of all states and sizes.
 """
 
 from . import converters

@@ -16,18 +16,18 @@ from roulade_runtime.foreign import recognize
 
 from ...errors import ModelError, UnsupportedError
 from ..source import Call, guess_size
-from .aliasing import depends_on_strides
-from .decompose import decompose
 from .dimensions import Dimension, Dimensions, default_name, limit
-from .exploration import Case
-from .guards import Decisions, Guard
-from .heap import Heap
+from .exporting.aliasing import depends_on_strides
+from .exporting.decompose import decompose
+from .exporting.guards import Decisions, Guard
+from .exporting.trace import Trace, axis_name
+from .joining.exploration import Case
+from .joining.phases import Phase
+from .joining.program import Machine
+from .mutation.heap import Heap
+from .mutation.state import State
+from .mutation.variables import group
 from .nesting import Arguments, Leaves
-from .phases import Phase
-from .program import Machine
-from .state import State
-from .trace import Trace, axis_name
-from .variables import group
 
 _STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 

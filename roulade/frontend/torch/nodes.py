@@ -8,8 +8,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ...errors import UnsupportedError, within
+from .diagnostics.lines import users_line
 from .flow.markers import KEPT
-from .lines import users_line
 from .registry import operator_name
 
 aten = torch.ops.aten

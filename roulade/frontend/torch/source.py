@@ -12,15 +12,15 @@ from ...errors import InputError, ModelError
 from ...ir import Program
 from ..source import Call, check_names, with_time
 from . import exported
-from .capture import Tracer
+from .diagnostics.scripts import refuse_scripted
 from .dimensions import Dimensions, read_dimensions, sizes_of, with_stream
+from .exporting.capture import Tracer
 from .flow.following import with_fallbacks
-from .growing import Growth, for_any_length, grown_axes
+from .joining.growing import Growth, for_any_length, grown_axes
+from .joining.phases import settle
+from .joining.program import Machine
+from .joining.regions import Point
 from .nesting import Arguments, parameters_of
-from .phases import settle
-from .program import Machine
-from .regions import Point
-from .scripts import refuse_scripted
 
 
 class TorchSource:

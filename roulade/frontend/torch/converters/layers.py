@@ -6,9 +6,9 @@ import numpy as np
 
 from .... import ops
 from ....ir import Size, Value
-from ..attention import ATTENTION
 from ..registry import converts
 from ..scalars import Operand, as_tensor
+from ..substitutes.attention import ATTENTION
 from .arithmetic import scaled
 
 

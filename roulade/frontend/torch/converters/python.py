@@ -11,8 +11,8 @@ from torch.fx import Node
 from .... import ops
 from ....errors import UnsupportedError
 from ....ir import Size, Value
+from ..diagnostics.lines import users_line
 from ..flow import markers
-from ..lines import users_line
 from ..registry import converts
 from ..scalars import REAL_FUNCTIONS, Number, Operand, Scalar, as_tensor, calculate, check, dtype_of
 

@@ -8,8 +8,8 @@ from .... import ops
 from ....errors import UnsupportedError
 from ....ir import Value
 from ....ops.quantized import dequantize, to_codes
-from ..quantized_layers import COARSE
 from ..registry import converts
+from ..substitutes.quantized_layers import COARSE
 
 _LEAST_SCALE = 6.1e-5  # FBGEMM's, so that a scale is a normal number in float16.
 

@@ -11,8 +11,8 @@ from ....errors import ModelError, UnsupportedError
 from ....ir import Value
 from ....ops.recurrent import Cell, quantized_layer
 from ..interpreter import with_shape
-from ..recurrent_layers import MODES, RECURRENT
 from ..registry import converts, operator_name
+from ..substitutes.recurrent_layers import MODES, RECURRENT
 from .quantized import coarse
 
 

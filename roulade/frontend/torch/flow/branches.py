@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._sympy import functions
 
-from ..lines import users_line
+from ..diagnostics.lines import users_line
 from . import markers
 from .forms import Fixed, Form, Number, outline
 from .refusals import Conflict, Refusal, reason_for

@@ -15,7 +15,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ..lines import Line, users_line
+from ..diagnostics.lines import Line, users_line
 from . import (
     iteration,
     numeric,  # noqa: F401

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ....errors import RouladeError, RouladeWarning, UnsupportedError
 from ...source import Call
-from ..tracing import replacing
+from ..exporting.tracing import replacing
 from . import calls, hooks, sharing
 from .expressions import HOOKS
 from .functions import twin_of

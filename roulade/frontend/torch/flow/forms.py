@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..holders import Fields, Holder, holders_of
+from ..mutation.holders import Fields, Holder, holders_of
 from . import markers, sharing
 from .refusals import Conflict, Refusal
 from .runs import Run, Slots, Spec, Table, has_runs, length_of, nearby

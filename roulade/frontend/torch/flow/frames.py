@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ..lines import users_line
+from ..diagnostics.lines import users_line
 from .branches import Arm, branch
 from .loops import Counted, Loop, Spoiled, capture, is_heavy
 from .refusals import Conflict, Needless, Refusal

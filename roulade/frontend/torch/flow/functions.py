@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ..lines import is_users
+from ..diagnostics.lines import is_users
 from . import library
 from .expressions import HOOKS
 from .rewriting import CONSUMER, rewritten

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..lines import users_line
+from ..diagnostics.lines import users_line
 from .refusals import Conflict, Needless, Refusal
 from .regions import require, table_of
 from .runs import Run, Table, has_runs, is_listlike, length_of, nearby

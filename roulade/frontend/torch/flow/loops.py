@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..holders import Cell
-from ..lines import users_line
+from ..diagnostics.lines import users_line
+from ..mutation.holders import Cell
 from . import markers
 from .forms import Number
 from .memory import STALE, Origin

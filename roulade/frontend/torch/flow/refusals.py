@@ -2,7 +2,7 @@
 
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ..lines import Line, users_line
+from ..diagnostics.lines import Line, users_line
 
 
 class Refusal(BaseException):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from ..lines import users_line
+from ..diagnostics.lines import users_line
 from . import markers, sharing
 from .forms import Form, Scope, columns_of, covering, outline
 from .memory import Accesses, Origin, Storage

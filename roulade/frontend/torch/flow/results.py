@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from roulade_runtime.signature import Tree
 
-from ..holders import Elements, Fields, holders_of
+from ..mutation.holders import Elements, Fields, holders_of
 from ..nesting import Leaves, Rows
 from .forms import Array, Fixed, Form, Number, Record, Stretch
 from .refusals import Conflict, Refusal

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..lines import users_line
+from ..diagnostics.lines import users_line
 from .refusals import Conflict, Refusal
 from .session import current
 from .snapshots import MISSING

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..holders import Holder
-from ..lines import Line
+from ..diagnostics.lines import Line
+from ..mutation.holders import Holder
 from .memory import Memory
 from .refusals import Refusal
 from .symbols import expr_of

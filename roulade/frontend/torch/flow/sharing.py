@@ -9,8 +9,8 @@ import traceback
 from collections.abc import Iterable
 from typing import Any
 
-from ..heap import same_contents
-from ..holders import holders_of
+from ..mutation.heap import same_contents
+from ..mutation.holders import holders_of
 from .expressions import HOOKS
 from .refusals import Refusal
 from .session import current

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..heap import ATOMS, is_library, is_machinery, names_in, same_contents
-from ..holders import Cell, Elements, Fields, Holder, Items, Name, Slots, holders_of
-from ..lines import is_users
-from ..streams import is_stream
+from ..diagnostics.lines import is_users
+from ..mutation.heap import ATOMS, is_library, is_machinery, names_in, same_contents
+from ..mutation.holders import Cell, Elements, Fields, Holder, Items, Name, Slots, holders_of
+from ..mutation.iterators import is_stream
 from .refusals import Conflict
 from .symbols import SYMBOLIC
 

@@ -18,7 +18,7 @@ from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any, TypeAlias
 
-from ..lines import is_users
+from ..diagnostics.lines import is_users
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 

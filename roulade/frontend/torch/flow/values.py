@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..heap import ATOMS
-from ..holders import Elements, Fields, Items, holders_of
-from ..holders import Slots as SlotHolder
+from ..mutation.heap import ATOMS
+from ..mutation.holders import Elements, Fields, Items, holders_of
+from ..mutation.holders import Slots as SlotHolder
 from .runs import Run
 from .session import absence
 from .snapshots import is_transparent

@@ -1,0 +1,1 @@
+"""One call through `torch.export`, and the checks and rewrites that make it a `Trace`."""
