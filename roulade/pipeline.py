@@ -113,7 +113,7 @@ def lower(programs: Programs, weights: Weights = None, target: Target | None = N
     for stage in LAST_PASSES:
         run(stage, graphs)
     if weights:
-        shrink_weights(graphs, weights, target.device if target else None)
+        shrink_weights(graphs, weights)
     for graph in graphs:
         find_scans(graph, target)
     _checkpoint(f"{next(numbers)}-find_scans", methods)

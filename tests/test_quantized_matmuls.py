@@ -158,3 +158,19 @@ def test_a_quantised_table_stays_small():
     program = program_of(function, i)
     pipeline.lower(program)
     assert sum(x.nbytes for x in program.graph.captures()) < 1.1 * table.nbytes
+
+
+def test_a_small_grouped_matmul_in_a_loop_stays_in_integers():
+    weight = codes("int8", 4, 24, 24)
+
+    def function(h):
+        def step(_, carried):
+            y = ops.matmul(centred(carried[0], None), centred(ops.constant(weight), None))
+            return [ops.cast(y / 512, "uint8")], [y]
+
+        return ops.for_loop(step, [h], 20)[1][0]
+
+    h = codes("uint8", 4, 1, 24)
+    for y in compiled(function, h)(h):
+        np.testing.assert_array_equal(y, h.astype("int64") @ weight)
+        h = np.trunc(y / 512).astype("int64").astype("uint8")

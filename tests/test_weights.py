@@ -128,3 +128,20 @@ def test_a_tied_table_shrinks_with_its_matmul(weights, tolerance):
     compiled = roulade.compile(model, (tokens,), weights=weights)
     torch.testing.assert_close(compiled(tokens), model(tokens), atol=tolerance, rtol=0)
     assert "float32" not in {x.storage for x in compiled.report.weights}
+
+
+@pytest.mark.parametrize("weights", ["float16", "bfloat16", "int8"])
+def test_a_scan_widens_the_weights_of_its_heads(weights):
+    weight = torch.randn(16, 32, 32) / 8
+
+    def heads(xs):
+        h = xs[0]
+        for x in xs:
+            h = (h @ weight + x).tanh()
+        return h
+
+    xs = torch.randn(20, 16, 1, 32)
+    compiled = roulade.compile(heads, (xs,), weights=weights)
+    torch.testing.assert_close(compiled(xs), heads(xs), atol=0.03, rtol=0)
+    assert any("scan" in kernel.name for kernel in compiled.report.kernels)
+    assert [x.storage for x in compiled.report.weights] == [weights]

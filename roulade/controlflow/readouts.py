@@ -97,9 +97,7 @@ def _sums_of(whole: Value, readers: dict[Value, list[Node | None]]) -> list[Node
         seen.add(node)
         if isinstance(node.op, Pointwise | Copy) and not node.op.may_fail(node):
             pending += readers[node.output]
-        elif isinstance(node.op, Reduce | Contract) and sz.at_most(
-            2 * node.output.count, whole.count
-        ):
+        elif type(node.op) in (Reduce, Contract) and sz.at_most(2 * node.output.count, whole.count):
             sums.append(node)
         else:
             return []

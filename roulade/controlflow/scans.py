@@ -18,10 +18,11 @@ from ..ir.graph import append, originating
 from ..ir.indexing import any_index, axis_symbols, broadcast_index, flatten, map_index, strides
 from ..ir.rewrite import rewrite
 from ..ops.concatenation import Concat
-from ..ops.contraction import Contract
+from ..ops.contraction import Contract, widening
 from ..ops.elementwise import Cast, Elementwise, Iota, Pointwise
 from ..ops.flow import induction_symbol
 from ..ops.primitive import Primitive
+from ..ops.quantized import QuantizedMatmul
 from ..ops.reductions import Reduce
 from ..ops.views import Copy, View, base_of, source_of
 from ..simplify import remove_dead
@@ -79,6 +80,8 @@ def is_candidate(node: Node) -> bool:
     allowed = View | Iota | Pointwise | Copy | Concat | Reduce | Contract
     if not all(isinstance(n.op, allowed) and not n.op.may_fail(n) for n in body.nodes):
         return False
+    if any(isinstance(n.op, QuantizedMatmul) for n in body.nodes):  # No plain product and sum.
+        return False
     extents = [n for x in (*body.inputs, *(n.output for n in body.nodes)) for n in x.shape]
     return 0 not in (loop.trips, *extents) and loop.index not in sz.symbols(*extents)
 
@@ -104,7 +107,9 @@ def _outer_product(node: Node) -> list[Value] | None:
     if sz.product(node.op.extents(node)[2]) != 1:
         return None
     left, right = _factors(node.op, node)
-    return [ops.reshape(left * ops.cast(right, left.dtype), node.output.shape)]
+    if right.dtype != left.dtype:
+        (right,) = emit(widening(right.dtype, left.dtype), [right])
+    return [ops.reshape(left * right, node.output.shape)]
 
 
 def _factors(op: Contract, node: Node) -> tuple[Value, Value]:
@@ -302,7 +307,7 @@ class _Replay:
         node = Node(op, [a, b if b.data is None else self._operand(b)])
         left, right = _factors(op, node)
         if right.dtype != left.dtype:
-            right = self._computed(Cast(left.dtype), [right])
+            right = self._computed(widening(right.dtype, left.dtype), [right])
         product = self._computed(Elementwise("mul"), [left, right])
         total = self._computed(Reduce("sum", len(op.extents(node)[2])), [product])
         return ops.reshape(total, op.infer(node)[0].shape)

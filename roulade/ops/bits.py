@@ -24,6 +24,20 @@ class BitCast(Pointwise):
         return arrays[0].view(self.dtype)
 
 
+@dataclass(frozen=True)
+class FromBfloat16(Pointwise):
+    """The float32 whose upper half a uint16 holds."""
+
+    def infer(self, node: Node) -> list[Type]:
+        return [Type(node.inputs[0].shape, "float32")]
+
+    def compute(self, *terms: Term) -> Term:
+        return (terms[0].to("uint32") << 16).view("float32")
+
+    def fold(self, node: Node, *arrays: np.ndarray) -> np.ndarray:
+        return (arrays[0].astype("uint32") << 16).view("float32")
+
+
 def bit_cast(x: Value, dtype: str) -> Value:
     """The dtypes have one width. A bool is a byte that is 0 or 1."""
     if bits(x.dtype) != bits(dtype):

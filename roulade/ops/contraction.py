@@ -7,8 +7,9 @@ import numpy as np
 from ..errors import ModelError
 from ..ir import Node, Shape, Size, Type, Value, emit
 from ..ir.sizes import product
+from .bits import FromBfloat16
 from .checks import require_equal
-from .elementwise import cast
+from .elementwise import Cast, cast
 from .primitive import Kind, Primitive, static
 from .reductions import sum_of, widened
 from .terms import Term
@@ -55,7 +56,9 @@ class Contract(Primitive):
     def fold(self, node: Node, *arrays: np.ndarray) -> np.ndarray:
         *groups, n = self.extents(node)
         b, m, k, n = static((*map(product, groups), n))
-        result = arrays[0].reshape(b, m, k) @ arrays[1].reshape(b, k, n)
+        left, right = arrays
+        right = widening(right.dtype.name, left.dtype.name).fold(node, right)
+        result = left.reshape(b, m, k) @ right.reshape(b, k, n)
         return result.reshape(static(node.output.shape))
 
     def lift(self, operands: list[Value]) -> Value:
@@ -70,11 +73,13 @@ class Contract(Primitive):
         return 2 * node.output.count * product(self.extents(node)[2])
 
 
+def widening(stored: str, dtype: str) -> FromBfloat16 | Cast:
+    """What gives the value of a `Contract`'s weight, from the dtype that it is stored in."""
+    return FromBfloat16() if (stored, dtype) == ("uint16", "float32") else Cast(dtype)
+
+
 def widen_weight(weight: Term, dtype: str) -> Term:
-    """See `Contract`."""
-    if (weight.dtype, dtype) == ("uint16", "float32"):
-        return (weight.to("uint32") << 16).view(dtype)
-    return weight.to(dtype)
+    return widening(weight.dtype, dtype).compute(weight)
 
 
 def contract(a: Value, b: Value, batch: int = 0) -> Value:

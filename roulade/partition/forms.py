@@ -14,7 +14,7 @@ from ..controlflow import Scan
 from ..ir import Expr, Graph, Node, Op, Size, Symbol, Value
 from ..ir.indexing import any_index, is_axis
 from ..ir.sizes import Atom, Binary, symbols, terms
-from ..ops.bits import BitCast
+from ..ops.bits import BitCast, FromBfloat16
 from ..ops.concatenation import Concat
 from ..ops.contraction import Contract
 from ..ops.custom import Scheduled
@@ -41,6 +41,7 @@ TAGS: dict[type[Op], str] = {
     Copy: "copy",
     Elementwise: "elementwise",
     Formula: "formula",
+    FromBfloat16: "from_bfloat16",
     Gather: "gather",
     IntegerMatmul: "integer_matmul",
     Iota: "iota",

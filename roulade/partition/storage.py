@@ -6,6 +6,7 @@ from roulade_runtime.report import WeightReport
 
 from ..ir import Graph, Node, Value
 from ..ir.sizes import product
+from ..ops.bits import FromBfloat16
 from ..ops.contraction import Contract
 from ..ops.primitive import static
 from ..ops.quantized import BlockMatmul
@@ -23,12 +24,13 @@ def _read_by(node: Node) -> Iterator[tuple[Value, WeightReport]]:
         return
     graph = node.op.task.graph
     matmuls = {n.inputs[1]: n for n in graph.walk() if isinstance(n.op, Contract)}
+    widens = any(isinstance(n.op, FromBfloat16) for n in graph.walk())
     for x, own in zip(node.inputs, graph.inputs, strict=True):
         if x.data is None:
             continue
         shape, storage = x.shape, x.dtype
         if (matmul := matmuls.get(own)) and isinstance(matmul.op, BlockMatmul):
             shape, storage = (*matmul.op.extents(matmul)[2], x.shape[-1]), str(matmul.op.blocks)
-        elif matmul and (x.dtype, matmul.output.dtype) == ("uint16", "float32"):
+        elif x.dtype == "uint16" and (matmul.output.dtype == "float32" if matmul else widens):
             storage = "bfloat16"
         yield x, WeightReport(", ".join(sorted(x.names)), static(shape), storage, x.data.nbytes)

@@ -11,8 +11,7 @@ from .. import ops
 from ..errors import InputError, UnsupportedError
 from ..ir import Graph, Node, Value, emit
 from ..ir.rewrite import rewrite
-from ..ops.bits import bit_cast
-from ..ops.contraction import Contract
+from ..ops.contraction import Contract, widening
 from ..ops.lookups import Gather
 from ..ops.quantized import LONGEST, block_matmul, block_weight
 
@@ -63,7 +62,7 @@ def _matches(pattern: str, names: Iterable[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
-def shrink_weights(graphs: Sequence[Graph], weights: Weights, device: str | None) -> None:
+def shrink_weights(graphs: Sequence[Graph], weights: Weights) -> None:
     """The first pattern that matches one of a weight's names decides."""
     patterns, multiplied = patterns_of(weights), set[Value]()
 
@@ -112,11 +111,6 @@ def shrink_weights(graphs: Sequence[Graph], weights: Weights, device: str | None
         if storage_of(table) == "float16":
             return ops.constant(table.data, "float16", table.names), None
         if storage_of(table) == "bfloat16":
-            if device:  # Such a lookup gives wrong rows on OpenCL.
-                raise UnsupportedError(
-                    f'weights="bfloat16" is not supported on {device} for the tied table '
-                    f'{min(table.names)!r}: use "float16"'
-                )
             return ops.constant(_upper_halves(table.data), names=table.names), None
         codes, scales = by_column(table.data.T)
         return ops.constant(codes.T, "int8", table.names), ops.constant(scales.T)
@@ -126,9 +120,8 @@ def shrink_weights(graphs: Sequence[Graph], weights: Weights, device: str | None
             return None
         rows, scales = (x if x is None else emit(node.op, [x, node.inputs[1]])[0] for x in stored)
         assert rows is not None
-        if rows.dtype == "uint16":
-            return [bit_cast(ops.apply("shift_left", ops.cast(rows, "uint32"), 16), "float32")]
-        return [ops.cast(rows, "float32") if scales is None else ops.cast(rows, "float32") * scales]
+        (wide,) = emit(widening(rows.dtype, "float32"), [rows])
+        return [wide if scales is None else wide * scales]
 
     for stage in rule, lookup:
         for graph in graphs:

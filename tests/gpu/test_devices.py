@@ -215,3 +215,19 @@ def test_tensor_expressions_take_scalars_and_loops_of_any_length(target):
     model = roulade.from_te([values, starts, rate], [te.compute((3,), row)])
     (result,) = roulade.compile(model, (x, offsets, 0.5), target=target)(x, offsets, 3.0)
     close(result, np.array([3 * part.sum() for part in np.split(x, [2, 2])]))
+
+
+def test_a_seed_gives_the_numbers_that_it_gives_on_the_cpu(target):
+    def draw(p):
+        exact = torch.rand(999), torch.rand(9, dtype=torch.float64), torch.randint(-5, 2**40, (99,))
+        return (*exact, p.bernoulli(), p.multinomial(7), torch.randperm(50)), torch.randn(999)
+
+    p = torch.rand(300)
+    models = [roulade.compile(draw, (p,), target=t) for t in (target, "cpu")]
+    for seed in 0, 2**40 + 7:
+        for model in models:
+            model.seed(seed)
+        for _ in range(2):
+            found, expected = (model(p) for model in models)
+            torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0)
+            torch.testing.assert_close(found[1], expected[1])
