@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import roulade
-from roulade_runtime.library import FORMAT
+from roulade_runtime.description import FORMAT
 
 
 class Totals(torch.nn.Module):

@@ -1,50 +1,72 @@
 """The little of a 64-bit, little-endian ELF file that loading and exporting a library need."""
 
-import os
 import struct
-from collections.abc import Collection
-from typing import BinaryIO, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
+from .binary import DESCRIPTION, Covered, Image, Span, string_at
 from .errors import ModelError
-from .foreign import recognize
 
 NAME_LIMIT = 200  # The room that a library keeps before the suffix of each C function's name.
 
-_SECTION = struct.Struct("<I20xQQI20x")
+_SECTION = struct.Struct("<IIQQQQI20x")
+_SEGMENT = struct.Struct("<IIQQ8xQQQ")
 _SYMBOL = struct.Struct("<IB1xH16x")
 _GLOBAL_FUNCTION = 0x12
+_SHF_ALLOC, _SHT_NOBITS = 2, 8
+_PT_LOAD, _PT_DYNAMIC, _PT_TLS = 1, 2, 7
 
 
 class Section(NamedTuple):
     name: int  # Its place among the sections' names.
+    kind: int
+    flags: int
+    address: int
     offset: int
     size: int
     link: int  # For a table of symbols, the section with their names.
 
 
-class Elf:
-    def __init__(self, file: BinaryIO) -> None:
-        self._descriptor = file.fileno()
-        self._size = os.fstat(self._descriptor).st_size
-        start = os.pread(self._descriptor, 64, 0)
-        if not start or not b"\x7fELF\x02\x01".startswith(start[:6]):
-            cause = recognize(start)
-            raise ModelError(f"it is not a shared library{f': {cause}' if cause else ''}")
-        table, count, names = struct.unpack("<40xQ12xHH", self._read(0, 64))
+class Segment(NamedTuple):
+    kind: int
+    flags: int
+    offset: int
+    address: int
+    stored: int  # How many of its bytes come from the file.
+    size: int
+    alignment: int
+
+
+class Elf(Image):
+    def __init__(self, span: Span) -> None:
+        self._span = span
+        table, count, names = span.unpack("<40xQ12xHH")
         # The table lies last. The loader would map a cut-off file, and die on reading it.
-        entries = _SECTION.iter_unpack(self._read(table, count * _SECTION.size))
+        entries = _SECTION.iter_unpack(span.part(table, count * _SECTION.size).read())
         self._sections = [Section(*entry) for entry in entries]
         if names >= count or not self._sections[names].size:
             raise ModelError("it is damaged: it has no table of sections")
-        text = self._content(self._sections[names])
-        self._named = {_string(text, section.name): section for section in self._sections}
+        text = self._content(self._sections[names]).read()
+        self._named = {string_at(text, section.name): section for section in self._sections}
+        if DESCRIPTION in self._named:
+            self.description = self._content(self._named[DESCRIPTION])
 
-    def section(self, name: str) -> bytes | None:
-        return self._content(self._named[name]) if name in self._named else None
-
-    def overwrite(self, name: str, data: bytes) -> None:
-        assert len(data) <= self._named[name].size
-        os.pwrite(self._descriptor, data, self._named[name].offset)
+    def covered(self) -> Iterator[Covered]:
+        """The sections that are loaded, and how. `strip` may move them within the file."""
+        *identity, table, entry_size, count = self._span.unpack("<16sHHI8xQ14xHH")
+        yield *identity, entry_size
+        entries = _SEGMENT.iter_unpack(self._span.part(table, count * _SEGMENT.size).read())
+        segments = [Segment(*entry) for entry in entries]
+        yield tuple((x.address, x.stored, x.size) for x in segments if x.kind == _PT_TLS)
+        yield tuple(x.address for x in segments if x.kind == _PT_DYNAMIC)
+        loads = [x for x in segments if x.kind == _PT_LOAD]
+        for load in loads:
+            self._span.part(load.offset, load.stored)  # It must lie within the file.
+        for section in self._sections:
+            if section.flags & _SHF_ALLOC and section.size:
+                yield section.address, section.size, *_mappings(section, loads)
+                if section.kind != _SHT_NOBITS and self._content(section) != self.description:
+                    yield self._content(section)
 
     def rename(self, verbs: Collection[str], prefix: str) -> None:
         """Gives the functions NAME_verb another NAME. No linker is needed.
@@ -52,11 +74,11 @@ class Elf:
         The verb stays in place, since a linker lets other names share the tail of a name.
         """
         for table in {".dynsym", ".symtab"} & self._named.keys():  # `strip` takes the second.
-            symbols = bytearray(self._content(self._named[table]))
-            strings = self._sections[self._named[table].link]
-            text = bytearray(self._content(strings))
+            entries = self._content(self._named[table])
+            strings = self._content(self._sections[self._named[table].link])
+            symbols, text = bytearray(entries.read()), bytearray(strings.read())
             functions = {
-                _string(text, place): (k, place)
+                string_at(text, place): (k, place)
                 for k, (place, kind, home) in enumerate(_SYMBOL.iter_unpack(bytes(symbols)))
                 if kind == _GLOBAL_FUNCTION and home
             }
@@ -68,21 +90,24 @@ class Elf:
                 end = place + len(old)
                 text[end - NAME_LIMIT : end] = prefix.encode().rjust(NAME_LIMIT, b"\0")
                 struct.pack_into("<I", symbols, k * _SYMBOL.size, end - len(prefix))
-            self.overwrite(table, bytes(symbols))
-            os.pwrite(self._descriptor, text, strings.offset)
+            entries.write(symbols)
+            strings.write(text)
         # A hash table of one bucket, which chains all the few symbols, suits any names.
         count = self._named[".dynsym"].size // _SYMBOL.size
         chain = 1, count, count - 1, 0, *range(count - 1)
-        self.overwrite(".hash", struct.pack(f"<{len(chain)}I", *chain))
+        self._content(self._named[".hash"]).write(struct.pack(f"<{len(chain)}I", *chain))
 
-    def _content(self, section: Section) -> bytes:
-        return self._read(section.offset, section.size)
-
-    def _read(self, offset: int, size: int) -> bytes:
-        if offset + size > self._size:
-            raise ModelError(f"it is cut off after {self._size:,} of {offset + size:,} bytes")
-        return os.pread(self._descriptor, size, offset)
+    def _content(self, section: Section) -> Span:
+        return self._span.part(section.offset, section.size)
 
 
-def _string(text: bytes | bytearray, place: int) -> str:
-    return text[place : text.find(0, place)].decode("latin-1")
+def _mappings(section: Section, loads: list[Segment]) -> Iterator[tuple[int, int]]:
+    """The loader goes by segments: each one's rights, and whether it gives the section's bytes."""
+    for load in loads:
+        start = section.address - load.address
+        if -section.size < start < load.size:
+            if section.kind == _SHT_NOBITS:
+                yield load.flags, load.stored <= start <= load.size - section.size
+            else:
+                within = 0 <= start <= load.stored - section.size
+                yield load.flags, within and load.offset + start == section.offset

@@ -2,27 +2,27 @@
 
 import ctypes
 import json
-import platform
-import secrets
-import shutil
-import threading
+import logging
 import weakref
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from ctypes import c_char_p, c_int, c_void_p
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from . import format_1, format_2
+from . import format_1, format_2, native
+from .binary import Span
+from .checksum import check, check_if_sealed, seal
+from .containers import images
+from .description import FORMAT as FORMAT
+from .description import describe, stored_text
 from .elf import Elf
-from .errors import ModelError, RouladeError
-from .files import replacing, temporary_folder
+from .errors import InputError, ModelError, RouladeError
+from .files import replacing_all, temporary_folder
 from .header import MARK, c_name, header, header_path, verbs
 from .methods import EntryPoint
 from .vm import Machine, import_tvm
-
-FORMAT = 3  # Of the description, and of the functions in backend/c/interface.h.
-DESCRIPTION = ".roulade"  # Its section.
 
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result's type, and then the arguments'.
     "missing_feature": (c_char_p,),
@@ -40,38 +40,37 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result's type, and then the ar
 }
 _OLD_NAMES = {1: format_1.NAMES | format_2.NAMES, 2: format_2.NAMES}
 
+log = logging.getLogger("roulade.runtime")
+
 
 class Library:
     """It stays whole, and can be copied, after its file is replaced or deleted."""
 
-    def __init__(self, path: Path) -> None:
-        self._copying = threading.Lock()
+    def __init__(self, path: Path, verify: bool = False) -> None:
         self.functions: dict[str, Any] = {}
         self.obstacle: str | None = None  # Why this machine cannot run it.
-        try:
-            if path.exists() and not path.is_file():  # Opening a pipe would wait.
-                raise ModelError("it is not a file")
-            self._file = path.open("rb")
+        with _naming(path, "load"):
+            self._file = _open_file(path)
             weakref.finalize(self, self._file.close)
-            self.description = _describe(Elf(self._file))
-            self._open()
-        except (OSError, ModelError) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
-            raise ModelError(f"cannot load the library {str(path)!r}: {cause}") from None
+            if verify:
+                check(self._file)
+            slices = [(describe(image), image.obstacle) for image in images(self._file)]
+            own = (x for x in slices if x[0]["architecture"] == native.architecture())
+            self.description, unloadable = next(own, slices[0])
+            self.obstacle = unloadable or obstacle_to(self.description)
+            if not self.obstacle:
+                self._bind(native.open_native(self._file, path))
 
-    def _open(self) -> None:
-        if (wanted := self.description["architecture"]) != platform.machine():
-            self.obstacle = f"it is for {wanted}, and this CPU is {platform.machine()}"
-            return
-        native = self.native = _open_native(self._file)
-        weakref.finalize(self, ctypes.CDLL(None).dlclose, c_void_p(native._handle)).atexit = False
+    def _bind(self, loaded: ctypes.CDLL) -> None:
+        self.native = loaded
+        weakref.finalize(self, native.unload, loaded._handle).atexit = False
         names = _OLD_NAMES.get(self.description["format"], {})
         for name, (result, *arguments) in _FUNCTIONS.items():
             if (stored := names.get(name, name)) is None:
                 continue
-            if not hasattr(native, f"roulade_{stored}"):
+            if not hasattr(loaded, f"roulade_{stored}"):
                 raise ModelError(f"it is damaged: it has no function roulade_{stored}")
-            function = self.functions[name] = getattr(native, f"roulade_{stored}")
+            function = self.functions[name] = getattr(loaded, f"roulade_{stored}")
             function.restype, function.argtypes = result, arguments
         if missing := self.functions["missing_feature"]():
             self.obstacle = f"it uses {missing.decode()} instructions, which this CPU lacks"
@@ -93,41 +92,96 @@ class Library:
             return None
         try:
             import_tvm()
-        except RouladeError:
+        except RouladeError as error:
             if self.description["format"] == 1:  # It has only the bytecode.
                 raise
+            log.warning("the library is for TVM's VM, but will run its own loops: %s", error)
             return None
         return Machine(self.description["bytecode"], self.functions["block"])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self._copying:
-            self._file.seek(0)
-            return _from_bytes, (self._file.read(), self.description)
+        return _from_bytes, (Span.whole(self._file).read(), self.description)
 
-    def save(self, path: Path) -> None:
-        """Writes the library, and its C header if it has one. Each is as it was, or whole."""
-        try:
-            with ExitStack() as files:
-                if self.description["standalone"]:
-                    _check_ours(header_path(path))
-                    text = files.enter_context(replacing(header_path(path)))
-                    text.write(header(path, self.description).encode())
-                    text.flush()  # A full disk must show before either file is replaced.
-                copy = files.enter_context(replacing(path))
-                with self._copying:
-                    self._file.seek(0)
-                    shutil.copyfileobj(self._file, copy)
-                copy.flush()
-                elf = Elf(copy)
+    def save(self, path: Path, static: bool = False) -> None:
+        """Writes a copy of the library, and its C header if it has one."""
+        if static:
+            raise InputError(
+                "static=True needs the model as `compile` returns it: this one is linked already"
+            )
+        has_header = self.description["standalone"]
+        with exporting(path, self._companions(path) if has_header else {}) as copy:
+            copy.writelines(Span.whole(self._file).chunks())
+            check_if_sealed(copy)  # Or the damage would get a checksum of its own.
+            for image in images(copy):
                 # A library from the build cache holds the report of an earlier compile.
-                stored = elf.section(DESCRIPTION) or b""
-                now = json.loads(stored) | {"report": self.description["report"]}
-                elf.overwrite(DESCRIPTION, json.dumps(now).encode().ljust(len(stored)))
-                if self.description["standalone"]:
-                    elf.rename(verbs(self.description), c_name(path))
-        except (OSError, ValueError) as error:
-            cause = error.strerror if isinstance(error, OSError) else "it is no file's path"
-            raise RouladeError(f"cannot write {str(path)!r}: {cause}") from error
+                stored = stored_text(image)
+                was = json.loads(stored.rstrip(b"\0"))
+                if was["report"] != (report := self.description["report"]):
+                    image.describe(json.dumps(was | {"report": report}).encode().ljust(len(stored)))
+                if has_header and isinstance(image, Elf):
+                    image.rename(verbs(self.description), c_name(path))
+
+    def _companions(self, path: Path) -> dict[Path, bytes]:
+        with _writing(path):
+            return {header_path(path): header(path, self.description).encode()}
+
+
+@contextmanager
+def exporting(path: Path, companions: Mapping[Path, bytes]) -> Iterator[BinaryIO]:
+    """Gives a file for a library, and then seals it. The `companions` go into the same folder.
+
+    Each file is as it was, or whole, and none is replaced until all have been written.
+    """
+    with _writing(path):
+        for other, content in companions.items():
+            if MARK.encode() in content:
+                _check_ours(other)
+        with replacing_all([path, *companions]) as (file, *others):
+            yield file
+            seal(file)
+            for written, content in zip(others, companions.values(), strict=True):
+                written.write(content)
+
+
+def obstacle_to(description: dict[str, Any]) -> str | None:
+    """Why this process cannot load such a library, if it cannot."""
+    if (wanted := description["system"]) != native.system():
+        return f"it is for {wanted}, and this system is {native.system()}"
+    if (wanted := description["architecture"]) != native.architecture():
+        return f"it is for {wanted}, and this CPU is {native.architecture()}"
+    return None
+
+
+def checksums(path: Path) -> list[str]:
+    """Tests a library for any system. It has one checksum for each architecture."""
+    with _naming(path, "verify"), _open_file(path) as file:
+        return check(file)
+
+
+def _open_file(path: Path) -> BinaryIO:
+    if path.exists() and not path.is_file():  # Opening a pipe would wait.
+        raise ModelError("it is not a file")
+    return path.open("rb")
+
+
+@contextmanager
+def _naming(path: Path, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ModelError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ModelError(f"cannot {verb} the library {str(path)!r}: {cause}") from None
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"cannot export the library as {str(path)!r}: {error}") from None
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is no file's path"
+        raise RouladeError(f"cannot write {str(path)!r}: {cause}") from error
 
 
 def _from_bytes(content: bytes, description: dict[str, Any]) -> Library:
@@ -138,38 +192,11 @@ def _from_bytes(content: bytes, description: dict[str, Any]) -> Library:
     return library
 
 
-def _describe(elf: Elf) -> dict[str, Any]:
-    """No code of a file runs before this has found it to be ours."""
-    if (text := elf.section(DESCRIPTION)) is None:
-        raise ModelError("it was not exported by Roulade")
-    try:
-        description = json.loads(text)
-        if description["format"] > FORMAT:
-            raise ModelError(f"its format, {description['format']}, needs a newer Roulade")
-        if description["format"] == 1:
-            format_1.upgrade(description)
-        if description["format"] <= 2:
-            format_2.upgrade(description)
-    except (ValueError, KeyError, TypeError) as error:
-        raise ModelError("its description is damaged") from error
-    return description
-
-
 def _check_ours(path: Path) -> None:
-    """The user has named the library, but may not expect a header of theirs to be replaced."""
+    """The user has named the library, but may not expect a file of theirs to be replaced."""
     if path.is_file() and (text := path.read_bytes()) and MARK.encode() not in text:
+        kind = "header" if path.suffix == ".h" else "file"
         raise RouladeError(
-            f"cannot write {str(path)!r}: a header that Roulade did not write is there. "
+            f"cannot write {str(path)!r}: a {kind} that Roulade did not write is there. "
             "Remove it, or give the library another name."
         )
-
-
-def _open_native(file: BinaryIO) -> ctypes.CDLL:
-    """Under a name that it has seen before, the loader would give the library that it saw then."""
-    with temporary_folder() as folder:
-        alias = folder / f"{secrets.token_hex(8)}.so"
-        alias.symlink_to(f"/proc/self/fd/{file.fileno()}")
-        try:
-            return ctypes.CDLL(str(alias))
-        except OSError as error:
-            raise ModelError(str(error).replace(f"{alias}: ", "")) from error

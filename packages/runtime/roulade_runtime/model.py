@@ -171,9 +171,9 @@ class Model:
             twin._contexts.take_state(own)
         return twin
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def export(self, path: str | os.PathLike[str], static: bool = False) -> None:
         """Writes the library, with its weights, and its C header if it has one, atomically."""
-        self._library.save(_path(path))
+        self._library.save(_path(path), static)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Makes one call, and times each kernel in it."""
@@ -242,9 +242,13 @@ def load(
     *,
     flush_denormals: bool = False,
     reserve: Mapping[str, int] | bool = False,
+    verify: bool = False,
 ) -> Model:
-    """Opens an exported library. A library is code: load only one that you trust."""
-    settings, library = Settings(threads, flush_denormals, reserve), Library(_path(path))
+    """Opens an exported library. A library is code: load only one that you trust.
+
+    `verify` first reads all of it, and tests its checksum.
+    """
+    settings, library = Settings(threads, flush_denormals, reserve), Library(_path(path), verify)
     if library.obstacle:
         raise ModelError(f"cannot load the library {os.fspath(path)!r}: {library.obstacle}")
     return Model(library, settings=settings)
