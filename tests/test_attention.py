@@ -259,3 +259,16 @@ def test_other_schedules_agree(queries, monkeypatch):
     for knobs in list(filter(template.valid, drawn))[:3]:
         monkeypatch.setattr(type(template), "guess", lambda _, knobs=knobs: knobs)
         assert_agrees(roulade.compile(plain, args, check=False), plain, args)
+
+
+@pytest.mark.parametrize("queries", cases([20], [1]))
+def test_weights_that_are_denormal_still_count(queries):
+    """A key that lies 95 below the best has a weight of 5e-42, which a large value makes up for."""
+    q, k, v = torch.ones(1, 4, queries, 1), torch.zeros(1, 4, 70, 1), torch.zeros(1, 4, 70, 8)
+    k[:, :, 1:] = -95
+    v[0, 0, 1:], v[0, 1, 1:], v[0, 2] = 1e20, 1e38, 1e30  # The last two overflow when lifted.
+    q, k = (F.pad(x, (0, 3)) for x in (2 * q, k))
+    compiled = roulade.compile(plain, (q, k, v), check=False)
+    assert names(compiled) == ["attention"]
+    want = plain(q.double(), k.double(), v.double()).float()
+    torch.testing.assert_close(compiled(q, k, v), want, atol=0, rtol=1e-3)

@@ -67,7 +67,8 @@ def absolute(x: Term) -> Term:
     return x.intrinsic("fabs") if is_float(x.dtype) else (x < 0).pick(-x, x)
 
 
-def exp(x: Term) -> Term:
+def exp(x: Term, lift: Term | int = 0) -> Term:
+    """In float32, times 2 to the power of an int32 `lift`, with no rounding in between."""
     if x.dtype != "float32":
         return libm("exp")(x)
     # Masked scores are common, and multiplying down to 0 takes a hundred cycles.
@@ -75,7 +76,7 @@ def exp(x: Term) -> Term:
     x = vanishes.pick(0.0, (x > 89.0).pick(89.0, x))
     fraction, biased = _exp_parts(x)
     # 2^n is applied in two halves, so that results near overflow and denormal ones are right.
-    power = biased - (0x4B400000 + 127)
+    power = biased + lift - (0x4B400000 + 127)
     half = power >> 1
     first, second = (((e + 127) << 23).view("float32") for e in (half, power - half))
     return vanishes.pick(0.0, fraction * first * second)

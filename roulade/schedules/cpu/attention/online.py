@@ -7,6 +7,9 @@ and at the end the sums are divided by the total.
 That holds for finite numbers. If any result of a unit is not finite, the unit goes through the keys
 again, now knowing each row's largest logit and total, and weighs exactly as the model does. So a
 row that is masked whole, or has a NaN, gives whatever the model makes of it.
+
+A sharp softmax has weights that are denormal, and each product with one takes a hundred cycles. So
+the first pass lifts all powers by one power of two, which cancels in the division by their total.
 """
 
 import math
@@ -38,6 +41,8 @@ Mask: TypeAlias = Callable[[Read], Term]
 # Is given a place in the tile of scores with the lanes there, and how to read the masks for it.
 Visit: TypeAlias = Callable[[Lanes, Mask], None]
 
+_LIFT = 48  # Bits. The least weight then is 2^-102, and values may reach 2^80 in one pass.
+
 
 class Rows(NamedTuple):
     """What each query of a unit keeps between blocks of keys."""
@@ -60,6 +65,8 @@ class Online:
         depth, channels = extent(found.depth), extent(found.channel)
         assert isinstance(depth, int) and isinstance(channels, int)
         self.depth, self.channels, self.queries = depth, channels, extent(found.query)
+        narrow = any(x.dtype not in ("float32", "bool") for x in found.inner)
+        self.lift = 0 if narrow else _LIFT
 
     def number(self, value: float) -> Term:
         return literal(self.code, value, self.dtype)
@@ -129,7 +136,7 @@ class Online:
                 at = i * self.lanes + lane
                 whole = code.keep(code.load(total, at))
                 code.store(top, at, whole.equals(0).pick(-math.inf, code.load(top, at)))
-                code.store(divisor, at, whole)
+                code.store(divisor, at, whole * 2.0**-self.lift)
 
         with code.loop(2) as number:
             self.again = code.integer(number).equals(1)
@@ -201,7 +208,11 @@ class Online:
                 else mask(read)
                 for read in Read(x, self.found.inner[x]).operands
             ]
-            known[x] = x.op.compute(*terms) if isinstance(x.op, Pointwise) else terms[0]
+            if x is self.found.powers and self.lift:
+                lift = self.again.pick(literal(self.code, 0, "int32"), self.lift)
+                known[x] = scalar.exp(terms[0], lift)
+            else:
+                known[x] = x.op.compute(*terms) if isinstance(x.op, Pointwise) else terms[0]
         return known[x]
 
     def normalizer(self, row: Size) -> Term:
