@@ -9,7 +9,14 @@ from torch.nn import functional as F
 from roulade import ops, pipeline
 from roulade.codegen import make_target
 from roulade.ir import Value
-from roulade.ops.quantized import block_matmul, block_weight, centred, dequantize
+from roulade.ops.quantized import (
+    block_matmul,
+    block_weight,
+    centred,
+    dequantize,
+    quantize_dynamically,
+)
+from roulade.schedules import template_for
 
 TARGETS = ["cpu"]
 if "avx2" in make_target().features:
@@ -174,3 +181,20 @@ def test_a_small_grouped_matmul_in_a_loop_stays_in_integers():
     for y in compiled(function, h)(h):
         np.testing.assert_array_equal(y, h.astype("int64") @ weight)
         h = np.trunc(y / 512).astype("int64").astype("uint8")
+
+
+def test_merged_heads_are_quantised_in_vectors():
+    def function(heads):
+        return quantize_dynamically(ops.reshape(ops.swap_axes(heads, 0, 1), (T, 96)))
+
+    target = make_target("cpu", 2)
+    for task in pipeline.lower(program_of(function, (3, T, 32)), None, target):
+        assert template_for(task, target).periods == [32]
+    model = compiled(function, (3, T, 32), typical=400)
+    for rows in 1, 7, 401:
+        x = normal(3, rows, 32)
+        scale = (x.max() - x.min()) / np.float32(255)
+        zero = np.rint(-x.min() / scale)
+        want = (np.rint(x / scale) + zero).clip(0, 255).swapaxes(0, 1).reshape(rows, 96)
+        for result, wanted in zip(model(x), (want, scale, zero), strict=True):
+            np.testing.assert_array_equal(result, wanted)

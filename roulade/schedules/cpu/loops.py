@@ -1,6 +1,6 @@
 """The two kinds of loop that templates are made of: across threads, and in vectors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -112,15 +112,21 @@ def sweep(
 
 
 def longest_run(
-    code: Builder, shape: Shape, touch: Callable[[Size], object], within: Size | None = None
+    code: Builder,
+    shape: Shape,
+    touch: Callable[[Size], object],
+    within: Size | None = None,
+    periods: Sequence[int] = (),
 ) -> tuple[Size, int]:
     """How many consecutive positions of `shape` to sweep at a time, and the gathers that takes.
 
-    It is the longest run of trailing axes, dividing `within`, with the fewest gathers. `touch`
-    does the work for one position; what it writes is dropped.
+    It is the longest run of trailing axes, dividing `within`, with the fewest gathers, or else one
+    of the `periods` that divide the last axis. `touch` does the work for one position; what it
+    writes is dropped.
     """
     total = product(shape)
     runs = dict.fromkeys(product(shape[axis:]) for axis in range(len(shape)))
+    runs |= dict.fromkeys(n for n in periods if shape and shape[-1] % n == 0)
     best: tuple[Size, int] | None = None
     for run in runs:
         if run == 1 or (within is not None and within % run != 0):

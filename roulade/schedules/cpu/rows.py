@@ -11,12 +11,12 @@ from functools import cached_property, partial, reduce
 from typing import TypeAlias
 
 from ...codegen import Builder
-from ...ir import Node, Size, Value
+from ...ir import Node, Shape, Size, Value
 from ...ir.indexing import flatten
-from ...ir.sizes import at_most, ceildiv, minimum
+from ...ir.sizes import Binary, Expr, at_most, ceildiv, minimum
 from ...ops.reductions import COMBINE, Reduce
 from ...ops.terms import Term
-from ...ops.views import base_of
+from ...ops.views import View, base_of
 from ..template import Knobs, Template
 from .loops import Lanes, longest_run, pausing, portion, shared, sweep
 from .totals import Running, Totals
@@ -24,6 +24,7 @@ from .totals import Running, Totals
 _KEPT_BYTES = 1 << 17  # The most stack for computed rows that a later pass reads again.
 FLOAT32_LENGTH = 256  # The most elements that one lane adds in float32. More take float64.
 _SHARED_LENGTH = 1 << 15  # The shortest row that is worth sharing between threads.
+_SHORTEST_RUN = 8  # Of a part of an axis that is worth vectors of its own.
 _ENOUGH_UNITS = 8  # For each thread, so that one more than another has matters little.
 
 Way: TypeAlias = Callable[[], None]
@@ -39,6 +40,14 @@ class Rows(Template):
         """A value with one element for each row."""
         return self.reductions[0].output if self.reductions else self.task.graph.outputs[-1]
 
+    @cached_property
+    def periods(self) -> list[int]:
+        """After so many elements a view may jump, as one does that merges transposed heads."""
+        views = (node.op for node in self.task.graph.nodes if isinstance(node.op, View))
+        atoms = (x for op in views for i in op.source if isinstance(i, Expr) for x in i.atoms)
+        found = {x.b for x in atoms if isinstance(x, Binary) and x.operator in ("//", "%")}
+        return sorted((n for n in found if isinstance(n, int) and n >= _SHORTEST_RUN), reverse=True)
+
     def choices(self) -> dict[str, list[int]]:
         return super().choices() | {"vectors": [1, 2, 4]}
 
@@ -47,10 +56,10 @@ class Rows(Template):
 
     def write(self, code: Builder, knobs: Knobs) -> None:
         width = self.target.lanes(self.rows.dtype) * knobs["vectors"]
-        run, gathers = longest_run(code, self.rows.shape, lambda row: self._row(code, row, 1))
+        run, gathers = self._run(code, self.rows.shape, lambda row: self._row(code, row, 1))
         if self.reductions:
             (x,) = self.reductions[0].inputs
-            along = longest_run(code, x.shape, lambda at: code.read_flat(x, at), self._width(x))
+            along = self._run(code, x.shape, lambda at: code.read_flat(x, at), self._width(x))
             if along[1] <= gathers or run == 1:
                 self._lengthwise(code, self._width(x), width, knobs)
                 return
@@ -105,6 +114,15 @@ class Rows(Template):
         else:
             code.if_at_most(_SHARED_LENGTH, length, together, apart)
 
+    def _run(
+        self,
+        code: Builder,
+        shape: Shape,
+        touch: Callable[[Size], object],
+        within: Size | None = None,
+    ) -> tuple[Size, int]:
+        return longest_run(code, shape, touch, within, self.periods)
+
     def _width(self, x: Value) -> Size:
         return x.count // self.rows.count
 
@@ -138,7 +156,7 @@ class Rows(Template):
             with code.loop(extent) as column:
                 write(row * extent + column)
             return
-        run, _ = longest_run(code, outputs[0].shape, write, extent)
+        run, _ = self._run(code, outputs[0].shape, write, extent)
         outers = extent // run
         shares = self.shares(outers, threads)
         with shared(code, outers * shares, threads) as unit:
@@ -169,7 +187,7 @@ class Rows(Template):
         """So many threads each take a share of the row."""
         assert isinstance(node.op, Reduce)
         (x,), extent = node.inputs, self._width(node.inputs[0])
-        run, _ = longest_run(code, x.shape, lambda at: code.read_flat(x, at), extent)
+        run, _ = self._run(code, x.shape, lambda at: code.read_flat(x, at), extent)
         width = min(width, run) if isinstance(run, int) else width
         dtype, outers = _accumulator(node, extent // width), extent // run
         keeps = isinstance(extent, int) and self._keeps(node)
