@@ -10,7 +10,7 @@ SLOW := $(addprefix tests/,test_docs.py test_torch_compile.py test_random_graphs
 	test_random_windows.py test_sparse_schedules.py gpu/test_cuda.py scheduler/test_tuning_rpc.py \
 	onnx_frontend/test_onnx_nodes.py torch_frontend/test_opinfo.py)
 
-.PHONY: demo test slow lint attention loops streams onnx opinfo gpu real package bench docs soak
+.PHONY: demo test slow systems lint attention loops streams onnx opinfo gpu real package bench docs soak
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ test: $(VENV)/installed
 
 slow: $(VENV)/installed
 	$(BIN)/pytest -q -n 2 --dist worksteal $(SLOW)
+
+# Libraries for other systems and static ones, under wine, QEMU, node and a browser.
+systems: $(VENV)/installed
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/systems
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

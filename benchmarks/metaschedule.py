@@ -37,7 +37,8 @@ from tvm_tasks import module_of
 from workloads import WORKLOADS, workload
 
 from roulade import Tuning
-from roulade.codegen.linking import SOURCES, compiler
+from roulade.codegen.linking import SOURCES
+from roulade.linker import compiler
 from roulade.ops.primitive import Kind
 from roulade.scheduler.candidates import Candidate
 from roulade.scheduler.limits import footprint
@@ -53,7 +54,7 @@ THEIRS, FINALISTS, RUN_SECONDS = "MetaSchedule", 3, 30
 
 
 def cc(*arguments):
-    subprocess.run([*compiler(), "-O2", "-fPIC", "-fopenmp", *arguments], check=True)
+    subprocess.run([*compiler(TARGET.platform).command, "-O2", "-fopenmp", *arguments], check=True)
 
 
 class Arena:

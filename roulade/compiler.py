@@ -18,7 +18,6 @@ from .checking.plan import Plan
 from .checking.provenance import Provenance
 from .checking.self_check import difference
 from .codegen import Target, make_target
-from .codegen.linking import compiler
 from .errors import InputError, warn
 from .frontend import open_model, open_original
 from .frontend.methods import Converted, check_methods, convert_methods, is_traced
@@ -29,6 +28,7 @@ from .frontend.te.custom import custom_op as custom_op
 from .frontend.te.source import TeSource
 from .frontend.te.source import from_te as from_te
 from .ir import Program
+from .linker import compiler
 from .partition import Task, groups_of
 from .scheduler import Choice, Inference, Tuning, choose_schedules
 from .schedules.packings import share_packings
@@ -57,6 +57,7 @@ def compile(
     state: Mapping[str, str] | None = None,
     methods: Mapping[str, Method] | None = None,
     stream: Any = None,
+    system: str = "linux",
 ) -> Model | Variants:
     """Compiles a PyTorch or ONNX model to a native library. See docs/interface.md."""
     if executor not in ("auto", "graph", "vm"):
@@ -72,6 +73,7 @@ def compile(
         _sizes(sizes),
         options,
         target,
+        system,
         threads,
         executor,
         _tuning(tune),
@@ -104,6 +106,7 @@ class _Recipe:
     sizes: dict[str, int]
     options: dict[str, Any]  # For the frontend.
     target: Any
+    system: str
     threads: int | None
     executor: str
     tuning: Tuning | None
@@ -144,11 +147,11 @@ class _Recipe:
 
     def _check_tools(self) -> None:
         """These fail now, not after tuning or at the first call."""
-        compiler(make_target(self.target, self.threads))
+        compiler(make_target(self.target, self.threads, self.system).platform)
         Builds(self.cache_dir)
 
     def _built(self, parts: Mapping[str, "_Part"], stage: Stages) -> Model:
-        machine, programs = make_target(self.target, self.threads), _programs(parts)
+        machine, programs = make_target(self.target, self.threads, self.system), _programs(parts)
         with stage("optimizing the graph"):
             tasks = pipeline.lower(programs, self.weights, machine)
             share_packings([program.graph for program in programs.values()], machine)
@@ -251,7 +254,7 @@ def tune(
 ) -> None:
     """Tunes pairs of a model and its example inputs on one budget, and stores the records."""
     machine, budget, tasks = make_target(target, threads), _tuning(tuning), dict[str, Any]()
-    compiler(machine)
+    compiler(machine.platform)
     lowered = list[_Lowered]()
     for model, args in models:
         source = open_model(model, example := example_of(args, None), {})

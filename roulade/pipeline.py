@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from roulade_runtime.files import temporary_folder
-from roulade_runtime.library import Library
 from roulade_runtime.methods import MAIN
 from roulade_runtime.model import Model
 from roulade_runtime.report import GroupReport, KernelReport, LoopReport, Report, TaskReport
@@ -153,9 +152,7 @@ def build(
     report = report_of(methods, choices, executor).to_json()
     with temporary_folder() as folder:
         about = {"report": report, "provenance": provenance}
-        path = backend.build(folder, methods, schedules, target, executor[0], about, builds)
-        library = Library(path)
-    library.description["report"] = report
+        library = backend.build(folder, methods, schedules, target, executor[0], about, builds)
     classes = {
         f"{name}/{key}": kind
         for name, program in methods.items()

@@ -100,8 +100,8 @@ class Variants:
         """An independent stream from the present state. What either compiles serves both."""
         return type(self)(*self._parts(**settings))
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        self.latest.export(path)
+    def export(self, path: str | os.PathLike[str], static: bool = False) -> None:
+        self.latest.export(path, static)
 
     @property
     def report(self) -> Report:

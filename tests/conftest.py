@@ -24,8 +24,8 @@ def pytest_configure(config):
         roulade.import_tvm()
         from roulade import codegen, compiler
 
-        def make_target(target="cpu", threads=None, make=codegen.make_target):
-            return make(device if target == "cpu" else target, threads)
+        def make_target(target="cpu", threads=None, system="linux", make=codegen.make_target):
+            return make(device if target == "cpu" else target, threads, system)
 
         codegen.make_target = compiler.make_target = make_target
 

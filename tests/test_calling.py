@@ -141,7 +141,11 @@ def test_exporting_over_a_loaded_library_harms_neither(tmp_path):
     del first
     gc.collect()
     assert roulade.load(path)(x)[0] == 2
-    assert sorted(tmp_path.iterdir()) == [tmp_path / "model.h", path]
+    assert sorted(tmp_path.iterdir()) == [
+        tmp_path / "model.h",
+        path,
+        tmp_path / "modelConfig.cmake",
+    ]
 
 
 def test_a_damaged_library_is_refused(model, tmp_path):
@@ -197,5 +201,6 @@ def test_a_wrong_option_is_named(lstm, options, error):
 def test_a_missing_c_compiler_is_named(lstm, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
-    with pytest.raises(roulade.RouladeError, match="no C compiler was found"):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(roulade.RouladeError, match=r"no C compiler was found.*roulade\[cross\]"):
         roulade.compile(lstm)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 RUNTIME = ROOT / "packages/runtime"
-ORDER = ["errors", "cache", "ir", "ops", "codegen", "simplify", "frontend", "controlflow"]
+ORDER = ["errors", "cache", "linker", "ir", "ops", "codegen", "simplify", "frontend"]
 ORDER += [
+    "controlflow",
     "streaming",
     "inplace",
     "partition",

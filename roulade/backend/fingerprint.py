@@ -15,7 +15,7 @@ import roulade_runtime
 from ..cache import checksum
 from ..codegen import Target
 from ..codegen.devices import nvcc
-from ..codegen.linking import compiler
+from ..linker import compiler
 from ..schedules import Knobs, Template
 
 _PACKAGES = Path(__file__).parents[1], Path(roulade_runtime.__file__).parent
@@ -40,7 +40,7 @@ def fingerprint(
         (type(t).__name__, t.task.digest, list(t.task.sizes.values()), t.task.looped, knobs)
         for t, knobs in schedules
     ]
-    command = [*compiler(target), *([nvcc()] if target.device == "cuda" else [])]
+    command = [*compiler(target.platform).command, *([nvcc()] if target.device == "cuda" else [])]
     programs = [Path(found).stat() for word in command if (found := shutil.which(word))]
     tools = command, [(program.st_size, program.st_mtime_ns) for program in programs]
     versions = _OWN_SOURCE, tvm.__version__, os.confstr("CS_GNU_LIBC_VERSION"), tools

@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from roulade_runtime.library import FORMAT
+from roulade_runtime.checksum import UNSEALED
+from roulade_runtime.description import FORMAT
 from roulade_runtime.methods import MAIN
 
 from ..cache import Builds
 from ..codegen import Target, link
 from ..ir import Expr, Node, Program, Require, Size, Symbol
 from ..ir.sizes import stride, substitute, symbols
+from ..linker import Compiled, compiler
+from ..linker.compiled import LIBRARY, append_objects, take_objects
 from ..partition import Kernel, Task
 from ..schedules import Knobs, Template
 from .fingerprint import fingerprint
@@ -50,40 +53,48 @@ def build(
     executor: str,
     about: dict[str, Any],
     builds: Builds,
-) -> Path:
-    """`about` ends the description. One found in `builds` has an earlier report's measurements."""
+) -> Compiled:
+    """`about` ends the description."""
     with (folder / "constants.bin").open("wb") as file:
         host = lower(programs, schedules, file)
     source, bytecode = c_source(host, target, for_vm=executor == "vm")
     description: dict[str, Any] = {
         "format": FORMAT,
+        "checksum": UNSEALED,
+        "system": target.system,
+        "levels": [],
         "architecture": target.architecture,
         "features": list(target.feature_tests),
+        "openmp": not compiler(target.platform).is_zig,
         "device": target.device,
         "standalone": not target.device,
         "threads": max((knobs.get("threads", 1) for _, knobs in schedules.values()), default=1),
         "methods": [_method(name, x, host.methods[name]) for name, x in programs.items()],
         "state": _state(programs, host),
         "sites": [_site(node) for node in host.sites],
+        "weight_bytes": (folder / "constants.bin").stat().st_size,
         "bytecode": bytecode,
         **about,
     }
-    for_tvm = executor == "vm" and not target.device
+    for_tvm = executor == "vm" and not target.device and target.system == "linux"
     source += standalone(description, host.sites) if description["standalone"] else ""
     source += relax_source(description) if for_tvm else ""
     key = fingerprint(source, folder / "constants.bin", description, host.kernels, target)
-    if builds.fetch(key, folder / "cached.so"):
-        return folder / "cached.so"
     room = " " * _MEASURED_BYTES * len(schedules)
     (folder / "description.json").write_text(json.dumps(description) + room)
     if for_tvm:
         (folder / "modules.bin").write_bytes(relax_modules(description))
-    kernels = [
-        template.build(knobs, kernel_name(template.task)) for template, knobs in host.kernels
-    ]
-    library = link(folder, kernels, source, target, [Path(__file__).parent / "c"])
-    builds.keep(key, library)
-    return library
+    if builds.fetch(key, entry := folder / LIBRARY):
+        (folder / "entry.c").write_text(source)
+    else:
+        kernels = [
+            template.build(knobs, kernel_name(template.task)) for template, knobs in host.kernels
+        ]
+        link(folder, kernels, source, target)
+        append_objects(folder, entry)
+        builds.keep(key, entry)
+    take_objects(folder, entry)
+    return Compiled(folder, description)
 
 
 def _method(name: str, program: Program, host: HostProgram) -> dict[str, Any]:

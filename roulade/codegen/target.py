@@ -1,6 +1,6 @@
 """The machine that code is generated for."""
 
-import platform
+import platform as host
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ from tvm.target import codegen
 from roulade_runtime.threads import check_threads, default_threads
 
 from ..errors import InputError, UnsupportedError
+from ..linker import SYSTEMS, Platform
 from .devices import KINDS, cuda_architecture
 from .features import TESTS, host_features
 
@@ -22,12 +23,15 @@ _PORTABLE = {
         for level in ("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4")
     },
 }
+_APPLE_SILICON = _PORTABLE["aarch64"] | {"mcpu": "apple-m1"}  # No Mac has an older one.
 
 
 @dataclass(frozen=True)
 class Target:
     spec: str  # A TVM target, as JSON.
     threads: int
+    system: str = "linux"
+    on_linux: "Target | None" = None  # For another system: the same CPU, to tune and check on.
 
     @cached_property
     def tvm(self) -> Any:
@@ -57,6 +61,10 @@ class Target:
     def architecture(self) -> str:
         return self.triple.partition("-")[0]
 
+    @property
+    def platform(self) -> Platform:
+        return Platform(self.system, self.architecture)
+
     @cached_property
     def features(self) -> frozenset[str]:
         """The instruction sets that the code may use, by LLVM's names."""
@@ -70,7 +78,7 @@ class Target:
     @property
     def lacking(self) -> list[str]:
         """What this machine would need to run the code."""
-        if self.architecture != platform.machine():
+        if self.architecture != host.machine():
             return [self.architecture]
         return [name for name in self.feature_tests if name not in host_features()]
 
@@ -88,7 +96,28 @@ class Target:
         return self.vector_bytes // max(4, np.dtype(dtype).itemsize)
 
 
-def make_target(target: Any = "cpu", threads: int | None = None) -> Target:
+def make_target(target: Any = "cpu", threads: int | None = None, system: str = "linux") -> Target:
+    if not isinstance(system, str) or system not in SYSTEMS:
+        raise InputError(f"system must be one of {list(SYSTEMS)}, got {system!r}")
+    if system == "linux":
+        return _for_linux(target, threads)
+    if isinstance(target, str):
+        target = SYSTEMS[system].cpu if target == "cpu" else target
+        target = _APPLE_SILICON if (target, system) == ("aarch64", "macos") else target
+    if (kind := target.get("kind") if isinstance(target, dict) else target) == "cuda":
+        target = "opencl"  # To be refused alike, without a search for its device.
+    twin = _for_linux(target, threads)
+    if twin.device:
+        raise UnsupportedError(
+            f"a library for {kind} is built only for Linux, not for system={system!r}"
+        )
+    if (system, twin.architecture) == ("ios", "x86_64"):
+        raise UnsupportedError(f"iOS runs only on aarch64, but the target is {target!r}")
+    spec = dict(twin.tvm.export()) | {"mtriple": Platform(system, twin.architecture).llvm_triple}
+    return Target(str(tvm.target.Target(spec)), twin.threads, system, twin)
+
+
+def _for_linux(target: Any, threads: int | None) -> Target:
     threads = default_threads() if threads is None else check_threads(threads)
     spec = target
     if isinstance(target, str):
@@ -124,7 +153,8 @@ def _check_cpu(target: Target) -> None:
     if target.architecture not in TESTS or not target.triple.endswith(("-linux-gnu", "-linux")):
         raise UnsupportedError(
             f"the target {target.triple!r} is not supported: only "
-            f"{' and '.join(f'{name}-linux-gnu' for name in TESTS)} are"
+            f"{' and '.join(f'{name}-linux-gnu' for name in TESTS)} are, and system= "
+            "chooses another system"
         )
     plain = tvm.target.Target({"kind": "llvm", "mtriple": target.triple})
     cpu = str(target.tvm.attrs.get("mcpu", "generic"))

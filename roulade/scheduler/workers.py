@@ -18,8 +18,9 @@ from roulade_runtime.files import temporary_folder
 from roulade_runtime.threads import unpinned
 
 from ..codegen import Target
-from ..codegen.linking import SOURCES, compiler
 from ..errors import RouladeError
+from ..linker import compiler
+from ..linker.linking import SOURCES
 from .tuning import Budget
 
 Item = TypeVar("Item")
@@ -170,14 +171,15 @@ class Pool:
 
 def install(folder: Path, name: str, target: Target, *options: str) -> None:
     """Compiles a source of c/ to a file of that name."""
-    (folder / name).write_bytes(_compiled(name, *compiler(target), *options))
+    cc = compiler(target.platform)
+    (folder / name).write_bytes(_compiled(name, *cc.command, *cc.openmp, *options))
     (folder / name).chmod(0o700)
 
 
 @cache
 def _compiled(name: str, *command: str) -> bytes:
     source = (Path(__file__).parent / "c" / name).with_suffix(".c")
-    command += "-std=gnu11", "-O1", "-fopenmp", f"-I{SOURCES}"
+    command += "-O1", f"-I{SOURCES}"
     with temporary_folder() as folder:
         done = subprocess.run(
             [*command, str(source), "-ldl", "-o", name],

@@ -51,6 +51,10 @@ class Elf(Image):
         if DESCRIPTION in self._named:
             self.description = self._content(self._named[DESCRIPTION])
 
+    def section(self, name: str) -> Span:
+        """One that is missing is empty."""
+        return self._content(self._named[name]) if name in self._named else self._span.part(0, 0)
+
     def covered(self) -> Iterator[Covered]:
         """The sections that are loaded, and how. `strip` may move them within the file."""
         *identity, table, entry_size, count = self._span.unpack("<16sHHI8xQ14xHH")

@@ -4,33 +4,22 @@ import json
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
-from .elf import NAME_LIMIT
+from .destination import MARK, Destination, identifier
 from .methods import FLUSH, MAIN, main_of
 from .phases import names_of
 from .settings import LONGEST_BY_DEFAULT, size_names
 
-MARK = "written by Roulade"
 _VERBS = (
     *("create", "create_with", "clone", "error", "reset", "destroy"),
     *("seed", "get_state", "set_state", "save", "restore"),
 )
 
-# The names for which the C library already has NAME_t or NAME_create, or which C reserves.
-_TAKEN = re.compile(
-    r"[\d_].*|u?int(_least|_fast)?(\d+|ptr|max)|b?float(16|32|64)?|(u_int|char)\d+|s?size|ptrdiff"
-    r"|w(char|int|ctype|ctrans)|l{0,2}div|(fs)?blk(cnt|size)|[gpu]?id|l?off(64)?|ino(64)?|fpos(64)?"
-    r"|[cd]addr|s?useconds|(u_)?quad|(cpu_|sig)set|pthread(_[a-z]+)?|clock(id)?|timer?|timerfd|dev"
-    r"|double|key|mode|nlink|locale|mbstate|max_align|nullptr|register|error|regex|glob|sem|stack"
-    r"|speed|cc|epoll|memfd|thrd|mtx|cnd|tss|[um]context|siginfo|socklen|fenv|iconv|rlim|svc|clnt"
-)
-
 _TEMPLATE = """\
 /* The C interface of {file}, {mark}.
  *
- * The library holds its weights. It needs libc, libm and OpenMP.
+ * The library holds its weights. It needs {needs}.
  * It runs on {cpu}.
  * A context serves one call at a time. Different contexts may run at once, on different threads. */
 #ifndef ROULADE_{name}_H
@@ -126,16 +115,6 @@ _WRITTEN = """\
 """
 
 
-def header_path(library: Path) -> Path:
-    return library.with_name(f"{_stem(library)}.h")
-
-
-def c_name(library: Path) -> str:
-    """NAME, as in NAME_run: the file's own, as far as C allows."""
-    name = _identifier(_stem(library))
-    return (f"model_{name}" if _TAKEN.fullmatch(name) else name)[:NAME_LIMIT]
-
-
 def c_sizes(description: dict[str, Any]) -> list[int]:
     """The sizes that NAME_run takes: those in the inputs' shapes, in the order that they occur."""
     extents = (n for spec in description["inputs"] for n in spec["shape"] if not isinstance(n, int))
@@ -168,19 +147,27 @@ def verbs(description: dict[str, Any]) -> list[str]:
     return [*_VERBS, *dict(functions(description))]
 
 
-def header(library: Path, description: dict[str, Any]) -> str:
-    name, methods = c_name(library), description["methods"]
+def header(to: Destination, description: dict[str, Any]) -> str:
+    name, methods = to.name, description["methods"]
     features = "\n *   ".join(textwrap.wrap(", ".join(description["features"]), 65))
     return _TEMPLATE.format(
         name=name,
         mark=MARK,
-        file=_quoted(library.name),
-        cpu=f"{description['architecture']} CPUs" + f" with {features}" * bool(features),
+        file=_quoted(to.path.name),
+        needs=_needs(to, description),
+        cpu=f"{to.system}, on {description['architecture']} CPUs"
+        + f" with {features}" * bool(features),
         state=", and the model's state" if description["state"] else "",
         stateless="" if description["state"] else ". This model has none",
         calls="".join(_call(name, verb, methods[k]) for verb, k in functions(description)),
         more=_more(name, description) if description["format"] >= 3 else "",
     )
+
+
+def _needs(to: Destination, description: dict[str, Any]) -> str:
+    if to.is_static:
+        return "the C library" + "".join(f", -l{name}" for name in to.system_libraries)
+    return "libc, libm and OpenMP" if description.get("openmp", True) else "the C library"
 
 
 def _call(name: str, verb: str, method: dict[str, Any]) -> str:
@@ -221,7 +208,7 @@ def _more(name: str, description: dict[str, Any]) -> str:
 def _identifiers(names: Iterable[str]) -> list[str]:
     """All different."""
     found: dict[str, None] = {}
-    for wanted in map(_identifier, names):
+    for wanted in map(identifier, names):
         name, number = wanted, 1
         while name in found:
             number += 1
@@ -269,15 +256,6 @@ def _c_type(spec: dict[str, Any]) -> str:
 
 def _comment(spec: dict[str, Any]) -> str:
     return f"{_quoted(spec['name'])}: {spec['dtype']} [{_quoted(shape_text(spec))[1:-1]}]"
-
-
-def _stem(library: Path) -> str:
-    return re.sub(r"(?<=.)\.so(\.\d+)*$", "", library.name)
-
-
-def _identifier(name: str) -> str:
-    ascii_only = re.sub(r"[^\0-\x7f]", lambda found: f"u{ord(found[0]):04x}", name)
-    return re.sub(r"\W", "_", ascii_only)
 
 
 def _quoted(name: str) -> str:

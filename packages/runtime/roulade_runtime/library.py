@@ -14,13 +14,15 @@ from typing import Any, BinaryIO
 from . import format_1, format_2, native
 from .binary import Span
 from .checksum import check, check_if_sealed, seal
+from .cmake import cmake_package
 from .containers import images
 from .description import FORMAT as FORMAT
 from .description import describe, stored_text
+from .destination import MARK, Destination
 from .elf import Elf
 from .errors import InputError, ModelError, RouladeError
 from .files import replacing_all, temporary_folder
-from .header import MARK, c_name, header, header_path, verbs
+from .header import header, verbs
 from .methods import EntryPoint
 from .vm import Machine, import_tvm
 
@@ -103,13 +105,18 @@ class Library:
         return _from_bytes, (Span.whole(self._file).read(), self.description)
 
     def save(self, path: Path, static: bool = False) -> None:
-        """Writes a copy of the library, and its C header if it has one."""
+        """Writes a copy of the library, with its files for C if it has any."""
         if static:
             raise InputError(
                 "static=True needs the model as `compile` returns it: this one is linked already"
             )
-        has_header = self.description["standalone"]
-        with exporting(path, self._companions(path) if has_header else {}) as copy:
+        if (system := self.description["system"]) in ("windows", "macos"):
+            raise InputError(
+                f"a library for {system} has its name linked in: copy its files as they are, or "
+                "export the model as `compile` returns it"
+            )
+        has_header, to = self.description["standalone"], Destination(path)
+        with exporting(path, files_for_c(to, self.description) if has_header else {}) as copy:
             copy.writelines(Span.whole(self._file).chunks())
             check_if_sealed(copy)  # Or the damage would get a checksum of its own.
             for image in images(copy):
@@ -119,11 +126,17 @@ class Library:
                 if was["report"] != (report := self.description["report"]):
                     image.describe(json.dumps(was | {"report": report}).encode().ljust(len(stored)))
                 if has_header and isinstance(image, Elf):
-                    image.rename(verbs(self.description), c_name(path))
+                    image.rename(verbs(self.description), to.name)
 
-    def _companions(self, path: Path) -> dict[Path, bytes]:
-        with _writing(path):
-            return {header_path(path): header(path, self.description).encode()}
+
+def files_for_c(to: Destination, description: dict[str, Any]) -> dict[Path, bytes]:
+    """The header, and the package for CMake unless the user has written their own."""
+    with _writing(to.path):
+        files = {to.header: header(to, description).encode()}
+        if is_users(to.cmake_package):
+            log.warning("%r stays as it is, since Roulade did not write it", str(to.cmake_package))
+            return files
+        return files | {to.cmake_package: cmake_package(to)}
 
 
 @contextmanager
@@ -135,7 +148,7 @@ def exporting(path: Path, companions: Mapping[Path, bytes]) -> Iterator[BinaryIO
     with _writing(path):
         for other, content in companions.items():
             if MARK.encode() in content:
-                _check_ours(other)
+                check_ours(other)
         with replacing_all([path, *companions]) as (file, *others):
             yield file
             seal(file)
@@ -192,9 +205,15 @@ def _from_bytes(content: bytes, description: dict[str, Any]) -> Library:
     return library
 
 
-def _check_ours(path: Path) -> None:
+def is_users(path: Path, mark: str = MARK) -> bool:
+    return path.is_file() and bool(text := path.read_bytes()) and mark.encode() not in text
+
+
+def check_ours(path: Path, mark: str = MARK) -> None:
     """The user has named the library, but may not expect a file of theirs to be replaced."""
-    if path.is_file() and (text := path.read_bytes()) and MARK.encode() not in text:
+    with _writing(path):
+        is_theirs = is_users(path, mark)
+    if is_theirs:
         kind = "header" if path.suffix == ".h" else "file"
         raise RouladeError(
             f"cannot write {str(path)!r}: a {kind} that Roulade did not write is there. "

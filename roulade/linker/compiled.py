@@ -1,0 +1,103 @@
+"""The library that `compile` gives. It keeps the model's parts, to link them under any name."""
+
+import json
+import os
+import shutil
+import weakref
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from roulade_runtime.binary import Span
+from roulade_runtime.destination import Destination
+from roulade_runtime.elf import Elf
+from roulade_runtime.files import temporary_folder
+from roulade_runtime.library import Library, check_ours, exporting, files_for_c, obstacle_to
+
+from ..errors import UnsupportedError
+from .linking import link_archive, link_dll, link_dylib
+from .platforms import Platform
+
+LIBRARY, WEIGHTS, DESCRIPTION = "library.so", "constants.bin", "description.json"
+_CODE = "*.c", "*.o", "modules.bin"
+_IMPORT_MARK = "__imp_roulade_create_context"  # Only our import libraries have this symbol.
+
+
+class Compiled(Library):
+    """The weights are held once, in one open file: the library on Linux, else their own."""
+
+    def __init__(self, folder: Path, description: dict[str, Any]) -> None:
+        """`folder` has the parts, and for Linux the library that they were linked to."""
+        self.platform = Platform(description["system"], description["architecture"])
+        self._code = {x.name: x.read_bytes() for pattern in _CODE for x in folder.glob(pattern)}
+        self._is_linked = self.platform.system == "linux"
+        if self._is_linked:
+            super().__init__(folder / LIBRARY)
+            # One from the build cache holds the report of an earlier compile.
+            self.description["report"] = description["report"]
+        else:
+            self.description = json.loads(json.dumps(description))
+            self.obstacle = obstacle_to(description)
+            self._file = (folder / WEIGHTS).open("rb")
+            weakref.finalize(self, self._file.close)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        held = {LIBRARY if self._is_linked else WEIGHTS: Span.whole(self._file).read()}
+        return _from_files, (self._code | held, self.description)
+
+    def save(self, path: Path, static: bool = False) -> None:
+        if self._is_linked and not static:
+            return super().save(path)
+        if device := self.description["device"]:
+            raise UnsupportedError(
+                f"static=True is for CPUs: a library for {device} has no C interface"
+            )
+        to = Destination(path, self.platform.system, static or not self.platform.facts.has_shared)
+        description = self.description | {"openmp": False}
+        companions = files_for_c(to, description)
+        with temporary_folder() as folder:
+            self._write_parts(folder, description)
+            if to.is_static:
+                library = link_archive(folder, self.platform, to)
+            elif to.system == "windows":
+                check_ours(to.import_library, _IMPORT_MARK)
+                library, imports = link_dll(folder, self.platform, to)
+                companions[to.import_library] = imports.read_bytes()
+            else:
+                library = link_dylib(folder, self.platform, to)
+            with library.open("rb") as linked, exporting(path, companions) as file:
+                shutil.copyfileobj(linked, file)
+
+    def _write_parts(self, folder: Path, description: dict[str, Any]) -> None:
+        for name, content in self._code.items():
+            (folder / name).write_bytes(content)
+        (folder / DESCRIPTION).write_text(json.dumps(description))
+        held = Span.whole(self._file)
+        weights = Elf(held).section(".lrodata") if self._is_linked else held
+        assert weights.size == description["weight_bytes"], "they have a section to themselves"
+        with (folder / WEIGHTS).open("wb") as file:
+            file.writelines(weights.chunks())
+
+
+def append_objects(folder: Path, library: Path) -> None:
+    """Makes an entry for the build cache: the library, if there is one, and a zip file of the
+    kernels' objects behind it. The other parts are quick to generate again."""
+    with zipfile.ZipFile(library, "a") as archive:
+        archive.writestr("objects", "")  # So that a model with no kernels has a first member too.
+        for path in folder.glob("*.o"):
+            archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes())
+
+
+def take_objects(folder: Path, library: Path) -> None:
+    """Undoes `append_objects`."""
+    with zipfile.ZipFile(library) as archive:
+        first, *objects = archive.infolist()
+        archive.extractall(folder, objects)
+    os.truncate(library, first.header_offset)
+
+
+def _from_files(files: dict[str, bytes], description: dict[str, Any]) -> Compiled:
+    with temporary_folder() as folder:
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        return Compiled(folder, description)

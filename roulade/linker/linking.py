@@ -1,0 +1,110 @@
+"""Links the parts in a folder: its object files and its C files, which may `.incbin` the others."""
+
+import shutil
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+
+from roulade_runtime.destination import Destination
+from roulade_runtime.elf import NAME_LIMIT
+from roulade_runtime.files import temporary_folder
+
+from .platforms import Platform
+from .symbols import defined_symbols, rename_symbols
+from .tools import Compiler, compiler, run_tool, zig
+
+SOURCES = Path(__file__).parents[1] / "codegen" / "c"
+# What C has for NAME in NAME_run. It is as long as any name, so that one can be written over it.
+PLACEHOLDER = "roulade_".ljust(NAME_LIMIT, "x")
+
+_INCLUDES = f"-I{SOURCES}", f"-I{Path(__file__).parents[1] / 'backend' / 'c'}"
+_VISIBLE = "roulade_*; __tvm_ffi_roulade_*; __tvm_ffi__library_bin"  # Ours, and for TVM's loader.
+# Otherwise some systems' gcc calls functions that only glibc or libgcc has.
+_ANY_LIBC = "-U_FORTIFY_SOURCE", "-fno-stack-protector"
+
+
+def link_for_linux(folder: Path, platform: Platform) -> Path:
+    """Builds `library.so`, which has no name yet.
+
+    Only its symbols that begin with `roulade_` are visible, and two libraries never share them.
+    """
+    cc, parts = compiler(platform), _files(folder, "*.[co]")
+    (folder / "runtime.obj").write_bytes(_runtime(cc, cc.openmp))
+    (folder / "visible").write_text(f"{{ global: {_VISIBLE}; local: *; }};")
+    linker = "-Wl,--version-script=visible,-Bsymbolic,--no-undefined,--strip-debug,-z,noexecstack"
+    hashing = "-Wl,--hash-style=sysv"  # The table that roulade_runtime/elf.py rewrites.
+    files = *parts, "runtime.obj", "-lm", "-ldl", "-olibrary.so"
+    cc.run(folder, *cc.openmp, "-O1", "-shared", *_INCLUDES, linker, hashing, *files)
+    return folder / "library.so"
+
+
+def link_archive(folder: Path, platform: Platform, to: Destination) -> Path:
+    """Every symbol begins with NAME, so that any number of models link into one program."""
+    objects = _objects(folder, platform)
+    own = set().union(*(defined_symbols(folder / x) for x in objects))
+    _rename(folder, objects, {x: f"{to.name}__{x}" for x in own} | _public(own, to.name))
+    if not compiler(platform).is_zig and shutil.which("ar"):
+        command = ["ar"]
+    else:
+        layout = {"windows": "coff", "macos": "darwin", "ios": "darwin"}.get(platform.system, "gnu")
+        command = [str(zig("without binutils' ar, a static library")), "ar", f"--format={layout}"]
+    run_tool([*command, "rcsD", "library.a", *objects], folder)
+    return folder / "library.a"
+
+
+def link_dll(folder: Path, platform: Platform, to: Destination) -> tuple[Path, Path]:
+    """The DLL, and its import library, which holds the name of its file."""
+    objects, exports = _exporting(folder, platform, to.name)
+    (folder / "exports.def").write_text("\n".join(["EXPORTS", *exports]))
+    compiler(platform).run(folder, "-shared", "-s", *objects, "exports.def", "-o", "library.dll")
+    machine = {"x86_64": "i386:x86-64", "aarch64": "arm64"}[platform.architecture]
+    options = "-m", machine, "-d", "exports.def", "-D", to.path.name, "-l", "imports.lib"
+    run_tool([zig("a DLL"), "dlltool", *options], folder)
+    return folder / "library.dll", folder / "imports.lib"
+
+
+def link_dylib(folder: Path, platform: Platform, to: Destination) -> Path:
+    objects, exports = _exporting(folder, platform, to.name)
+    (folder / "exports").write_text("".join(f"_{x}\n" for x in exports))
+    options = "-Wl,-exported_symbols_list,exports", "-install_name", f"@rpath/{to.path.name}"
+    compiler(platform).run(folder, "-shared", *options, *objects, "-o", "library.dylib")
+    return folder / "library.dylib"
+
+
+def _exporting(folder: Path, platform: Platform, name: str) -> tuple[list[str], list[str]]:
+    """The object files, and the symbols that a shared library of them exports."""
+    objects = _objects(folder, platform)
+    own = set().union(*(defined_symbols(folder / x) for x in objects))
+    _rename(folder, objects, public := _public(own, name))
+    for_python = (x for x in own - public.keys() if x.startswith("roulade_"))
+    return objects, sorted([*public.values(), *for_python])
+
+
+def _objects(folder: Path, platform: Platform) -> list[str]:
+    """Compiles the C files, with the system's own threads."""
+    cc = compiler(platform)
+    for source in _files(folder, "*.c"):
+        cc.run(folder, *_ANY_LIBC, "-O1", *_INCLUDES, "-c", source, "-o", f"{source[:-2]}.o")
+    (folder / "runtime.o").write_bytes(_runtime(cc, _ANY_LIBC))
+    return _files(folder, "*.o")
+
+
+def _public(symbols: Collection[str], name: str) -> dict[str, str]:
+    """The functions of the header. In C, a name such as `copy` would clash with our own."""
+    return {x: name + x.removeprefix(PLACEHOLDER) for x in symbols if x.startswith(PLACEHOLDER)}
+
+
+def _rename(folder: Path, objects: list[str], new: dict[str, str]) -> None:
+    for file in objects:
+        rename_symbols(folder / file, new)
+
+
+def _files(folder: Path, pattern: str) -> list[str]:
+    return sorted(path.name for path in folder.glob(pattern))
+
+
+@cache
+def _runtime(cc: Compiler, options: tuple[str, ...]) -> bytes:
+    with temporary_folder() as folder:
+        cc.run(folder, *options, "-O2", "-c", str(SOURCES / "runtime.c"), "-o", "runtime.o")
+        return (folder / "runtime.o").read_bytes()
