@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -147,7 +147,10 @@ class _Recipe:
 
     def _check_tools(self) -> None:
         """These fail now, not after tuning or at the first call."""
-        compiler(make_target(self.target, self.threads, self.system).platform)
+        machine = make_target(self.target, self.threads, self.system)
+        compiler(machine.platform)
+        if machine.on_linux and (self.tuning or (self.check and not machine.on_linux.lacking)):
+            compiler(machine.on_linux.platform)
         Builds(self.cache_dir)
 
     def _built(self, parts: Mapping[str, "_Part"], stage: Stages) -> Model:
@@ -156,12 +159,17 @@ class _Recipe:
             tasks = pipeline.lower(programs, self.weights, machine)
             share_packings([program.graph for program in programs.values()], machine)
             executor = choose_executor(programs, self.executor)
-        lowered = _Lowered(parts, tasks, machine, executor, Builds(self.cache_dir))
-        choices = choose_schedules(tasks, machine, self.tuning, self.cache_dir, lowered.inferences)
+        # Another system's library cannot run here. Its kernels are tuned and checked on Linux.
+        here = machine.on_linux or machine
+        lowered = _Lowered(parts, tasks, here, executor, Builds(self.cache_dir))
+        choices = choose_schedules(tasks, here, self.tuning, self.cache_dir, lowered.inferences)
         with stage(f"building {len(tasks)} kernel(s)"):
-            model = lowered.build(choices)
+            model = twin = replace(lowered, machine=machine).build(choices)
+        if self.check and machine.on_linux and not here.lacking:
+            with stage("building them for Linux too, to check them"):
+                twin = lowered.build(choices)
         if self.check:
-            _check(parts, model, stage)
+            _check(parts, twin, stage)
         return model
 
 
