@@ -69,7 +69,9 @@ class Matmul(Geometry):
         rows, vectors = knobs["rows"], knobs["vectors"] * self.task.parts
         # Registers hold the sums, the fewer factors and one of the others: see `add_outer`.
         # A single row of many parts may spill, as there is nothing smaller.
-        fits = rows * vectors + min(rows, vectors) + 1 <= self.target.registers
+        # V8 loads all the factors of a step before it multiplies any.
+        held = rows + vectors if "simd128" in self.target.features else min(rows, vectors)
+        fits = rows * vectors + held + 1 <= self.target.registers
         height = rows * (knobs["block"] if knobs["depth"] else 1)
         copied = knobs["depth"] * vectors * self.target.vector_bytes
         return (

@@ -12,7 +12,7 @@ from ....ir.sizes import ceildiv, minimum
 from ....ops.terms import Term, literal, vector_type
 from ...segments import Span
 from .dense_tiles import Tiles
-from .dots import PAIRS
+from .dots import pairs_of
 from .panels import Unit
 
 KC = 256  # The sum of a block of k fits an int32 twice over.
@@ -114,7 +114,8 @@ class IntegerTiles(Tiles):
     def _times(self, weights: Term, pair: Term) -> Term:
         """Each column's two weights times the two halves of an int32, and added."""
         halves = tirx.reinterpret(vector_type("int16", weights.lanes), pair.spread(self.lanes))
-        name, result = f"llvm.{PAIRS[self.lanes]}", vector_type("int32", self.lanes)
+        name = f"llvm.{pairs_of(self.matmul.target, self.lanes)}"
+        result = vector_type("int32", self.lanes)
         expr = tirx.call_llvm_pure_intrin(result, name, weights.expr, halves)
         return Term(self.code, expr, "int32", self.lanes, nodes=4)
 

@@ -1,4 +1,4 @@
-"""The template for a matmul of float32 rows and int8 weights, on x86.
+"""The template for a matmul of float32 rows and int8 weights, on x86 and WebAssembly.
 
 With `integers` at 0 it is a matmul like any other, and converting each weight to float costs more
 than reading it. At 1 the rows are rounded to int16 as it runs, `KC` elements to a scale, and one
@@ -28,7 +28,7 @@ class Integers(Matmul):
             types == ("float32", "int8")
             and self.task.packed is not None
             and self.lanes == self.target.lanes(self.dtype)
-            and _NEEDED.get(self.lanes) in self.target.features
+            and not self.target.features.isdisjoint((_NEEDED.get(self.lanes), "simd128"))
             and self.run == self.k
         )
 
