@@ -3,7 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from roulade_runtime.model import Model, load
+try:
+    from roulade_runtime.model import Model, load
+except ModuleNotFoundError as error:
+    if not (error.name or "").startswith("roulade_runtime"):
+        raise
+    raise ModuleNotFoundError(
+        "roulade_runtime is missing. `roulade` and `roulade-runtime` both hold it, so uninstalling "
+        "either removes it. Install `roulade` again, with pip's --force-reinstall --no-deps.",
+        name=error.name,
+    ) from None
+
+from roulade_runtime import __version__
 from roulade_runtime.vm import import_tvm
 
 from .errors import InputError, ModelError, RouladeError, RouladeWarning, UnsupportedError
@@ -11,8 +22,6 @@ from .errors import InputError, ModelError, RouladeError, RouladeWarning, Unsupp
 if TYPE_CHECKING:
     from .compiler import Method, Tuning, compile, custom_op, from_te, tune
     from .verification import verify
-
-__version__ = "0.1.0"
 
 __all__ = [
     "InputError",

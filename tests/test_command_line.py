@@ -180,7 +180,8 @@ def test_the_page_has_every_kernel_and_keeps_names_as_text(roulade):
         ("compile model.onnx -o a.so --inputs model.onnx", 2, "numpy.savez"),
         ("compile absent.onnx -o a.so", 3, "absent.onnx"),
         ("inspect in.npz", 3, "in.npz"),
-        ("verify in.npz", 2, ".onnx or .pt2"),
+        ("verify in.npz in.npz", 2, ".onnx or .pt2"),
+        ("verify in.npz", 3, "zip archive"),
     ],
 )
 def test_a_mistake_gets_a_message(roulade, line, code, said):

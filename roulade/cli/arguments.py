@@ -15,6 +15,7 @@ _EPILOG = """examples:
   roulade inspect model.onnx --html graph.html
   roulade compile model.onnx -o model.so --shape x=1,T,40 --size T=316 --tune 60
   roulade verify model.onnx model.so
+  roulade verify model.so
   roulade run model.so --inputs in.npz -o out.npz
 
 exit codes: 0 done, 1 results differ, 2 wrong arguments or inputs, 3 broken file,
@@ -69,7 +70,11 @@ def parser() -> ArgumentParser:
     add = command("commands:run", "make one call, and store its results", _EITHER)
     add("-o", "--output", type=Path, metavar="OUT.npz")
 
-    add = command("verification:verify", "compare with ONNX Runtime or PyTorch", _MODEL)
+    add = command(
+        "verification:verify",
+        "compare with ONNX Runtime or PyTorch, or test a library's checksum",
+        f"{_MODEL}, or a library alone",
+    )
     add("library", type=Path, nargs="?", metavar="LIB", help="default: compile the model")
     add("--rtol", type=_number(float, 0), help="default: 1e-3, or 1e-2 for float16")
     add("--atol", type=_number(float, 0), help="default: 1e-4, or 1e-2 for float16")

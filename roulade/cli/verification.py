@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from roulade_runtime.report import table
+from roulade_runtime.library import checksums
+from roulade_runtime.report import printable, table
 from roulade_runtime.vm import import_tvm
 
 from ..checking.provenance import Provenance
@@ -15,16 +16,20 @@ from ..errors import InputError
 from ..frontend import open_original
 from ..frontend.original import Run
 from .arrays import listed, spec, specs_of, type_of
-from .models import feeds_for, is_model, open_file, open_library
+from .models import feeds_for, is_model, open_file, open_library, refuse_compiling
 from .outcome import Exit, Outcome
 
 
 def verify(options: Namespace) -> Outcome:
     path, library = options.file, options.library
+    if not library and not is_model(path):
+        return _intact(options)
     if library and is_model(library):
         path, library = library, path
     if not is_model(path) or (library and is_model(library)):
-        raise InputError("verify takes one .onnx or .pt2 file, and then perhaps its library")
+        raise InputError("verify takes one .onnx or .pt2 file, a library, or one of each")
+    if library:
+        checksums(library, required=False)
     options.check = False  # That would do part of this work first.
     model = open_library(library, options, ("constant",)) if library else open_file(options)
     import_tvm()
@@ -63,6 +68,17 @@ def verify(options: Namespace) -> Outcome:
     facts = {"ok": ok, "reference": original.engine, "inputs": inputs, "outputs": outputs}
     facts["first_difference"] = first
     return Outcome(facts, "\n\n".join(lines), Exit.OK if ok else Exit.MISMATCH)
+
+
+def _intact(options: Namespace) -> Outcome:
+    """None of the library runs, so it may be for any system."""
+    refuse_compiling(options.file, options)
+    for name in "inputs", "size", "method", "rtol", "atol":
+        if getattr(options, name) not in (None, []):
+            raise InputError(f"--{name} is for comparing results: give the .onnx or .pt2 file too")
+    found = checksums(options.file)
+    text = f"{printable(str(options.file))} is intact: its code and weights match its checksum."
+    return Outcome({"ok": True, "checksums": found}, text)
 
 
 def _compare(name: str, x: np.ndarray, expected: np.ndarray, options: Namespace) -> dict[str, Any]:

@@ -27,15 +27,13 @@ def seal(file: BinaryIO) -> None:
             image.describe(_with_field(image, _computed(image)))
 
 
-def check(file: BinaryIO) -> list[str]:
+def check(file: BinaryIO, *, required: bool = True) -> list[str]:
     """Reads all of a library. Gives the checksum of each image, or raises a `ModelError`."""
-    return [_checked(image) for image in images(file)]
-
-
-def check_if_sealed(file: BinaryIO) -> None:
-    for image in images(file):
-        if describe(image)["checksum"] not in (None, UNSEALED):
-            _checked(image)
+    return [
+        _checked(image)
+        for image in images(file)
+        if required or describe(image)["checksum"] not in (None, UNSEALED)
+    ]
 
 
 def _checked(image: Image) -> str:

@@ -27,7 +27,8 @@ def describe(image: Image) -> dict[str, Any]:
             format_1.upgrade(description)
         if description["format"] <= 2:
             format_2.upgrade(description)
-        description = _NEW_IN_4 | description
+        if description["format"] <= 3:
+            description = _NEW_IN_4 | description
         if not {*_NEW_IN_4, "architecture", "methods"} <= description.keys():
             raise ModelError("its description is damaged")
     except (ValueError, KeyError, TypeError) as error:

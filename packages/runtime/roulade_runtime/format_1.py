@@ -24,7 +24,8 @@ def lost_threads() -> bool:
     return is_forked()
 
 
-os.register_at_fork(after_in_child=lost_threads.cache_clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lost_threads.cache_clear)
 
 
 def upgrade(description: dict[str, Any]) -> None:

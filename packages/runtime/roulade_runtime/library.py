@@ -13,10 +13,9 @@ from typing import Any, BinaryIO
 
 from . import format_1, format_2, native
 from .binary import Span
-from .checksum import check, check_if_sealed, seal
+from .checksum import check, seal
 from .cmake import cmake_package
 from .containers import images
-from .description import FORMAT as FORMAT
 from .description import describe, stored_text
 from .destination import MARK, Destination
 from .elf import Elf
@@ -118,7 +117,7 @@ class Library:
         has_header, to = self.description["standalone"], Destination(path)
         with exporting(path, files_for_c(to, self.description) if has_header else {}) as copy:
             copy.writelines(Span.whole(self._file).chunks())
-            check_if_sealed(copy)  # Or the damage would get a checksum of its own.
+            check(copy, required=False)  # Or the damage would get a checksum of its own.
             for image in images(copy):
                 # A library from the build cache holds the report of an earlier compile.
                 stored = stored_text(image)
@@ -165,10 +164,10 @@ def obstacle_to(description: dict[str, Any]) -> str | None:
     return None
 
 
-def checksums(path: Path) -> list[str]:
+def checksums(path: Path, *, required: bool = True) -> list[str]:
     """Tests a library for any system. It has one checksum for each architecture."""
     with _naming(path, "verify"), _open_file(path) as file:
-        return check(file)
+        return check(file, required=required)
 
 
 def _open_file(path: Path) -> BinaryIO:

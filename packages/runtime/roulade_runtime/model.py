@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from .seeds import GENERATOR_STATE, generator_at
 from .settings import Settings
 from .signature import Signature
 from .state import State
+
+if TYPE_CHECKING:
+    from typing import Self  # Python 3.10 lacks it.
 
 
 class _NoStream(InputError, AttributeError):
@@ -154,7 +157,7 @@ class Model:
         threads: int | None = None,
         flush_denormals: bool | None = None,
         reserve: Mapping[str, int] | bool | None = None,
-    ) -> Self:
+    ) -> "Self":
         """An independent stream from the present state, which shares the code and the weights.
 
         It has this one's settings, but for those that are given.
@@ -193,10 +196,10 @@ class Model:
             if "kernel" in site
         )
 
-    def __copy__(self) -> Self:
+    def __copy__(self) -> "Self":
         return self._with()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Self":
         return self.clone()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -214,7 +217,7 @@ class Model:
     def _own(self, method: str) -> dict[str, Any]:
         return {name.removeprefix(f"{method}/"): x for name, x in self._classes.items()}
 
-    def _with(self, **changes: Any) -> Self:
+    def _with(self, **changes: Any) -> "Self":
         """A shallow copy, but for the methods that have been looked up."""
         twin = object.__new__(type(self))
         vars(twin).update({k: x for k, x in vars(self).copy().items() if k not in self._methods})
@@ -251,7 +254,11 @@ def load(
     settings, library = Settings(threads, flush_denormals, reserve), Library(_path(path), verify)
     if library.obstacle:
         raise ModelError(f"cannot load the library {os.fspath(path)!r}: {library.obstacle}")
-    return Model(library, settings=settings)
+    try:
+        return Model(library, settings=settings)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        cause = "its description is damaged"
+        raise ModelError(f"cannot load the library {os.fspath(path)!r}: {cause}") from error
 
 
 def _can_pickle(thing: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Report:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
+    def from_json(cls, data: dict[str, Any]) -> "Report":
         kinds = {"tasks": TaskReport, "kernels": KernelReport, "loops": LoopReport}
         lists: dict[str, Any] = {k: [kind(**item) for item in data[k]] for k, kind in kinds.items()}
         state = [

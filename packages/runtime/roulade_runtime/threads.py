@@ -10,6 +10,7 @@ from .errors import InputError
 
 THREAD_LIMIT = 256  # As in codegen/c/runtime.h.
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
+_IMPORTED_BY = os.getpid()
 
 
 def check_threads(threads: int) -> int:
@@ -27,6 +28,8 @@ def default_threads(root: Path = Path("/")) -> int:
 
 def cores() -> set[int]:
     """Under `OMP_PROC_BIND`, loading OpenMP pins this thread, and only OpenMP knows of the rest."""
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
     found = os.sched_getaffinity(0)
     with suppress(OSError):  # It is not loaded.
         openmp = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
@@ -50,7 +53,10 @@ def unpinned() -> Iterator[None]:
 
 def is_forked() -> bool:
     """Whether this process is a copy of its parent. A hook would miss a fork before our import."""
-    fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    try:
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return os.getpid() != _IMPORTED_BY
     return bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 

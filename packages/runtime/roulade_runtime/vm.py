@@ -26,7 +26,7 @@ def import_tvm() -> Any:
     except (ImportError, OSError, RuntimeError) as error:  # The last: a native library is missing.
         raise RouladeError(
             f"cannot import TVM, which the compiler and the VM need: {error}. "
-            "Install Roulade with its dependencies."
+            "Install `roulade` with its dependencies, or only `apache-tvm` to load a library."
         ) from error
     finally:
         if hiding:

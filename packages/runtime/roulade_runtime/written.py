@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from .errors import InputError
 from .inputs import address_of, is_torch
@@ -65,7 +64,13 @@ def _unwritable(x: Any) -> str | None:
 def _span(x: Any) -> tuple[int, int]:
     if is_torch(x) and x.is_contiguous():
         return x.data_ptr(), x.data_ptr() + x.nbytes
-    return byte_bounds(_layout(x))
+    layout = _layout(x)
+    start = layout.ctypes.data
+    if not layout.size:
+        return start, start
+    reaches = [stride * (n - 1) for stride, n in zip(layout.strides, layout.shape, strict=True)]
+    behind, ahead = sum(n for n in reaches if n < 0), sum(n for n in reaches if n > 0)
+    return start + behind, start + ahead + layout.itemsize
 
 
 def _layout(x: Any) -> np.ndarray:
