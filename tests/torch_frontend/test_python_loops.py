@@ -381,3 +381,75 @@ def test_a_function_from_exec_needs_its_text_to_be_at_hand():
     exec(SUMMING.replace("+", "-"), found)
     with pytest.raises(roulade.UnsupportedError, match=r"model\(\) has no source"):
         roulade.compile(found["model"], (randn(6, 4),), dynamic_shapes=ANY_LENGTH)
+
+
+def bound_on_one_side(x):
+    if x[0, 0] > 0:
+        y, scale = x * 2, 3
+    if x[0, 1] > 0:
+        return y * scale
+    return x
+
+
+def bound_by_no_trip(x):
+    for row in x[: int((x[0] > 0).sum())]:
+        last = row.tanh()
+    return last
+
+
+def bound_by_some_trips(x):
+    total = x[0] * 0
+    for row in x:
+        if row[1] > 0:
+            total = total + seen  # noqa: F821
+        if (first := row[0]) > 0:
+            seen = row * first  # noqa: F841
+    return total
+
+
+def deleted_and_added_to(x):
+    count = 1
+    if x[0, 0] < 0:
+        del count
+    if x[0, 1] > 0:
+        count += 1
+        x = x * count
+    return x
+
+
+def bound_and_read_by_closures(x):
+    def keep():
+        nonlocal kept
+        if x[0, 0] > 0:
+            kept = x + 1
+
+    if x[0, 1] < 0:
+        kept = -x
+    keep()
+    return (lambda: kept)()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        bound_on_one_side,
+        bound_by_no_trip,
+        bound_by_some_trips,
+        deleted_and_added_to,
+        bound_and_read_by_closures,
+    ],
+)
+def test_reading_an_unbound_variable_fails_the_calls_in_which_python_would(model):
+    compiled = roulade.compile(model, (torch.ones(6, 4),), dynamic_shapes=ANY_LENGTH, check=False)
+    failures = 0
+    for signs in itertools.product((1, -1), repeat=3):
+        x = randn(5, 4).abs() * torch.tensor([*signs, signs[2]])
+        try:
+            expected = model(x)
+        except NameError:
+            failures += 1
+            with pytest.raises(roulade.InputError, match="UnboundLocalError: the variable"):
+                compiled(x)
+        else:
+            assert_same(compiled(x), expected)
+    assert 0 < failures < 8

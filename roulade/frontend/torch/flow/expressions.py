@@ -1,7 +1,7 @@
 """Rewrites expressions, so that they ask `hooks` wherever Python would need a concrete value."""
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any
 
@@ -45,11 +45,21 @@ def unpackable(value: ast.expr, target: ast.expr) -> ast.expr:
 class Expressions(ast.NodeTransformer):
     """Inner functions stay as they are: each is rewritten when it is called."""
 
-    def __init__(self, first_parameter: str | None) -> None:
-        self.first_parameter = first_parameter
+    def __init__(self, first_parameter: str | None, unsure: Iterable[str]) -> None:
+        """The `unsure` variables may have a flag. See `bindings`."""
+        self.first_parameter, self.unsure = first_parameter, set(unsure) - {"__class__"}
 
     def visit(self, node: ast.AST) -> Any:
         return node if isinstance(node, SCOPES) else super().visit(node)
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        is_checked = node.id in self.unsure and isinstance(node.ctx, ast.Load)
+        return ast.copy_location(hook("bound", node, thunk(node)), node) if is_checked else node
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
+        node.value, name = self.visit(node.value), node.target.id
+        variable = thunk(filled(name, node).value)
+        return hook("rebound", node, variable, node) if name in self.unsure else node
 
     def test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import torch
 
 from ..diagnostics.lines import users_line
+from .bindings import flag_for
 from .branches import Arm, branch
 from .loops import Counted, Loop, Spoiled, capture, is_heavy
 from .refusals import Conflict, Needless, Refusal
@@ -33,9 +34,11 @@ _MOST_GUARDED = 1024  # Trips of an unrolled loop that may have been left.
 
 
 class Frame(Reachable):
-    def __init__(self, variables: FunctionType) -> None:
+    def __init__(self, variables: FunctionType, unsure: Names) -> None:
+        """`variables` closes over all the locals. The `unsure` ones may be read while unbound."""
         names, cells = variables.__code__.co_freevars, variables.__closure__ or ()
         self.variables, self.cells = variables, tuple(zip(names, cells, strict=True))
+        self.cells += tuple((name, flag_for(cell)) for name, cell in self.cells if name in unsure)
         self.result = MISSING
         self._resume()
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from . import iteration, library, numeric
+from .bindings import bound as bound
+from .bindings import rebound as rebound
 from .branches import Arm, branch, fail_if, is_false
 from .calls import callee, is_models, present, special
 from .expressions import HOOKS

@@ -23,7 +23,7 @@ class Liveness:
         self.between_trips: dict[ast.AST, Names] = {}
         self.targets: dict[ast.AST, Targets] = {}
         self.always = Names().union(*map(_read_later, body))
-        self._block(body, Names(), {ast.Return: Names()})
+        self.at_start = self._block(body, Names(), {ast.Return: Names()})
 
     def on_exit(self, statements: Sequence[ast.stmt]) -> Names:
         """What is live once one of the statements has jumped out of them."""

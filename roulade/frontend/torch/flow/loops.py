@@ -91,6 +91,7 @@ class _Capture(Region):
         self.leaves = loop.trips is None or loop.starts is not True
         self.origins: list[Origin] = []  # For each slot, what earlier trips may have left in it.
         self.calls = 0  # Of PyTorch's, in the latest probe.
+        self.raised_flags: list[Place] = []  # The variables that every trip leaves True.
         self.test: Any = None  # At the head of the latest probe, as a line in its index.
 
     def settle(self) -> None:
@@ -118,6 +119,8 @@ class _Capture(Region):
             left, self.leaves = self.leaves, self.leaves or goes_on is not True
             is_settled = not self._widen() and (written, left) == (self.written, self.leaves)
             if is_settled:
+                variables = (x for x in self.forms if isinstance(x.holder, Cell))
+                self.raised_flags = [x for x in variables if x.read() is True]
                 for origin, x in zip(self.origins, self._carried(goes_on), strict=True):
                     origin.sources.add(self.memory.storage(x))
             if any(x in self.accesses.read or not x.born for x in self._newly_stale()):
@@ -226,3 +229,5 @@ class _Capture(Region):
         results.is_exact, results.taken = not self.leaves, int(self.leaves)
         results.overwrite(written)
         self.build(results)
+        for place in self.raised_flags if runs else ():
+            place.write(True)

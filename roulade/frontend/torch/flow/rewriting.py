@@ -13,6 +13,7 @@ from typing import Any
 
 from .expressions import HOOKS, Expressions, filled, hook, thunk, unpackable
 from .liveness import EXITS, LOOPS, Liveness, Names, blocks, exits, within_scope
+from .marks import Mark, deleted, marked
 from .sources import Definition, compiled_like
 
 CONSUMER = "__consumer__"  # Takes what a generator yields, and says whether it has had enough.
@@ -26,6 +27,7 @@ def rewritten(code: CodeType, tree: Definition, pushing: bool = False) -> CodeTy
     if any(_introspects(x) for x in nodes) or (pushing and not _can_push(nodes)):
         return None
     body = _Pushing().visit(ast.Module(_body(tree), [])).body if pushing else _body(tree)
+    body = marked(body)
     nodes = [x for part in body for x in within_scope(part)]
     is_method = "__class__" in code.co_freevars and code.co_argcount
     first = [*tree.args.posonlyargs, *tree.args.args][0].arg if is_method else None
@@ -34,7 +36,7 @@ def rewritten(code: CodeType, tree: Definition, pushing: bool = False) -> CodeTy
     if any(isinstance(x, (ast.If, *LOOPS)) for x in nodes) and not any(map(_needs_python, nodes)):
         function.body = _Structured(first, code, body).function(tree)
     else:
-        function.body = _Plain(first).visit(ast.Module(body, [])).body
+        function.body = _Plain(first, code.co_freevars).visit(ast.Module(body, [])).body
     function.body.insert(0, filled(f"nonlocal {HOOKS}", tree))  # Marks the code as rewritten.
     like = code.replace(co_name=function.name)
     return _named(compiled_like(like, function, [HOOKS, CONSUMER]), code)
@@ -42,6 +44,10 @@ def rewritten(code: CodeType, tree: Definition, pushing: bool = False) -> CodeTy
 
 class _Plain(Expressions):
     """Leaves control flow to Python, for a function whose blocks cannot become functions."""
+
+    def visit_Mark(self, node: Mark) -> Any:
+        calls = [f"{HOOKS}.{node.hook}(lambda: {x})" for x in node.names if x in self.unsure]
+        return filled(", ".join(calls) or "pass", node)
 
     def visit_If(self, node: ast.If | ast.While) -> Any:
         test, node.test = self.test(node.test), ast.Constant(True)
@@ -113,7 +119,7 @@ class _Plain(Expressions):
 
 class _Structured(_Plain):
     def __init__(self, first: str | None, code: CodeType, body: list[ast.stmt]) -> None:
-        super().__init__(first)
+        super().__init__(first, code.co_freevars)
         self.body = _folded([*body, filled("return", body[-1])])
         self.liveness, self.serial = Liveness(self.body), count()
         nodes = [x for part in body for x in within_scope(part)]
@@ -121,13 +127,17 @@ class _Structured(_Plain):
         self.locals = [name for name in dict.fromkeys(names) if name.isidentifier()]
         self.outer = [name for x in nodes if isinstance(x, ast.Nonlocal) for name in x.names]
         self.globals = [name for x in nodes if isinstance(x, ast.Global) for name in x.names]
+        given = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        early = (self.liveness.at_start | self.liveness.always).difference(given)
+        self.flagged = tuple(x for x in self.locals if x in early.union(deleted(body)))
+        self.unsure.update(self.flagged)
 
     def function(self, at: ast.AST) -> list[ast.stmt]:
         variables = ", ".join(self.locals)
         return [
             *self._declarations(self.outer, at),
             filled(f"if False: del {variables}", at),  # Makes them this function's.
-            filled(f"{_FRAME} = {HOOKS}.Frame(lambda: ({variables}))", at),
+            filled(f"{_FRAME} = {HOOKS}.Frame(lambda: ({variables}), {self.flagged})", at),
             *self.block(self.body),
             filled(f"return {_FRAME}.result", at),
         ]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import CellType
 from typing import Any
 
 from ..diagnostics.lines import Line
@@ -41,6 +42,8 @@ class Session:
     copies: dict[Any, list[Holder] | None] = field(default_factory=dict)  # See `sharing`.
     # By `id`: a value that stands for None under a condition, and that condition.
     optional: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    # By `id`: the cell of a variable, and that of its flag. See `bindings`.
+    flags: dict[int, tuple[CellType, CellType]] = field(default_factory=dict)
     conditions: list[Any] = field(default_factory=list)  # Those that lead to where tracing is.
     raised: BaseException | None = None  # The latest error of a `raise` in the model.
 

@@ -7,7 +7,7 @@ method, or of an imported function, until that is called.
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ..mutation.heap import ATOMS, is_library, is_machinery, names_in, same_cont
 from ..mutation.holders import Cell, Elements, Fields, Holder, Items, Name, Slots, holders_of
 from ..mutation.iterators import is_stream
 from .refusals import Conflict
+from .session import running
 from .symbols import SYMBOLIC
 
 
@@ -117,6 +118,8 @@ class Snapshot:
             self.tensors.append(x)
         if not is_transparent(x):
             return
+        if kind is CellType and (session := running()) and id(x) in session.flags:
+            yield session.flags[id(x)][1], path
         if kind is FunctionType:
             yield from zip(x.__closure__ or (), x.__code__.co_freevars, strict=True)
             if is_users(x.__code__.co_filename):
