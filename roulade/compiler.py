@@ -18,7 +18,7 @@ from .checking.plan import Plan
 from .checking.provenance import Provenance
 from .checking.self_check import difference
 from .codegen import Target, make_target
-from .errors import InputError, warn
+from .errors import InputError, UnsupportedError, warn
 from .frontend import open_model, open_original
 from .frontend.methods import Converted, check_methods, convert_methods, is_traced
 from .frontend.methods import Method as Method
@@ -29,6 +29,7 @@ from .frontend.te.source import TeSource
 from .frontend.te.source import from_te as from_te
 from .ir import Program
 from .linker import compiler
+from .linker.platforms import WASM
 from .partition import Task, groups_of
 from .scheduler import Choice, Inference, Tuning, choose_schedules
 from .schedules.packings import share_packings
@@ -149,6 +150,8 @@ class _Recipe:
         """These fail now, not after tuning or at the first call."""
         machine = make_target(self.target, self.threads, self.system)
         compiler(machine.platform)
+        if machine.platform == WASM and self.executor == "vm":
+            raise UnsupportedError('the VM does not run on wasm32: leave out executor="vm"')
         if machine.on_linux and (self.tuning or (self.check and not machine.on_linux.lacking)):
             compiler(machine.on_linux.platform)
         Builds(self.cache_dir)
@@ -162,7 +165,8 @@ class _Recipe:
         # Another system's library cannot run here. Its kernels are tuned and checked on Linux.
         here = machine.on_linux or machine
         lowered = _Lowered(parts, tasks, here, executor, Builds(self.cache_dir))
-        choices = choose_schedules(tasks, here, self.tuning, self.cache_dir, lowered.inferences)
+        planned = machine if machine.platform == WASM else here  # Its twin has more registers.
+        choices = choose_schedules(tasks, planned, self.tuning, self.cache_dir, lowered.inferences)
         with stage(f"building {len(tasks)} kernel(s)"):
             model = twin = replace(lowered, machine=machine).build(choices)
         if self.check and machine.on_linux and not here.lacking:

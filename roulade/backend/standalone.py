@@ -47,6 +47,8 @@ def standalone(description: dict[str, Any], sites: Sequence[Node]) -> str:
         "GENERATOR": names_of(state).get(GENERATOR_STATE, -1),
     }
     calls = (_function(verb, k, methods[k]) for verb, k in functions(description))
+    if description["architecture"] == "wasm32":  # JavaScript gives a method's number.
+        return including("standalone.h", macros) + including("wasm.h", {})
     return including("standalone.h", macros) + "".join(calls)
 
 

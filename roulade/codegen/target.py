@@ -13,6 +13,7 @@ from roulade_runtime.threads import check_threads, default_threads
 
 from ..errors import InputError, UnsupportedError
 from ..linker import SYSTEMS, Platform
+from ..linker.platforms import WASM
 from .devices import KINDS, cuda_architecture
 from .features import TESTS, host_features
 
@@ -73,7 +74,8 @@ class Target:
     @property
     def feature_tests(self) -> dict[str, str]:
         """A C condition for each of those that some CPU of the architecture lacks."""
-        return {name: c for name, c in TESTS[self.architecture].items() if name in self.features}
+        tests = TESTS.get(self.architecture, {})
+        return {name: c for name, c in tests.items() if name in self.features}
 
     @property
     def lacking(self) -> list[str]:
@@ -90,6 +92,8 @@ class Target:
     @property
     def registers(self) -> int:
         """How many vector registers there are."""
+        if self.platform == WASM:
+            return 15  # What V8 leaves of x86's.
         return 16 if "sse2" in self.features and "avx512f" not in self.features else 32
 
     def lanes(self, dtype: str) -> int:
@@ -99,6 +103,8 @@ class Target:
 def make_target(target: Any = "cpu", threads: int | None = None, system: str = "linux") -> Target:
     if not isinstance(system, str) or system not in SYSTEMS:
         raise InputError(f"system must be one of {list(SYSTEMS)}, got {system!r}")
+    if isinstance(target, str) and target == WASM.architecture:
+        return _for_wasm(threads, system)
     if system == "linux":
         return _for_linux(target, threads)
     if isinstance(target, str):
@@ -117,6 +123,16 @@ def make_target(target: Any = "cpu", threads: int | None = None, system: str = "
     return Target(str(tvm.target.Target(spec)), twin.threads, system, twin)
 
 
+def _for_wasm(threads: int | None, system: str) -> Target:
+    """It has one thread. Its twin has vectors as wide, and no fused multiply-add either."""
+    if system != "linux":
+        raise InputError(f'target="wasm32" runs on every system: leave out system={system!r}')
+    if threads is not None:
+        check_threads(threads)
+    spec = {"kind": "llvm", "mtriple": WASM.llvm_triple, "mattr": ["+simd128"], "vector-width": 128}
+    return Target(str(tvm.target.Target(spec)), 1, WASM.system, _for_linux("x86-64-v2", 1))
+
+
 def _for_linux(target: Any, threads: int | None) -> Target:
     threads = default_threads() if threads is None else check_threads(threads)
     spec = target
@@ -129,8 +145,8 @@ def _for_linux(target: Any, threads: int | None) -> Target:
         parsed = tvm.target.Target(spec)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(
-            f"target must be one of {['cpu', *KINDS, *_PORTABLE]}, or a TVM target such as "
-            f"{{'kind': 'llvm', 'mcpu': 'znver3'}}, got {target!r}"
+            f"target must be one of {['cpu', *KINDS, *_PORTABLE, 'wasm32']}, or a TVM target "
+            f"such as {{'kind': 'llvm', 'mcpu': 'znver3'}}, got {target!r}"
         ) from error
     if parsed.kind.name not in ("llvm", *KINDS):
         raise UnsupportedError(

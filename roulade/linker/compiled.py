@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from roulade_runtime.binary import Span
+from roulade_runtime.containers import Wasm
 from roulade_runtime.destination import Destination
 from roulade_runtime.elf import Elf
 from roulade_runtime.files import temporary_folder
 from roulade_runtime.library import Library, check_ours, exporting, files_for_c, obstacle_to
 
-from ..errors import UnsupportedError
+from ..errors import InputError, UnsupportedError
 from .linking import link_archive, link_dll, link_dylib
-from .platforms import Platform
+from .platforms import WASM, Platform
+from .wasm import check_for_wasm, export_wasm
 
 LIBRARY, WEIGHTS, DESCRIPTION = "library.so", "constants.bin", "description.json"
 _CODE = "*.c", "*.o", "modules.bin"
@@ -30,6 +32,8 @@ class Compiled(Library):
         """`folder` has the parts, and for Linux the library that they were linked to."""
         self.platform = Platform(description["system"], description["architecture"])
         self._code = {x.name: x.read_bytes() for pattern in _CODE for x in folder.glob(pattern)}
+        if self.platform == WASM:
+            check_for_wasm(description)
         self._is_linked = self.platform.system == "linux"
         if self._is_linked:
             super().__init__(folder / LIBRARY)
@@ -37,7 +41,7 @@ class Compiled(Library):
             self.description["report"] = description["report"]
         else:
             self.description = json.loads(json.dumps(description))
-            self.obstacle = obstacle_to(description)
+            self.obstacle = Wasm.obstacle if self.platform == WASM else obstacle_to(description)
             self._file = (folder / WEIGHTS).open("rb")
             weakref.finalize(self, self._file.close)
 
@@ -48,6 +52,10 @@ class Compiled(Library):
     def save(self, path: Path, static: bool = False) -> None:
         if self._is_linked and not static:
             return super().save(path)
+        if self.platform == WASM:
+            if static:
+                raise InputError("static=True is for C programs, and wasm32 is for JavaScript")
+            return export_wasm(self._code, self.description, Span.whole(self._file), path)
         if device := self.description["device"]:
             raise UnsupportedError(
                 f"static=True is for CPUs: a library for {device} has no C interface"

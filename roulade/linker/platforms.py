@@ -30,13 +30,17 @@ SYSTEMS = {
 }
 
 
+# The system of target="wasm32". It takes WASI's C library, but none of its system calls.
+_WEB = System("WebAssembly", "unknown-wasi", "wasi", None)
+
+
 class Platform(NamedTuple):
     system: str
     architecture: str
 
     @property
     def facts(self) -> System:
-        return SYSTEMS[self.system]
+        return _WEB if self == WASM else SYSTEMS[self.system]
 
     @property
     def llvm_triple(self) -> str:
@@ -49,3 +53,6 @@ class Platform(NamedTuple):
     @property
     def is_apple(self) -> bool:
         return self.system in ("macos", "ios")
+
+
+WASM = Platform("web", "wasm32")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import RouladeError
-from .platforms import Platform
+from .platforms import WASM, Platform
 
 _INSTALL = "`pip install 'roulade[cross]'`, or `pip install '.[cross]'` in Roulade's source"
 
@@ -80,7 +80,8 @@ def _find_zig() -> Path | None:
 
 
 def _zig_cc(platform: Platform, program: Path) -> Compiler:
-    command = [str(program), "cc", "-target", platform.zig_triple, "-std=gnu11", "-fPIC", "-g0"]
+    command = [str(program), "cc", "-target", platform.zig_triple, "-std=gnu11", "-g0"]
+    command += ["-fno-PIC", "-msimd128"] if platform == WASM else ["-fPIC"]
     for folder in platform.facts.headers:
         folder = folder.format(architecture=platform.architecture)
         command += "-isystem", str(program.parent / "lib/libc/include" / folder)

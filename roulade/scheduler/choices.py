@@ -36,6 +36,8 @@ def choose_schedules(
     The groups of loops that call the tasks get choices too, one for each key.
     `build` makes the tasks' models with some choices, for tuning to time them as a whole.
     """
+    if tuning is not None and target.architecture == "wasm32":
+        raise UnsupportedError("wasm32 cannot be tuned, since its engine compiles the code again")
     if tuning is not None and tuning.rpc is None and target.lacking:
         raise UnsupportedError(
             f"the target needs {', '.join(target.lacking)}, which this machine lacks, so it cannot "
