@@ -1,14 +1,10 @@
 /* The context that a host program works on, and what its statements are written in.
  * The generated file defines the counts in capitals before it includes this one. */
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-
 #include "arithmetic.h"
 #include "cpu.h"
 #include "device.h"
+#include "libc.h"
 
-enum { HUGE_PAGE = 2 << 20 };
 enum { FAULT_SIZES = 3, FAULT_MEMORY = 4 }; /* As in roulade_runtime/faults.py. */
 
 typedef struct {
@@ -31,6 +27,7 @@ typedef struct {
   int64_t size[SIZES + 1];            /* The variables of the method that runs, from the given ones. */
   int64_t extents[STATE_EXTENTS + 1]; /* Of the state, between calls. */
   char *tensor[TENSORS + 1], *pointer[POINTERS + 1], *zeros;
+  char *scratch; /* The calling thread's. */
   buffer buffer[BUFFERS + 1], arena[METHODS], staging;
   undo_log undo;
   int method, flushes_denormals;
@@ -61,12 +58,7 @@ typedef struct {
   int (*extents)(context *, int64_t *), (*tensor_bytes)(context *, int64_t *);
 } method;
 
-/* The weights lie last, so that at any size they leave the code's addresses near. */
-__asm__(".pushsection .lrodata, \"a\"\n.balign 64\n"
-        "constants: .incbin \"constants.bin\"\n.popsection\n"
-        ".pushsection .roulade, \"a\"\n.incbin \"description.json\"\n.popsection\n");
-extern __attribute__((visibility("hidden"))) char constants[];
-
+#include "sections.h"
 #include "memory.h"
 
 static int fail(context *ctx, int64_t code, int64_t site, int64_t value) {
@@ -85,7 +77,7 @@ static inline int over(int64_t size, int64_t limit) { return size == OVERFLOW ||
 /* Keeps the contents, and at least doubles, so that appending costs amortised constant time. */
 static int grow(context *ctx, buffer *b, int64_t needed) {
   if (over(needed, LIMIT)) return too_large(ctx, needed);
-  int64_t bytes = most(aligned(needed), 2 * b->bytes), unit = bytes < HUGE_PAGE ? 64 : HUGE_PAGE;
+  int64_t bytes = most(aligned(needed), 2 * b->bytes), unit = bytes < ROULADE_HUGE_PAGE ? 64 : ROULADE_HUGE_PAGE;
   bytes = (bytes + unit - 1) / unit * unit;
   char *data = allocate(bytes);
   if (!data) return too_large(ctx, bytes);

@@ -1,7 +1,6 @@
 /* The functions that roulade_runtime/library.py calls. They are part of the library's format.
  * None may end as those of standalone.h do, whose names begin with whatever a user likes.
  * The generated file has defined blocks, methods, arena_of and bound_buffers. */
-#include "denormals.h"
 #include "planning.h"
 #include "state.h"
 
@@ -47,16 +46,20 @@ void roulade_destroy_context(context *ctx) {
   release(ctx->state);
   release_zeros(ctx->zeros);
   detach();
+  roulade_release(ctx->scratch);
   free(ctx->undo.data);
   free(ctx);
+  roulade_detach();
 }
 
 context *roulade_create_context(void) {
   context *ctx = calloc(1, sizeof *ctx);
-  if (!ctx || !attach(ctx)) return free(ctx), NULL;
+  if (!ctx || !roulade_attach()) return free(ctx), NULL;
+  if (!attach(ctx)) return free(ctx), roulade_detach(), NULL;
+  ctx->scratch = roulade_allocate(aligned(roulade_scratch_bytes()));
   ctx->state = allocate(aligned(STATE_BYTES));
   if (ZEROS_BYTES) ctx->zeros = take_zeros();
-  if (ctx->state && (ctx->zeros || !ZEROS_BYTES) && reset_state(ctx)) return ctx;
+  if (ctx->scratch && ctx->state && (ctx->zeros || !ZEROS_BYTES) && reset_state(ctx)) return ctx;
   return roulade_destroy_context(ctx), NULL;
 }
 
@@ -88,8 +91,10 @@ static const method *begin(context *ctx, const int64_t *call) {
 void roulade_results(context *ctx, const int64_t *call, int64_t *numbers) {
   const method *m = call ? begin(ctx, call) : &methods[ctx->method];
   numbers += m->extents(ctx, numbers);
-  for (int k = m->inputs; k < m->tensors; k++) *numbers++ = (intptr_t)ctx->tensor[k];
+  for (int k = m->inputs; k < m->tensors; k++) *numbers++ = (uintptr_t)ctx->tensor[k];
 }
+
+static int execute(void *ctx) { return methods[((context *)ctx)->method].execute(ctx); }
 
 /* `arguments` are a call as `begin` takes it, and then the addresses of the inputs and the results.
  * A `driver`, if there is one, runs the bytecode in place of `execute`. Returns the fault's code. */
@@ -102,7 +107,7 @@ int roulade_run_context(context *ctx, const int64_t *arguments, int threads, dou
   uint64_t callers = ctx->flushes_denormals ? float_mode() : FLUSHING;
   int changes = (callers & FLUSHING) != FLUSHING;
   if (changes) set_float_mode(callers | FLUSHING); /* The team takes it from this thread. */
-  roulade_with_team_if_free(threads, &ctx->fault, driver ? driver : (int (*)(void *))m->execute, ctx);
+  roulade_with_team_if_free(threads, &ctx->fault, ctx->scratch, driver ? driver : execute, ctx);
   if (changes) set_float_mode(callers);
   finish_call(ctx);
   if (ctx->fault.code) return ctx->fault.code;
@@ -121,6 +126,6 @@ enum { ANY_INTEGER = 1 };
 /* The one function that the VM's bytecode calls, with a context and the number of a block. */
 int roulade_block(void *self, const any *arguments, int32_t count, any *result) {
   (void)self, (void)count;
-  *result = (any){ANY_INTEGER, 0, blocks[arguments[1].value]((context *)arguments[0].value)};
+  *result = (any){ANY_INTEGER, 0, blocks[arguments[1].value]((context *)(intptr_t)arguments[0].value)};
   return 0;
 }

@@ -33,16 +33,15 @@ static inline void release_zeros(char *data) { release(data); }
 static inline int attach(context *ctx) { return (void)ctx, 1; }
 static inline void enter(context *ctx) { (void)ctx; }
 static inline void detach(void) {}
-static inline char *allocate(int64_t bytes) {
-  char *data = aligned_alloc(bytes % HUGE_PAGE ? 64 : HUGE_PAGE, bytes);
-  if (data && bytes % HUGE_PAGE == 0) madvise(data, bytes, MADV_HUGEPAGE);
-  return data;
-}
-static inline void release(char *data) { free(data); }
+static inline char *allocate(int64_t bytes) { return roulade_allocate(bytes); }
+static inline void release(char *data) { roulade_release(data); }
 static inline int synchronize(context *ctx) { return !ctx->fault.code; }
 static inline void clear(char *data, int64_t bytes) { memset(data, 0, bytes); }
 
-/* Pages that are only read take no memory, and all contexts share them. */
+/* Pages that are only read take no memory. */
+#ifdef _OPENMP /* A shared library for Linux, in which all contexts share them. */
+#include <sys/mman.h>
+
 static char *zeros = MAP_FAILED;
 static __attribute__((constructor)) void map_zeros(void) {
   if (ZEROS_BYTES) zeros = mmap(NULL, ZEROS_BYTES, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -52,5 +51,9 @@ static __attribute__((destructor)) void unmap_zeros(void) {
 }
 static inline char *take_zeros(void) { return zeros == MAP_FAILED ? NULL : zeros; }
 static inline void release_zeros(char *data) { (void)data; }
+#else
+static inline char *take_zeros(void) { return (int64_t)ZEROS_BYTES > PTRDIFF_MAX ? NULL : calloc(1, (size_t)ZEROS_BYTES); }
+static inline void release_zeros(char *data) { free(data); }
+#endif
 
 #endif

@@ -1,6 +1,5 @@
 /* Interval arithmetic on sizes, by which host/reserving.py bounds every buffer.
  * A double cannot overflow here, and is exact far beyond the limit on a tensor. */
-#include <math.h>
 
 typedef struct {
   double low, high;

@@ -88,7 +88,7 @@ static int check_type(handle *h, int k, const dl_tensor *x) {
 
 static int wrong_shape(handle *h, int k, const dl_tensor *x) {
   say(h, 0, "%s must have the shape [%s], got [", tensor_rules[k].name, tensor_types[k].shape_text);
-  for (int axis = 0; axis < x->rank; axis++) say(h, 0, "%s%" PRId64, axis ? ", " : "", x->shape[axis]);
+  for (int axis = 0; axis < x->rank; axis++) say(h, 0, "%s%" INT64, axis ? ", " : "", x->shape[axis]);
   return say(h, FAULT_SIZES, "]");
 }
 
@@ -101,7 +101,7 @@ static int solve_sizes(handle *h, int k, const dl_tensor *x, int64_t *sizes, con
     if (rule.size < 0 ? rest : rest % rule.scale) return wrong_shape(h, k, x);
     if (rule.size < 0) continue;
     if (sources[rule.size] && sizes[rule.size] != rest / rule.scale)
-      return say(h, wrong_shape(h, k, x), ", where %s is %" PRId64 " in %s", size_rules[rule.size].name,
+      return say(h, wrong_shape(h, k, x), ", where %s is %" INT64 " in %s", size_rules[rule.size].name,
                  sizes[rule.size], sources[rule.size]);
     sizes[rule.size] = rest / rule.scale, sources[rule.size] = tensor_rules[k].name;
   }

@@ -1,9 +1,6 @@
 /* The functions of NAME.h, which roulade_runtime/header.py describes. PUBLIC gives them long names for
  * `export` to write NAME over. standalone.py has defined what is particular to the model. */
-#include <inttypes.h>
-#include <pthread.h>
-#include <stdarg.h>
-#include <stdio.h>
+#include "messages.h"
 
 enum { FAULT_INDEX = 1, FAULT_DIVISION = 2, FAULT_ARGUMENT = 5 }; /* As in roulade_runtime/faults.py. */
 
@@ -60,28 +57,21 @@ typedef struct {
 #define OWNS (method_rules[h->ctx->method].owns)
 #define LENT (h->lent[h->ctx->method])
 
-static pthread_once_t once = PTHREAD_ONCE_INIT;
+static int cpu_checked;
 static char lacking[100]; /* Why this CPU cannot run the kernels, or "". */
 
 static void check_cpu(void) {
   const char *feature = roulade_missing_feature();
-  if (feature) sprintf(lacking, "the library uses %s instructions, which this CPU lacks", feature);
+  if (feature) append(lacking, sizeof lacking, "the library uses %s instructions, which this CPU lacks", feature);
 }
 
-/* Adds to the handle's message, and returns `code`. */
-static __attribute__((format(printf, 3, 4))) int say(handle *h, int code, const char *format, ...) {
-  size_t length = strlen(h->error);
-  va_list values;
-  va_start(values, format);
-  vsnprintf(h->error + length, sizeof h->error - length, format, values);
-  va_end(values);
-  return code;
-}
+/* Adds to the handle's message, and gives `code`. */
+#define say(h, code, ...) ({ int said = (code); append((h)->error, sizeof (h)->error, __VA_ARGS__); said; })
 
 static int lacks_memory(handle *h, int64_t bytes) {
   say(h, 0, "there is not enough memory: ");
   if (bytes > LIMIT) return say(h, FAULT_MEMORY, "a tensor is over the limit of 2^40 bytes");
-  return say(h, FAULT_MEMORY, "the call needs %" PRId64 " more bytes", bytes);
+  return say(h, FAULT_MEMORY, "the call needs %" INT64 " more bytes", bytes);
 }
 
 /* In the words of roulade_runtime/faults.py. */
@@ -89,13 +79,13 @@ static int explain(handle *h) {
   roulade_fault fault = h->ctx->fault;
   if (fault.code == FAULT_MEMORY) return lacks_memory(h, fault.value);
   if (fault.code == FAULT_INDEX)
-    say(h, 0, "index %" PRId64 " is out of range for an axis of %" PRId64, fault.value, fault.limit);
+    say(h, 0, "index %" INT64 " is out of range for an axis of %" INT64, fault.value, fault.limit);
   if (fault.code == FAULT_DIVISION) say(h, 0, "an integer is divided by zero");
   if (fault.site >= 0) say(h, 0, "%s", site_texts[fault.site]);
-  else say(h, 0, "%s has an extent of %" PRId64 ", which does not fit this call",
+  else say(h, 0, "%s has an extent of %" INT64 ", which does not fit this call",
            state_texts[-1 - fault.site], fault.value);
   for (int k = 0; fault.code == FAULT_SIZES && k < M->sizes; k++)
-    say(h, 0, "; %s is %" PRId64, size_rules[k].name, h->ctx->size[k]);
+    say(h, 0, "; %s is %" INT64, size_rules[k].name, h->ctx->size[k]);
   return fault.code;
 }
 
@@ -107,12 +97,13 @@ static int measure_call(handle *h, const int64_t *call, int64_t *bytes) {
     size_rule rule = size_rules[k];
     int low = sizes[k] < rule.low;
     if (low || sizes[k] > rule.high)
-      return say(h, FAULT_SIZES, "%s must be at %s %" PRId64 ", got %" PRId64, rule.name,
+      return say(h, FAULT_SIZES, "%s must be at %s %" INT64 ", got %" INT64, rule.name,
                  low ? "least" : "most", low ? rule.low : rule.high, sizes[k]);
   }
   M->tensor_bytes(h->ctx, bytes);
   for (int k = 0; k < M->tensors; k++)
-    if (tensor_rules[k].role != OWNED && bytes[k] > LIMIT) return lacks_memory(h, bytes[k]);
+    if (tensor_rules[k].role != OWNED && bytes[k] > least(LIMIT, PTRDIFF_MAX))
+      return lacks_memory(h, bytes[k]);
   return 0;
 }
 
@@ -121,7 +112,7 @@ static int measure_call(handle *h, const int64_t *call, int64_t *bytes) {
 static int separate(handle *h, int64_t *at, int64_t *bytes) {
   for (int k = M->inputs; k < M->tensors; k++) {
     if (tensor_rules[k].role == OVERWRITES) at[k] = at[tensor_rules[k].input];
-    if (tensor_rules[k].role == OWNED) at[k] = (intptr_t)LENT[k].data, bytes[k] = LENT[k].bytes;
+    if (tensor_rules[k].role == OWNED) at[k] = (uintptr_t)LENT[k].data, bytes[k] = LENT[k].bytes;
   }
   for (int k = 0; k < M->tensors; k++) {
     const tensor_rule *own = &tensor_rules[k];
@@ -137,9 +128,13 @@ static int separate(handle *h, int64_t *at, int64_t *bytes) {
     }
     if (!in_the_way) continue;
     if (!reserve(h->ctx, &h->copies[k], bytes[k])) return explain(h);
-    at[k] = (intptr_t)memcpy(h->copies[k].data, (char *)(intptr_t)at[k], bytes[k]);
+    at[k] = (uintptr_t)memcpy(h->copies[k].data, (char *)(intptr_t)at[k], bytes[k]);
   }
   return 0;
+}
+
+static int threads_of(const handle *h) {
+  return least(THREADS, h->options.threads ?: THREADS > 1 ? roulade_default_threads() : 1);
 }
 
 /* Runs the model after `measure_call`, and leaves its owned results in `lent`. */
@@ -147,8 +142,7 @@ static int make_call(handle *h, int64_t *arguments, int64_t *bytes, int (*driver
   int code = separate(h, arguments + 1 + M->sizes, bytes);
   if (code) return code;
   if (OWNS) memset(LENT, 0, sizeof LENT);
-  int threads = least(THREADS, h->options.threads ?: THREADS > 1 ? roulade_default_threads() : 1);
-  if (roulade_run_context(h->ctx, arguments, threads, NULL, driver)) return explain(h);
+  if (roulade_run_context(h->ctx, arguments, threads_of(h), NULL, driver)) return explain(h);
   if (OWNS) M->tensor_bytes(h->ctx, bytes);
   for (int k = M->inputs; OWNS && k < M->tensors; k++)
     if (tensor_rules[k].role == OWNED) LENT[k] = (buffer){h->ctx->tensor[k], bytes[k]};
@@ -187,18 +181,19 @@ static int reserve_calls(handle *h) {
       touch(h->copies[k].data, h->copies[k].bytes);
     }
   }
+  roulade_prepare_team(threads_of(h));
   return 1;
 }
 
 void PUBLIC(destroy)(handle *h) {
   if (!h) return;
-  for (int k = 0; k < INPUTS; k++) free(h->copies[k].data);
+  for (int k = 0; k < INPUTS; k++) release(h->copies[k].data);
   roulade_destroy_context(h->ctx);
   free(h);
 }
 
 handle *PUBLIC(create_with)(const options *given) {
-  pthread_once(&once, check_cpu);
+  roulade_once(&cpu_checked, check_cpu);
   handle *h = *lacking ? NULL : calloc(1, sizeof *h);
   if (!h || !(h->ctx = roulade_create_context())) return free(h), NULL;
   if (given) h->options = *given, h->options.threads = most(given->threads, 0);
@@ -215,7 +210,7 @@ handle *PUBLIC(clone)(const handle *h) {
 }
 
 const char *PUBLIC(error)(handle *h) {
-  pthread_once(&once, check_cpu);
+  roulade_once(&cpu_checked, check_cpu);
   return h ? h->error : *lacking ? lacking : "the context is NULL: was there no memory for it?";
 }
 

@@ -17,7 +17,8 @@ static int reserve_log(context *ctx, int64_t bytes) {
   undo_log *log = &ctx->undo;
   if (bytes <= log->bytes) return 1;
   if (!synchronize(ctx)) return 0; /* A device may still be copying into it. */
-  char *data = realloc(log->data, bytes = most(bytes, 2 * log->bytes));
+  bytes = most(bytes, 2 * log->bytes);
+  char *data = bytes > PTRDIFF_MAX ? NULL : realloc(log->data, bytes);
   if (!data) return too_large(ctx, bytes);
   log->data = data, log->bytes = bytes;
   return 1;

@@ -1,22 +1,27 @@
 /* What Linux says of this process. roulade_runtime/threads.py finds the same for Python. */
-#include <limits.h>
-#include <stdio.h>
-#include <string.h>
+#include "posix.h"
 
+int open(const char *, int, ...), close(int);
+long read(int, void *, size_t);
+int(snprintf)(char *, size_t, const char *, ...), sscanf(const char *, const char *, ...);
+char *(strchr)(const char *, int), *(strrchr)(const char *, int), *strsep(char **, const char *);
+
+enum { LONGEST_PATH = 4096 };
 enum { FORKED_WITHOUT_EXEC = 0x40 }; /* PF_FORKNOEXEC. */
 
 /* The start of a small file, or "". */
 static char *read_text(char *text, int room, const char *folder, const char *name) {
-  char path[2 * PATH_MAX];
+  char path[LONGEST_PATH + 64];
   snprintf(path, sizeof path, "%s/%s", folder, name);
-  FILE *file = fopen(path, "re");
-  text[file ? fread(text, 1, room - 1, file) : 0] = 0;
-  if (file) fclose(file);
+  int file = open(path, POSIX_CLOSE_ON_EXEC), length = 0;
+  for (long more; file >= 0 && (more = read(file, text + length, room - 1 - length)) > 0;) length += more;
+  if (file >= 0) close(file);
+  text[length] = 0;
   return text;
 }
 
 /* Whether this process is a copy of its parent. A hook would miss a fork before we were loaded. */
-static int is_forked(void) {
+static inline int is_forked(void) {
   char text[256], *fields = strrchr(read_text(text, sizeof text, "/proc/self", "stat"), ')');
   unsigned flags = 0;
   if (fields) sscanf(fields, ") %*c %*d %*d %*d %*d %*d %u", &flags);
@@ -36,7 +41,8 @@ static int within_quota(int cores, const char *folder, int version) {
 /* Lowers `cores` to the quotas of the process's cgroups, whose files lie under `root`. A cgroup is
  * also bound by those above it, and a container may see its own at the top, whatever its path. */
 static int within_quotas(int cores, const char *root) {
-  char text[2 * PATH_MAX], folder[PATH_MAX], *rest = read_text(text, sizeof text, root, "proc/self/cgroup");
+  char text[2 * LONGEST_PATH], folder[LONGEST_PATH];
+  char *rest = read_text(text, sizeof text, root, "proc/self/cgroup");
   for (char *path; (path = strsep(&rest, "\n"));) {
     strsep(&path, ":");
     char *controllers = strsep(&path, ":");

@@ -51,7 +51,7 @@ static int take_block(const wavefront *w, int own, int k, const int64_t *states)
     at_once |= states[j] % 2 && w->strands[j].team % w->teams == home;
   if (!at_once)
     for (double end = roulade_seconds() + STEALING_SECONDS; roulade_seconds() < end;)
-      wait_a_little(&(int){0}, 0);
+      pause_cpu();
   int64_t idle = states[k];
   return atomic_compare_exchange_strong(&w->progress[k].state, &idle, idle + 1);
 }
@@ -60,9 +60,10 @@ static int take_block(const wavefront *w, int own, int k, const int64_t *states)
 static int run_team(int own, launch_env *env, void *argument) {
   (void)env;
   const wavefront *w = argument;
-  mailbox *outer = team;
-  int outer_size = team_size, waits = 0;
-  team = w->width > 1 ? w->boxes + own * w->width : NULL, team_size = w->width;
+  member *me = self();
+  mailbox *outer = me->team;
+  int outer_size = me->team_size, waits = 0;
+  me->team = w->boxes + own * w->width, me->team_size = w->width;
   int64_t states[w->count], left, seen = -1;
   double since = roulade_seconds(), patience = 5e-4;
   do {
@@ -71,11 +72,11 @@ static int run_team(int own, launch_env *env, void *argument) {
     for (int j = 0; j < w->count; j++) left += blocks_of(&w->strands[j]) - (states[j] + 1) / 2;
     if (left != seen) { /* A wait much longer than a block is for a thread that has no core. */
       double now = roulade_seconds();
-      if (waits && now - since > patience) stalled += now - since;
+      if (waits && now - since > patience) me->stalled += now - since;
       since = now, seen = left;
     }
     if (k < 0 || !take_block(w, own, k, states)) {
-      wait_a_little(&waits, 0);
+      wait_a_little(&waits);
       continue;
     }
     double start = roulade_seconds();
@@ -83,13 +84,14 @@ static int run_team(int own, launch_env *env, void *argument) {
     atomic_store_explicit(&w->progress[k].state, states[k] + 2, memory_order_release);
     patience = fmax(patience, 4 * (roulade_seconds() - start)), waits = 0;
   } while (left);
-  team = outer, team_size = outer_size;
+  me->team = outer, me->team_size = outer_size;
   return 0;
 }
 
 void roulade_run_strands(const roulade_strand *strands, int count, int teams, int width,
                          void *context) {
-  int members = team ? team_size : 1;
+  member *me = self();
+  int members = me->team_size;
   if (teams > members) teams = members;
   if (teams == 1) {
     for (const roulade_strand *strand = strands; strand < strands + count; strand++)
@@ -99,6 +101,6 @@ void roulade_run_strands(const roulade_strand *strands, int count, int teams, in
   if (width > members / teams) width = members / teams;
   progress states[count];
   for (int k = 0; k < count; k++) atomic_init(&states[k].state, 0);
-  wavefront w = {strands, states, count, teams, width, team, context};
-  share(run_team, &w, team, teams, width);
+  wavefront w = {strands, states, count, teams, width, me->team, context};
+  share(me, run_team, &w, teams, width);
 }
