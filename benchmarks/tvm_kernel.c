@@ -21,6 +21,8 @@ void TVMFFIErrorSetRaisedFromCStrParts(const char *kind, const char **parts, int
   for (int k = 0; k < count; k++) fputs(parts[k], stderr);
 }
 
+int64_t roulade_scratch_bytes(void) { return 0; }
+
 void roulade_call(char **operands, const int64_t *sizes, int64_t trip) {
   static int64_t shapes[] = {SHAPES};
   DLTensor tensors[OPERANDS];

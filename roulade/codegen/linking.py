@@ -11,6 +11,7 @@ import tvm
 from ..linker.linking import SOURCES as SOURCES
 from ..linker.linking import link_for_linux
 from .devices import write_launches
+from .scratch import scratch_source
 from .target import Target
 
 
@@ -20,7 +21,7 @@ def link(folder: Path, kernels: Sequence[Any], source: str, target: Target) -> P
     Returns the path of the shared library, which is built only for Linux. Another system's is
     linked when it is exported, since it cannot run here and needs its name.
     """
-    (folder / "entry.c").write_text(source)
+    (folder / "entry.c").write_text(source + scratch_source(kernels))
     if target.device:
         write_launches(folder, kernels, target.device, target.tvm.attrs.get("arch"))
     elif kernels:

@@ -34,7 +34,7 @@ static inline int hwcap(int word, int bit) {
 }
 
 #elif defined(_WIN32)
-__declspec(dllimport) int IsProcessorFeaturePresent(unsigned long);
+int IsProcessorFeaturePresent(unsigned long);
 
 /* The numbers are winnt.h's PF_ARM_*. Where it has none, another feature proves the version. */
 static inline int hwcap(int word, int bit) {

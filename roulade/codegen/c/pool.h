@@ -54,7 +54,8 @@ static void serve(void *argument) {
       wait_a_little(&waits);
     } else {
       if (!sleep_thread(&w->thread) && change(w, ASLEEP, RETIRED)) return;
-      w->presence = AWAKE, waits = 0;
+      w->presence = AWAKE;
+      waits = 0;
     }
   }
   w->presence = RETIRED;
@@ -68,7 +69,9 @@ static int muster(crew *c, int threads) {
     if (change(w, RETIRED, ABSENT)) forget_thread(&w->thread);
     if (!change(w, ABSENT, AWAKE)) continue;
     w->crew = c, w->number = k, w->thread = (thread){.body = serve, .argument = w};
-    if (!start_thread(&w->thread)) return w->presence = ABSENT, k;
+    if (start_thread(&w->thread)) continue;
+    w->presence = ABSENT;
+    return k;
   }
   return threads;
 }
@@ -80,8 +83,10 @@ static int work_with(crew *c, int threads, char *scratch, int (*work)(void *), v
 /* Ends the threads. Returns whether all have let go of the crew's memory. */
 static int dismiss(crew *c) {
   int count = c->workers && is_at_hand(c) ? c->size : 0, gone = 1, patient = 1;
-  for (int k = 1; k < count; k++)
-    if (c->workers[k].presence != ABSENT) c->boxes[k].state = DISMISSED, ring_thread(&c->workers[k].thread);
+  for (int k = 1; k < count; k++) {
+    c->boxes[k].state = DISMISSED;
+    if (c->workers[k].presence != ABSENT) ring_thread(&c->workers[k].thread);
+  }
   for (int k = 1; k < count; k++) {
     worker *w = &c->workers[k];
     if (w->presence == ABSENT) continue;

@@ -90,7 +90,7 @@ static inline int claim(mailbox *box) {
          atomic_compare_exchange_strong(&box->state, &expected, RUNNING);
 }
 
-static inline void run_claimed(mailbox *box) {
+static inline __attribute__((unused)) void run_claimed(mailbox *box) {
   box->function(box->slice, &(launch_env){NULL, box->slices}, box->closure);
   atomic_store_explicit(&box->state, IDLE, memory_order_release);
 }

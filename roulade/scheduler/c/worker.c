@@ -18,9 +18,9 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <malloc.h>
-#include <omp.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,6 +28,9 @@
 #include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 
 #include "device.h"
 
@@ -48,7 +51,7 @@ typedef struct {
   operand *operands;
   /* There are `copies` of the constants, `stride` apart, and each run takes the next. So they have
    * left the cache as far as they would have in a model that reads FOOTPRINT bytes. */
-  char *activations, *constants;
+  char *activations, *constants, *scratch;
   size_t stride, copies, next;
   double duration, seconds;
   roulade_fault fault; /* Made-up operands may cause one. The kernel still does all its work. */
@@ -62,6 +65,12 @@ static void need(int holds, const char *what) {
   printf("! %s: %s\n", what, strerror(errno));
   fflush(stdout);
   _exit(1);
+}
+
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
 static int64_t integer(void) {
@@ -140,13 +149,14 @@ static void load(slot *s) {
     s->device->close();
   }
   if (s->library) dlclose(s->library);
-  free(s->sizes), free(s->operands), free(s->activations), free(s->constants);
+  free(s->sizes), free(s->operands), free(s->activations), free(s->constants), free(s->scratch);
   char path[258] = "./";
   word(path + 2);
   *s = (slot){.library = dlopen(path, RTLD_NOW)};
   need(s->library != NULL, dlerror());
   s->call = dlsym(s->library, "roulade_call");
   s->with_team = dlsym(s->library, "roulade_with_team");
+  s->scratch = allocate(((int64_t (*)(void))dlsym(s->library, "roulade_scratch_bytes"))());
   s->threads = integer();
   s->looped = integer();
   size_t footprint = integer(), sizes = integer(), activations = 0;
@@ -200,12 +210,12 @@ static void call(slot *s) {
 
 /* Runs at least once. The clock is read seldom, since that takes as long as a small kernel. */
 static double repeat(slot *s, double duration) {
-  double start = omp_get_wtime(), elapsed;
+  double start = now(), elapsed;
   int64_t runs = 0;
   do {
     for (int64_t goal = runs + 1 + runs / 4; runs < goal; runs++) call(s);
     await(s);
-    elapsed = omp_get_wtime() - start;
+    elapsed = now() - start;
   } while (elapsed < duration);
   return elapsed / runs;
 }
@@ -219,7 +229,7 @@ static int work(void *argument) {
 
 static double measure(slot *s, double duration) {
   s->duration = duration;
-  s->with_team(s->threads, &s->fault, work, s);
+  s->with_team(s->threads, &s->fault, s->scratch, work, s);
   return s->seconds;
 }
 
@@ -243,13 +253,30 @@ static double run(slot *s) {
   return seconds;
 }
 
+static void *spin(void *start) {
+  while (now() - *(double *)start < 2 * LONG_RUN) continue;
+  return NULL;
+}
+
 static double share_of_cores(int threads) {
+#ifdef _OPENMP
   if (threads > omp_get_num_procs()) threads = omp_get_num_procs();
-  double start = omp_get_wtime();
+#else
+  cpu_set_t cores;
+  if (!sched_getaffinity(0, sizeof cores, &cores) && threads > CPU_COUNT(&cores)) threads = CPU_COUNT(&cores);
+#endif
+  double start = now();
   clock_t used = clock();
+#ifdef _OPENMP /* Its threads may be bound to cores. */
 #pragma omp parallel num_threads(threads)
-  while (omp_get_wtime() - start < 2 * LONG_RUN) continue;
-  return (double)(clock() - used) / CLOCKS_PER_SEC / (omp_get_wtime() - start) / threads;
+  spin(&start);
+#else
+  pthread_t others[threads];
+  for (int k = 1; k < threads; k++) need(!pthread_create(&others[k], NULL, spin, &start), "no thread");
+  spin(&start);
+  for (int k = 1; k < threads; k++) pthread_join(others[k], NULL);
+#endif
+  return (double)(clock() - used) / CLOCKS_PER_SEC / (now() - start) / threads;
 }
 
 static void describe_cpu(void) {
