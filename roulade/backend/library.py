@@ -10,12 +10,12 @@ from roulade_runtime.checksum import UNSEALED
 from roulade_runtime.description import FORMAT
 from roulade_runtime.methods import MAIN
 
-from ..cache import Builds
+from ..cache import Builds, checksum
 from ..codegen import Target, link
 from ..ir import Expr, Node, Program, Require, Size, Symbol
 from ..ir.sizes import stride, substitute, symbols
 from ..linker import Compiled, compiler
-from ..linker.compiled import LIBRARY, append_objects, take_objects
+from ..linker.compiled import DESCRIPTION, LIBRARY, WEIGHTS, append_objects, take_objects
 from ..partition import Kernel, Task
 from ..schedules import Knobs, Template
 from .fingerprint import fingerprint
@@ -55,7 +55,7 @@ def build(
     builds: Builds,
 ) -> Compiled:
     """`about` ends the description."""
-    with (folder / "constants.bin").open("wb") as file:
+    with (weights := folder / WEIGHTS).open("wb") as file:
         host = lower(programs, schedules, file)
     source, bytecode = c_source(host, target, for_vm=executor == "vm")
     description: dict[str, Any] = {
@@ -72,7 +72,7 @@ def build(
         "methods": [_method(name, x, host.methods[name]) for name, x in programs.items()],
         "state": _state(programs, host),
         "sites": [_site(node) for node in host.sites],
-        "weight_bytes": (folder / "constants.bin").stat().st_size,
+        "weights": {"bytes": weights.stat().st_size, "digest": checksum(weights)},
         "bytecode": bytecode,
         **about,
     }
@@ -81,7 +81,7 @@ def build(
     source += relax_source(description) if for_tvm else ""
     key = fingerprint(source, folder / "constants.bin", description, host.kernels, target)
     room = " " * _MEASURED_BYTES * len(schedules)
-    (folder / "description.json").write_text(json.dumps(description) + room)
+    (folder / DESCRIPTION).write_text(json.dumps(description) + room)
     if for_tvm:
         (folder / "modules.bin").write_bytes(relax_modules(description))
     if builds.fetch(key, entry := folder / LIBRARY):

@@ -21,8 +21,9 @@ from .standalone import including, listed, literal
 
 
 def relax_source(description: dict[str, Any]) -> str:
-    """C code, which follows that of standalone.py."""
-    return including("relax.h", {"METHOD_TYPES": listed(map(_types, description["methods"]))})
+    """C code, which follows that of standalone.py. An archive leaves it out: TVM loads none."""
+    text = including("relax.h", {"METHOD_TYPES": listed(map(_types, description["methods"]))})
+    return f'#if __has_include("modules.bin")\n{text}#endif\n'
 
 
 def _types(description: dict[str, Any]) -> str:

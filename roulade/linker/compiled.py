@@ -15,13 +15,13 @@ from roulade_runtime.elf import Elf
 from roulade_runtime.files import temporary_folder
 from roulade_runtime.library import Library, check_ours, exporting, files_for_c, obstacle_to
 
-from ..errors import InputError, UnsupportedError
+from ..cache import checksum
+from ..errors import InputError, RouladeError, UnsupportedError
 from .linking import link_archive, link_dll, link_dylib
 from .platforms import WASM, Platform
 from .wasm import check_for_wasm, export_wasm
 
 LIBRARY, WEIGHTS, DESCRIPTION = "library.so", "constants.bin", "description.json"
-_CODE = "*.c", "*.o", "modules.bin"
 _IMPORT_MARK = "__imp_roulade_create_context"  # Only our import libraries have this symbol.
 
 
@@ -31,7 +31,7 @@ class Compiled(Library):
     def __init__(self, folder: Path, description: dict[str, Any]) -> None:
         """`folder` has the parts, and for Linux the library that they were linked to."""
         self.platform = Platform(description["system"], description["architecture"])
-        self._code = {x.name: x.read_bytes() for pattern in _CODE for x in folder.glob(pattern)}
+        self._code = {x.name: x.read_bytes() for x in folder.glob("*.[co]")}
         if self.platform == WASM:
             check_for_wasm(description)
         self._is_linked = self.platform.system == "linux"
@@ -80,11 +80,14 @@ class Compiled(Library):
         for name, content in self._code.items():
             (folder / name).write_bytes(content)
         (folder / DESCRIPTION).write_text(json.dumps(description))
-        held = Span.whole(self._file)
-        weights = Elf(held).section(".lrodata") if self._is_linked else held
-        assert weights.size == description["weight_bytes"], "they have a section to themselves"
+        weights, stated = Span.whole(self._file), description["weights"]
+        if self._is_linked:  # They come first in their section, after the padding that aligns them.
+            section = Elf(weights).section(".lrodata")
+            weights = section.part(min(-section.start % 64, section.size), stated["bytes"])
         with (folder / WEIGHTS).open("wb") as file:
             file.writelines(weights.chunks())
+        if checksum(folder / WEIGHTS) != stated["digest"]:
+            raise RouladeError("the weights are not where the C compiler was told to put them")
 
 
 def append_objects(folder: Path, library: Path) -> None:
