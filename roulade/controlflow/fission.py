@@ -7,8 +7,7 @@ all its steps first. The matmul between two layers is then hoisted, and each lay
 from collections.abc import Sequence
 
 from ..ir import Graph, Loop, Node, Value, building, emit
-from ..ir.graph import originating
-from ..ir.rewrite import rewrite
+from ..ir.rewrite import replay, rewrite
 from ..ops.contraction import Contract
 from ..ops.views import base_of
 from ..simplify import remove_dead
@@ -89,8 +88,6 @@ def _copy(node: Node, given: dict[Value, Value], more_rows: list[Value]) -> list
     body = Graph([Value(*x.type) for x in (*old.inputs, *given)])
     values = dict(zip((*old.inputs, *given), body.inputs, strict=True))
     with building(body):
-        for inner in (n for n in old.nodes if n.output not in given):
-            with originating(inner.origin):
-                (values[inner.output],) = emit(inner.op, [values.get(x, x) for x in inner.inputs])
+        replay((inner for inner in old.nodes if inner.output not in given), values)
     body.outputs = [values.get(x, x) for x in (*old.outputs, *more_rows)]
     return emit(node.op, [*node.inputs, *given.values()], [body])

@@ -6,9 +6,8 @@ from collections.abc import Hashable
 from .. import ops
 from ..ir import Graph, Loop, Node, Value, emit
 from ..ir.control import is_fence, loop_parts, size_symbols
-from ..ir.graph import originating
 from ..ir.indexing import any_index, flatten
-from ..ir.rewrite import rewrite
+from ..ir.rewrite import replay, rewrite
 from ..ops.concatenation import Concat
 from ..ops.contraction import PART_LIMIT, Contract
 from ..ops.primitive import Primitive
@@ -83,9 +82,7 @@ def _sink(node: Node) -> list[Value] | None:
 
     def step(_: list[Value], scanned: list[Value]) -> tuple[list[Value], list[Value]]:
         values = dict(zip(handed, scanned, strict=True))
-        for x, inner in late.items():
-            with originating(inner.origin):
-                (values[x],) = emit(inner.op, [values.get(y, y) for y in inner.inputs])
+        replay(late.values(), values)
         return [], [values[x] for x in rows if x in late]
 
     _, sunk = ops.scan(step, [], [scan_outputs[x] for x in handed], loop.trips)

@@ -8,11 +8,10 @@ the loop's first values. That finds what the carried values would have been one 
 from collections import defaultdict
 
 from .. import ops
-from ..ir import Graph, Loop, Node, Require, Size, Value, building, emit
+from ..ir import Graph, Loop, Node, Require, Size, Value, building
 from ..ir import sizes as sz
-from ..ir.graph import originating
 from ..ir.ranges import is_within
-from ..ir.rewrite import rewrite
+from ..ir.rewrite import replay, rewrite
 from ..ops.appends import unreshaped
 from ..ops.concatenation import Concat
 from ..ops.elementwise import Pointwise
@@ -27,8 +26,7 @@ _MOST = 2  # Trips that are taken back into one loop.
 
 def absorb_peeled(graph: Graph) -> None:
     for _ in range(_MOST):
-        graphs = [graph, *(body for node in graph.walk() for body in node.bodies)]
-        if not sum(map(_absorb_in, graphs)):
+        if not sum(map(_absorb_in, graph.with_bodies())):
             return
         remove_dead(graph)
 
@@ -39,10 +37,10 @@ def _absorb_in(graph: Graph) -> bool:
         return False
     guards = {node.op.guard for node in graph.nodes if isinstance(node.op, Require)}
     # For a scan output, the concatenations that put something before it.
-    joins = defaultdict[Value, list[tuple[Node, int]]](list)
+    concats = defaultdict[Value, list[tuple[Node, int]]](list)
     for node in graph.nodes:
         for k, x in enumerate(node.inputs if isinstance(node.op, Concat) else ()):
-            joins[base_of(x)] += [(node, k - 1)] * (k > 0)
+            concats[base_of(x)] += [(node, k - 1)] * (k > 0)
     order = {x: k for k, node in enumerate(graph.nodes) for x in node.outputs}
     replaced: dict[Value, Value] = {}
 
@@ -56,16 +54,16 @@ def _absorb_in(graph: Graph) -> bool:
         if not all(map(trip.gives, range(carried), node.inputs)) or not trip.computes():
             return None
         before = [
-            (join, k, place)
+            (concat, k, place)
             for place, whole in enumerate(node.outputs[carried:])
-            for join, k in joins[whole]
-            if is_ready(join.inputs[k], whole) and trip.gives(carried + place, join.inputs[k])
+            for concat, k in concats[whole]
+            if is_ready(concat.inputs[k], whole) and trip.gives(carried + place, concat.inputs[k])
         ]
         if not trip.is_safe(guards):
             return None
         last, wholes = trip.longer_loop()
-        for join, k, place in before:
-            join.inputs[k] = ops.reshape(ops.select(wholes[place], 0, 0), join.inputs[k].shape)
+        for concat, k, place in before:
+            concat.inputs[k] = ops.reshape(ops.select(wholes[place], 0, 0), concat.inputs[k].shape)
         return last + [ops.narrow(x, 0, 1, x.shape[0] - 1) for x in wholes]
 
     rewrite(graph, rule, replaced)
@@ -163,10 +161,7 @@ class _EarlierTrip:
     def _replay(self, carried: list[Value], index: Size) -> list[Value]:
         (body,), sizes = self.node.bodies, {self.loop.index: index} if self.loop.index else {}
         values = dict(zip(body.inputs, carried, strict=True))
-        for node in body.nodes:
-            with originating(node.origin):
-                results = emit(node.op.substitute(sizes), [values.get(x, x) for x in node.inputs])
-            values.update(zip(node.outputs, results, strict=True))
+        replay(body.nodes, values, sizes)
         return [values.get(x, x) for x in body.outputs]
 
 

@@ -23,7 +23,7 @@ _LIGHT_TRIPS = 16
 def roll(graph: Graph) -> None:
     """Adds to `graph.notes` what it leaves unrolled, and why."""
     notes: list[str] = []
-    for inner in [graph, *(body for node in graph.walk() for body in node.bodies)]:
+    for inner in graph.with_bodies():
         _roll(inner, notes)
     remove_dead(graph)  # The steps' own nodes.
     graph.notes += dict.fromkeys(notes)

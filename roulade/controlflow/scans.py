@@ -14,7 +14,7 @@ from .. import ops
 from ..codegen import Target
 from ..ir import Graph, Index, Loop, Node, Shape, Size, Value, building, emit
 from ..ir import sizes as sz
-from ..ir.graph import append, originating
+from ..ir.graph import append, inline, originating
 from ..ir.indexing import any_index, axis_symbols, broadcast_index, flatten, map_index, strides
 from ..ir.rewrite import rewrite
 from ..ops.concatenation import Concat
@@ -24,7 +24,7 @@ from ..ops.flow import induction_symbol
 from ..ops.primitive import Primitive
 from ..ops.quantized import QuantizedMatmul
 from ..ops.reductions import Reduce
-from ..ops.views import Copy, View, base_of, source_of
+from ..ops.views import Copy, View, base_of, readers_in, source_of
 from ..simplify import remove_dead
 from .channels import Channels, Scan, Stages, guessed, stacked
 from .readouts import absorb_readouts, last_state
@@ -55,7 +55,7 @@ def find_scans(graph: Graph, target: Target | None = None) -> None:
 
     rewrite(graph, lambda node: _outer_product(node) or last_state(node))
     remove_dead(graph)
-    for outer in (graph, *(body for node in graph.walk() for body in node.bodies)):
+    for outer in graph.with_bodies():
         for loop in [*filter(is_candidate, outer.nodes)]:
             absorb_readouts(outer, loop, stays_wide)
     remove_dead(graph)
@@ -179,23 +179,13 @@ class _Feeds:
     """Which results before a loop are better computed in it."""
 
     def __init__(self, graph: Graph) -> None:
-        self._readers = defaultdict[Value, list[Node | None]](list)
+        self._readers = readers_in(graph)
         self._grown: set[Value] = set()  # Larger than anything that they are computed from.
-        for node in graph.walk():
-            for x in (x for body in node.bodies for x in body.outputs):
-                self._readers[base_of(x)].append(node)
-            if isinstance(node.op, View):
-                continue
+        for node in filter(_is_movable, graph.walk()):
             bases = list(map(base_of, node.inputs))
-            for x in bases:
-                self._readers[x].append(node)
-            if _is_movable(node) and (
-                self._grown.intersection(bases)
-                or not any(sz.at_most(node.output.count, x.count) for x in bases)
-            ):
+            is_larger = not any(sz.at_most(node.output.count, x.count) for x in bases)
+            if is_larger or self._grown.intersection(bases):
                 self._grown.add(node.output)
-        for x in graph.outputs:
-            self._readers[base_of(x)].append(None)
 
     def of(self, loop: Node, wide: bool) -> Callable[[Value], bool]:
         """Those that have grown, and cheap ones that nothing else reads: casts, unless `wide`."""
@@ -260,8 +250,7 @@ class _Replay:
         return sz.evaluate(sz.product(self.channels.extents), defaultdict(lambda: 1)) >= _WIDE
 
     def emit(self, axis: int) -> list[Value]:
-        for node in self._before.nodes:
-            append(node)
+        inline(self._before)
         scan, count = self._node.op, len(self._node.inputs)
         assert isinstance(scan, Scan)
         results = emit(replace(scan, axis=axis), self._node.inputs, [self._body])

@@ -10,7 +10,7 @@ from roulade_runtime.methods import MAIN, check_method_name
 from ..errors import InputError, within
 from ..ir import Program
 from . import open_model
-from .source import Call, Source, check_names, example_of
+from .source import Call, Source, check_names, check_typical, example_of
 
 
 @dataclass(frozen=True)
@@ -103,9 +103,5 @@ def _set_typical(programs: list[Program], sizes: Mapping[str, int]) -> None:
     check_names("sizes", sizes, "symbolic sizes", known)
     for program in programs:
         for symbol in (symbol for symbol in program.sizes if symbol.name in sizes):
-            (low, high), size = symbol.interval, sizes[symbol.name]
-            if not low <= size <= high:
-                raise InputError(
-                    f"sizes= gives {symbol.name} = {size}, but it must be from {low} to {high}"
-                )
-            program.sizes[symbol] = size
+            check_typical(symbol, sizes[symbol.name])
+            program.sizes[symbol] = sizes[symbol.name]

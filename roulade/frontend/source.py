@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from ..errors import InputError
-from ..ir import Program
+from ..ir import Program, Symbol
 
 # The typical value of a symbolic size that neither `sizes=` nor an example gives.
 GUESSED_BATCH = 1  # If its name has "batch" in it, or is "N" or "B".
@@ -49,6 +49,14 @@ def check_names(option: str, given: Any, kind: str, known: Collection[str]) -> N
         raise InputError(f"{option}= must be a dict by name, got a {type(given).__name__}")
     if unknown := [name for name in given if name not in known]:
         raise InputError(f"{option}= names {unknown}, but the model's {kind} are {list(known)}")
+
+
+def check_typical(symbol: Symbol, size: int) -> None:
+    low, high = symbol.interval
+    if not low <= size <= high:
+        raise InputError(
+            f"sizes= gives {symbol.name} = {size}, but it must be from {low} to {high}"
+        )
 
 
 def guess_size(name: str) -> int:

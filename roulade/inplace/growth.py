@@ -20,9 +20,8 @@ def agree_on_growth(programs: Sequence[Program]) -> None:
     """A state tensor lies in one way for all methods, though only some of them append to it."""
     axes: dict[str, int] = {}
     for program in programs:
-        state = program.graph.inputs[len(program.input_names) :]
-        following = program.graph.outputs[len(program.output_names) :]
-        for name, x, after in zip(program.state_names, state, following, strict=True):
+        state = program.state_names, program.state_inputs, program.state_outputs
+        for name, x, after in zip(*state, strict=True):
             if symbols(*x.shape) and (found := _growing(x, after)):
                 axes.setdefault(name, found[x])
     for program in programs:
@@ -30,11 +29,10 @@ def agree_on_growth(programs: Sequence[Program]) -> None:
 
 
 def find_appends(program: Program) -> None:
-    graph, inputs, outputs = program.graph, len(program.input_names), len(program.output_names)
+    graph, results = program.graph, len(program.output_names)
     axes, bodies = dict[Value, int](), [graph]
-    for k, x in enumerate(graph.inputs[inputs:]):
-        agreed = program.outermost.get(k)
-        if symbols(*x.shape) and (found := _growing(x, graph.outputs[outputs + k], agreed)):
+    for k, (x, after) in enumerate(zip(program.state_inputs, program.state_outputs, strict=True)):
+        if symbols(*x.shape) and (found := _growing(x, after, program.outermost.get(k))):
             axes |= found
             program.outermost[k] = found[x]
     for node in graph.walk():
@@ -49,7 +47,7 @@ def find_appends(program: Program) -> None:
     for body in bodies:
         _move_inputs(body, axes)
     rewrite(graph, lambda node: _move_results(node, axes))
-    _move_outputs(graph, {outputs + k: axis for k, axis in program.outermost.items()})
+    _move_outputs(graph, {results + k: axis for k, axis in program.outermost.items()})
 
 
 def _growing(x: Value, after: Value, agreed: int | None = None) -> dict[Value, int]:

@@ -44,7 +44,7 @@ class _Updates:
     def __init__(self, program: Program) -> None:
         graph = program.graph
         written = [graph.inputs[k] for k in program.written.values()]
-        self.writable = last_readers(graph, written + graph.inputs[len(program.input_names) :])
+        self.writable = last_readers(graph, written + program.state_inputs)
         self.versions: dict[Value, _Version] = {}
         self.concatenated = defaultdict[Value, list[Value]](list)  # Into what each tensor goes.
         self.readers = Counter[Value]()
@@ -86,7 +86,7 @@ class _Updates:
                 continue
             for whole in widened(old, axis, start, extent):
                 places = [(x, narrowed(whole, axis, at, x.shape[axis])) for x, at in pieces]
-                new = [(x, place) for x, place in places if not self._holds(base, place, x)]
+                new = [(x, place) for x, place in places if not self._is_in_place(base, place, x)]
                 if is_small(sum(x.count for x, _ in new), base) and is_writable(whole, base):
                     ways.append((base, whole, new))
         if not ways:
@@ -136,7 +136,7 @@ class _Updates:
         }
         return max(numbers, key=numbers.__getitem__, default=base)
 
-    def _holds(self, base: Value, place: View, x: Value) -> bool:
+    def _is_in_place(self, base: Value, place: View, x: Value) -> bool:
         """Whether `base` has the elements of `x` in this place already."""
         if region_of(x) != place:
             return False

@@ -1,7 +1,6 @@
 """The rules about sizes that a call of a program must meet, as text."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from itertools import pairwise
 
 from .control import Require
@@ -12,8 +11,8 @@ from .sizes import Size, Symbol, evaluate, symbols
 
 def conditions_of(program: Program) -> list[str]:
     """A rule that the compiler could not prove is left out if the others seem to imply it."""
-    state = program.graph.inputs[len(program.input_names) :]
-    start = dict.fromkeys(symbols(*(n for x in state for n in x.shape)), 1) | program.sizes
+    extents = (n for x in program.state_inputs for n in x.shape)
+    start = dict.fromkeys(symbols(*extents), 1) | program.sizes
     found, listed = list(_ranges(program)), list[Size]()
     for rule in dict.fromkeys(n.op for n in program.graph.nodes if isinstance(n.op, Require)):
         if symbols(rule.guard) <= start.keys() and any(
@@ -58,6 +57,4 @@ def _points(guard: Size, start: Mapping[Symbol, int]) -> Iterator[dict[Symbol, i
 
 
 def _holds(guard: Size, point: Mapping[Symbol, int]) -> bool:
-    with suppress(ZeroDivisionError):
-        return evaluate(guard, point) >= 0
-    return False
+    return evaluate(guard, point) >= 0

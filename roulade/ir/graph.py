@@ -171,6 +171,10 @@ class Graph:
             for body in node.bodies:
                 yield from body.walk()
 
+    def with_bodies(self) -> list[Graph]:
+        """This graph, and then every body within it."""
+        return [self, *(body for node in self.walk() for body in node.bodies)]
+
 
 @dataclass
 class Program:
@@ -204,6 +208,14 @@ class Program:
     lookahead: int | None = None
     time_axes: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def state_inputs(self) -> list[Value]:
+        return self.graph.inputs[len(self.input_names) :]
+
+    @property
+    def state_outputs(self) -> list[Value]:
+        return self.graph.outputs[len(self.output_names) :]
+
 
 _graph: ContextVar[Graph] = ContextVar("graph")
 _origin: ContextVar[str] = ContextVar("origin", default="")
@@ -235,6 +247,12 @@ def current_origin() -> str:
 def append(node: Node) -> None:
     """Adds a finished node to the graph being built."""
     _graph.get().nodes.append(node)
+
+
+def inline(graph: Graph) -> list[Value]:
+    """Adds the nodes of a graph that was built aside. Returns its outputs."""
+    _graph.get().nodes.extend(graph.nodes)
+    return list(graph.outputs)
 
 
 def emit(op: Op, inputs: Sequence[Value], bodies: Sequence[Graph] = ()) -> list[Value]:

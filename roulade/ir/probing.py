@@ -14,6 +14,7 @@ def probes(value: int, symbol: Symbol, rules: Iterable[str]) -> list[int]:
     """From the nearest to `value`. `rules` are texts, of which only the numbers matter."""
     low, last = (int(min(end, 1 << _FAR)) for end in symbol.interval)
     numbers = sorted({int(n) for rule in rules for n in re.findall(r"(?<![\w.])\d+", rule)})
+    # A rule turns at one of its numbers, or after a division, as `T // 4 <= 100` does at 4 * 101.
     edges = {*numbers, *(1 << k for k in range(_FAR + 1)), last}
     edges |= {a * (b + 1) for a, b in combinations_with_replacement(numbers[-6:], 2)}
     edges |= {b * (a + 1) for a, b in combinations_with_replacement(numbers[-6:], 2)}

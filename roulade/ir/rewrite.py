@@ -1,8 +1,9 @@
-"""The one way in which passes change a graph."""
+"""How passes change a graph, and copy a part of one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from .graph import Graph, Node, Value, building, originating
+from .graph import Graph, Node, Value, building, emit, originating
+from .sizes import Size, Symbol
 
 Rule = Callable[[Node], Sequence[Value] | None]
 
@@ -30,3 +31,17 @@ def rewrite(graph: Graph, rule: Rule, replaced: dict[Value, Value] | None = None
             else:
                 replaced.update(zip(node.outputs, results, strict=True))
     graph.outputs = [replaced.get(value, value) for value in graph.outputs]
+
+
+def replay(
+    nodes: Iterable[Node], values: dict[Value, Value], sizes: Mapping[Symbol, Size] | None = None
+) -> None:
+    """Emits nodes without bodies again, with other `sizes`, and adds their results to `values`.
+
+    That maps old values to new ones. An operand that is not in it stays what it is.
+    """
+    for node in nodes:
+        op = node.op.substitute(sizes) if sizes else node.op
+        with originating(node.origin):
+            results = emit(op, [values.get(x, x) for x in node.inputs])
+        values.update(zip(node.outputs, results, strict=True))

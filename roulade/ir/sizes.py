@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache, reduce
 from typing import Any, TypeAlias
 
+import numpy as np
+
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Interval: TypeAlias = tuple[float, float]
 
@@ -208,6 +210,9 @@ ALGEBRA: dict[str, Callable[[Any, Any], Any]] = {
     "min": minimum,
     "max": maximum,
 }
+
+
+ON_ARRAYS = ALGEBRA | {"min": np.minimum, "max": np.maximum}  # For many values at once.
 
 
 def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:

@@ -96,5 +96,6 @@ from .views import (
     transpose,
     unsqueeze,
     view,
+    with_shape,
 )
 from .windows import Window, average_pool, conv, max_pool, patches, sum_pool

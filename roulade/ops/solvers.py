@@ -1,6 +1,7 @@
 """Linear systems, on the last two axes. Each is a loop over rows, for a whole batch at once."""
 
 from ..ir import Size, Value
+from ..ir.sizes import minimum
 from .checks import require_equal
 from .concatenation import concat
 from .contraction import matmul
@@ -17,6 +18,7 @@ from .views import (
     select,
     swap_axes,
     unsqueeze,
+    view,
 )
 
 _BLOCK = 16  # The most rows of a triangle for one loop. Between blocks, a matmul does the work.
@@ -85,6 +87,16 @@ def lu_factor(a: Value, steps: Size) -> tuple[Value, Value]:
         return a, broadcast_to(as_value(0, "int64"), (*a.shape[:-2], steps))
     (factored,), (pivots,) = for_loop(step, [a], steps)
     return factored, move_axis(pivots, 0, -1)
+
+
+def signed_pivots(factored: Value, pivots: Value) -> Value:
+    """U's diagonal, negated at each step that swapped rows. Its product is the determinant."""
+    stayed = equal(pivots, positions(pivots.shape, -1))
+    return where(stayed, diagonal(factored), -diagonal(factored))
+
+
+def diagonal(a: Value) -> Value:
+    return view(a, (*a.shape[:-2], minimum(*a.shape[-2:])), lambda *i: (*i, i[-1]))
 
 
 def permutation(pivots: Value, n: Size) -> Value:

@@ -1,5 +1,6 @@
 """Operators that only rearrange: all are one primitive, `View`, and a view of a view is one too."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -8,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import ModelError
-from ..ir import Index, Node, Shape, Size, Symbol, Type, Value, emit
+from ..ir import Graph, Index, Node, Shape, Size, Symbol, Type, Value, emit
 from ..ir import sizes as sz
 from ..ir.control import size_symbols
 from ..ir.indexing import any_index, axis_symbols, flatten, is_axis, map_index, strides, unflatten
@@ -80,8 +81,7 @@ class View(Primitive):
         if in_order and array.size == sz.product(shape):
             return array.reshape(shape)
         grids = dict(zip(axis_symbols(shape), np.indices(shape, sparse=True), strict=True))
-        algebra = sz.ALGEBRA | {"min": np.minimum, "max": np.maximum}
-        index = [sz.fold(i, lambda x: grids.get(x, x), algebra) for i in self.source]  # type: ignore[arg-type]
+        index = [sz.fold(i, lambda x: grids.get(x, x), sz.ON_ARRAYS) for i in self.source]  # type: ignore[arg-type]
         return np.broadcast_to(array[*index], shape)
 
     def lift(self, operands: list[Value]) -> Value:
@@ -107,9 +107,33 @@ def view(x: Value, shape: Iterable[Size], source: Callable[..., Iterable[Size]])
     return emit(View(shape, tuple(index)), [x])[0]
 
 
+def with_shape(x: Value, shape: Iterable[Size], message: str | None = None) -> Value:
+    """`x` with its extents written another way. They must turn out equal."""
+    shape = tuple(shape)
+    message = message or f"expected the shape {list(shape)}, got {list(x.shape)}"
+    for own, other in zip(x.shape, shape, strict=True):
+        require_equal(own, other, message)
+    return x if x.shape == shape else view(x, shape, lambda *index: index)
+
+
 def base_of(x: Value) -> Value:
     """The value whose elements `x` shows."""
     return x.node.inputs[0] if x.node and isinstance(x.node.op, View) else x
+
+
+def readers_in(graph: Graph) -> defaultdict[Value, list[Node | None]]:
+    """The nodes that read each value, through any view and in bodies too. None is the caller.
+
+    A loop or a branch reads the outputs of its bodies.
+    """
+    readers = defaultdict[Value, list[Node | None]](list)
+    for node in graph.walk():
+        results = (x for body in node.bodies for x in body.outputs)
+        for x in () if isinstance(node.op, View) else (*results, *node.inputs):
+            readers[base_of(x)].append(node)
+    for x in graph.outputs:
+        readers[base_of(x)].append(None)
+    return readers
 
 
 def source_of(x: Value, index: Index | None = None) -> Index:

@@ -5,7 +5,6 @@ mask, and what would copy the keys or values only to scale, widen, repeat or tra
 kernels may each compute the same mask. The nodes that nothing reads any more are left for dead.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from ..controlflow import Scan
@@ -14,7 +13,7 @@ from ..ir.sizes import at_most, product, stride
 from ..ops.elementwise import FUNCTIONS, Elementwise, Pointwise
 from ..ops.primitive import Kind
 from ..ops.updates import overwritten
-from ..ops.views import Copy, View, base_of
+from ..ops.views import Copy, base_of, readers_in
 from ..simplify import remove_dead
 from .groups import NODE_LIMIT, Group
 from .kernels import Kernel, Task, extract
@@ -27,18 +26,12 @@ _CHEAP_FLOPS = 4
 
 def fuse_attention(graph: Graph) -> None:
     order = {node: k for k, node in enumerate(graph.walk())}
-    readers = defaultdict[Value, set[Node | None]](set)
-    for node in order:
-        results = (x for body in node.bodies for x in body.outputs)
-        for x in [] if isinstance(node.op, View) else [*node.inputs, *results]:
-            readers[base_of(x)].add(node)
-    for x in graph.outputs:
-        readers[base_of(x)].add(None)
+    readers = readers_in(graph)
     written = {x for node in order for x in overwritten(node)}
     tasks: dict[str, Task] = {}
     for node, found in _find(graph, {0}):
         own = {node, *(x.node for x in found.inner if x.node)}
-        if not all(readers[x] <= own for x in found.inner):
+        if not all(own.issuperset(readers[x]) for x in found.inner):
             continue
         inlined = _Inlined(found, written).nodes
         nodes = sorted(own | inlined if len(inlined) <= NODE_LIMIT else own, key=order.__getitem__)

@@ -15,7 +15,6 @@ from ..ir import sizes as sz
 # What is assumed, to schedule and to weigh by, of a size or a trip count that depends on data.
 GUESSED_FROM_DATA = 64
 
-_ON_ARRAYS = sz.ALGEBRA | {"min": np.minimum, "max": np.maximum}
 # The values that are tried: all the small ones, and then round ones.
 _VALUES = np.concatenate(
     [np.arange(1, 1 << 16), np.outer(1 << np.arange(12, 25), range(16, 32)).flat]
@@ -62,4 +61,4 @@ def _holds(rule: Size, sizes: Mapping[Symbol, int | np.ndarray]) -> np.ndarray:
         return np.asarray(x if isinstance(x, int) else sizes[x], "float64")
 
     with np.errstate(all="ignore"):
-        return sz.fold(rule, leaf, _ON_ARRAYS) >= 0
+        return sz.fold(rule, leaf, sz.ON_ARRAYS) >= 0

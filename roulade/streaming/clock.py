@@ -21,13 +21,12 @@ from ..ir import sizes as sz
 
 FAR = 1 << 40  # A length by which every size has settled.
 _LONGEST_TABLE = 1 << 24
-_ON_ARRAYS = sz.ALGEBRA | {"min": np.minimum, "max": np.maximum}
 
 
 def table(size: Size, values: Mapping[Symbol, Any]) -> np.ndarray:
     """`size` for arrays of values. A symbol that has none counts as 1."""
     with np.errstate(divide="ignore"):
-        found = sz.fold(size, lambda x: x if isinstance(x, int) else values.get(x, 1), _ON_ARRAYS)
+        found = sz.fold(size, lambda x: x if isinstance(x, int) else values.get(x, 1), sz.ON_ARRAYS)
     return np.broadcast_arrays(found, *values.values())[0]
 
 

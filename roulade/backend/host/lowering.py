@@ -85,8 +85,9 @@ class _StateLayout:
 class _ProgramLowering:
     def __init__(self, program: Program, shared: Shared) -> None:
         self.program, graph = program, program.graph
-        self.inputs, self.state = _split(graph.inputs, len(program.input_names))
-        self.results, self.next_state = _split(graph.outputs, len(program.output_names))
+        self.inputs = graph.inputs[: len(program.input_names)]
+        self.results = graph.outputs[: len(program.output_names)]
+        self.state, self.next_state = program.state_inputs, program.state_outputs
         # By the place of the output that replaces each.
         self.lasting = {k: graph.inputs[j] for k, j in program.written.items()}
         self.lasting.update(enumerate(self.state, len(self.results)))
@@ -163,7 +164,3 @@ class _ProgramLowering:
         kept = {n: self.out.variable() for n in x.shape if isinstance(n, Expr)}
         self.commit.insert(0, Assign(tuple(kept.values()), tuple(kept)))
         return Type(tuple(kept[n] if isinstance(n, Expr) else n for n in x.shape), x.dtype)
-
-
-def _split(values: list[Value], count: int) -> tuple[list[Value], list[Value]]:
-    return values[:count], values[count:]

@@ -11,7 +11,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self, TypeVar
+from typing import Self
+
+from networkx.utils import UnionFind
 
 from ...errors import ModelError, RouladeError
 from ...ir import Graph, Loop, Program, Require, Size, Symbol
@@ -19,8 +21,6 @@ from ...ir import sizes as sz
 from ..outline import outline_of
 from .inputs import Axis
 from .partial_evaluation import CallNeeded
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class Assumptions:
         return cls(leaders, frozenset(axis for axis in leaders if extents.get(axis, 1)))
 
     @property
-    def apart(self) -> Self:
+    def untied(self) -> Self:
+        """With no two axes taken to be equal."""
         return replace(self, leaders={axis: axis for axis in self.leaders})
 
     @cached_property
@@ -120,9 +121,9 @@ def _baseline(convert: Callable[[Assumptions], Attempt], strict: Assumptions) ->
     try:
         return convert(strict)
     except ModelError:
-        if strict.apart != strict:
+        if strict.untied != strict:
             with suppress(RouladeError):
-                return convert(convert(strict.apart).implied)
+                return convert(convert(strict.untied).implied)
         raise
 
 
@@ -131,7 +132,7 @@ def _wishes(strict: Assumptions) -> list[Assumptions]:
     first = next((axis.input for axis in strict.leaders), None)
     data = frozenset(axis for axis in strict.filled if axis.input == first)
     none = Assumptions.none(strict.leaders)
-    return [none, none.adding(filled=data), replace(strict, filled=data), strict.apart]
+    return [none, none.adding(filled=data), replace(strict, filled=data), strict.untied]
 
 
 def _rules(graph: Graph) -> Iterator[Size]:
@@ -157,20 +158,13 @@ def _following(known: Assumptions, rules: set[Size]) -> Assumptions:
                 solutions.append((symbol.size, -rest // factor))
     roots, groups = _roots(solutions), defaultdict[Size, list[Axis]](list)
     for symbol, axis in axes.items():
-        groups[roots.get(symbol.size, symbol.size)].append(axis)
+        groups[roots[symbol.size]].append(axis)
     return known.adding(((group[0], axis) for group in groups.values() for axis in group), filled)
 
 
-def _roots(pairs: Iterable[tuple[T, T]]) -> dict[T, T]:
-    """One item that stands for each set of items that the pairs connect."""
-    parents: dict[T, T] = {}
-
-    def root(item: T) -> T:
-        while parents.setdefault(item, item) != item:
-            parents[item] = parents[parents[item]]
-            item = parents[item]
-        return item
-
-    for a, b in pairs:
-        parents[root(a)] = root(b)
-    return {item: root(item) for item in list(parents)}
+def _roots(pairs: Iterable[tuple[Hashable, Hashable]]) -> UnionFind:
+    """Gives for any item the one that stands for all that the pairs connect it with."""
+    roots = UnionFind()
+    for pair in pairs:
+        roots.union(*pair)
+    return roots

@@ -78,10 +78,10 @@ class Binding:
 
     def learn(self, program: Program) -> bool:
         """Names each axis that operators need to equal a given one. Gives whether there was any."""
-        graph, count = program.graph, len(program.input_names)
+        graph = program.graph
         fed = dict(zip(program.input_names, graph.inputs, strict=False))
         given = {fed[name].shape[axis]: dim for dim, (name, axis) in self._given(fed).items()}
-        own = sz.symbols(*(n for x in graph.inputs[count:] for n in x.shape)) - program.sizes.keys()
+        own = sz.symbols(*(n for x in program.state_inputs for n in x.shape)) - program.sizes.keys()
         guards = {node.op.guard for node in graph.walk() if isinstance(node.op, Require)}
         equations = [guard for guard in guards if -guard in guards]
         renamed: dict[int | str, int | str] = {}
@@ -97,11 +97,8 @@ class Binding:
 
     def check_start(self, program: Program) -> None:
         """An axis of the state's own starts empty, which the model must allow, and then fill."""
-        graph, inputs, outputs = program.graph, len(program.input_names), len(program.output_names)
-        guards = [node.op.guard for node in graph.nodes if isinstance(node.op, Require)]
-        state = zip(
-            program.state_names, graph.inputs[inputs:], graph.outputs[outputs:], strict=True
-        )
+        guards = [node.op.guard for node in program.graph.nodes if isinstance(node.op, Require)]
+        state = zip(program.state_names, program.state_inputs, program.state_outputs, strict=True)
         for name, x, after in state if self.outputs else ():
             for extent, following in zip(x.shape, after.shape, strict=True):
                 for symbol in sz.symbols(extent) - program.sizes.keys() if x is not after else ():
@@ -135,16 +132,14 @@ def share_state(programs: Sequence[Program], pairs: Any) -> None:
     readers = {
         name: x
         for program in programs
-        for name, x in zip(
-            program.state_names, program.graph.inputs[len(program.input_names) :], strict=True
-        )
+        for name, x in zip(program.state_names, program.state_inputs, strict=True)
     }
     check_names("state", _checked(pairs), "ONNX inputs", readers)
     written = set[str]()
     for program in programs:
-        graph, count = program.graph, len(program.output_names)
-        own = zip(program.state_names, graph.inputs[len(program.input_names) :], strict=True)
-        written |= {name for k, (name, x) in enumerate(own, count) if graph.outputs[k] is not x}
+        graph = program.graph
+        own = zip(program.state_names, program.state_inputs, program.state_outputs, strict=True)
+        written |= {name for name, x, after in own if after is not x}
         results = dict(zip(program.output_names, graph.outputs, strict=False))
         new = {name: y for name, y in pairs.items() if y in results}
         _keep_outputs(program, [name for name in results if name not in new.values()])
@@ -193,9 +188,7 @@ def _fitted(name: str, x: Value, after: Value, extents: dict[Size, Size]) -> Val
     if (x.dtype, x.rank) != (after.dtype, after.rank) or any(clashes):
         raise InputError(wrong)
     with within("state="):
-        for own, other in zip(after.shape, shape, strict=True):
-            ops.require_equal(own, other, wrong)
-    return after if after.shape == shape else ops.view(after, shape, lambda *index: index)
+        return ops.with_shape(after, shape, wrong)
 
 
 def _add_state(program: Program, name: str, x: Value, after: Value) -> None:

@@ -113,6 +113,11 @@ def default_name(input_name: str, axis: int) -> str:
     return re.sub(r"\W", "_", f"{input_name}_dim{axis}")
 
 
+def is_fixed(extent: Any) -> bool:
+    """Whether a traced extent is a number, or a symbol that has turned out to be one."""
+    return isinstance(extent, int) or extent.node.expr.is_number
+
+
 def limit(bound: Any) -> int | None:
     """One of PyTorch's upper bounds, or None if it stands for no bound."""
     return None if bound is None or bound >= sys.maxsize - 1 else int(bound)

@@ -16,7 +16,7 @@ from roulade_runtime.foreign import recognize
 
 from ...errors import ModelError, UnsupportedError
 from ..source import Call, guess_size
-from .dimensions import Dimension, Dimensions, default_name, limit
+from .dimensions import Dimension, Dimensions, default_name, is_fixed, limit
 from .exporting.aliasing import depends_on_strides
 from .exporting.decompose import decompose
 from .exporting.guards import Decisions, Guard
@@ -28,6 +28,7 @@ from .mutation.heap import Heap
 from .mutation.state import State
 from .mutation.variables import group
 from .nesting import Arguments, Leaves
+from .nodes import tensors_of
 
 _STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
@@ -125,7 +126,7 @@ def template(program: ExportedProgram) -> tuple[inspect.Signature, Call]:
 
 def _states(program: ExportedProgram) -> tuple[State, State, list[str]]:
     """The buffers that it writes to, before a call and after it, and their placeholders."""
-    specs, tensors = program.graph_signature, {**program.state_dict, **program.constants}
+    specs, tensors = program.graph_signature, tensors_of(program)
     written = {str(s.target): k for k, s in enumerate(specs.output_specs) if s.kind in _STATE}
     before = [variable for path in written for variable in group({path: tensors[path]})]
     after = [replace(variable, data=None, output=written[variable.path]) for variable in before]
@@ -183,7 +184,7 @@ def _dimensions(
     found: Dimensions = {}
     for place, shape in enumerate(shapes):
         for axis, extent in enumerate(shape):
-            if isinstance(extent, int) or extent.node.expr.is_number:
+            if is_fixed(extent):
                 continue
             name, expr = default_name(names[place], axis), extent.node.expr
             offset, term = expr.as_coeff_Add()

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from ... import ops
 from ...errors import ModelError, UnsupportedError
-from ...ir import Expr, Shape, Value, originating
+from ...ir import Expr, Value, originating
 from .dtypes import Complex, name_of
 from .flow import markers
 from .flow.symbols import is_open
@@ -136,13 +136,6 @@ def constant_of(tensor: torch.Tensor, name: str) -> Value:
     return ops.constant(dense(tensor), names=[name])
 
 
-def with_shape(x: Value, shape: Shape) -> Value:
-    """`x`, with extents that are known to be equal to its own written another way."""
-    for own, other in zip(x.shape, shape, strict=True):
-        ops.require_equal(own, other, f"expected the shape {list(shape)}, got {list(x.shape)}")
-    return x if x.shape == shape else ops.view(x, shape, lambda *index: index)
-
-
 def _checked(result: Any, expected: Any) -> Any:
     """Compares a result with what PyTorch says that it is, and takes over what PyTorch proved."""
     if isinstance(result, Number) and isinstance(expected, torch.SymInt):
@@ -159,4 +152,4 @@ def _checked(result: Any, expected: Any) -> Any:
             f"PyTorch gives {name_of(expected.dtype)}{list(expected.shape)} for these arguments, "
             f"and Roulade would give {result.type}"
         )
-    return with_shape(result, tuple(b if isinstance(b, int) else a for a, b in pairs))
+    return ops.with_shape(result, tuple(b if isinstance(b, int) else a for a, b in pairs))

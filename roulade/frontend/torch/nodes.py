@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
+from typing import Any
 
 import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
 from ...errors import UnsupportedError, within
@@ -17,12 +20,18 @@ aten = torch.ops.aten
 # The attribute under which `capture` holds the user's module.
 ROOT = "roulade_model"
 _ADVICE = "\nWrite this step another way, or define its operator with roulade.custom_op."
+WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 ASSERTIONS = (
     aten._assert_scalar.default,
     aten._assert_async.default,
     aten._assert_async.msg,
     aten.sym_constrain_range.default,
 )
+
+
+def tensors_of(program: ExportedProgram) -> dict[str, Any]:
+    """Its weights, by the targets of their placeholders."""
+    return {**program.state_dict, **program.constants}
 
 
 def live_nodes(module: GraphModule) -> list[Node]:

@@ -8,6 +8,7 @@ from .... import ops
 from ....errors import ModelError
 from ....ir import Size, Value
 from ....ir import sizes as sz
+from ....ops import solvers
 from ..registry import converts
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -119,27 +120,9 @@ def _multiply(a: Labelled, b: Labelled, needed: set[str]) -> Labelled:
 
 @converts("Det")
 def determinant(x: Value) -> Value:
-    """By Gaussian elimination, with the largest element of each column as its pivot."""
     if x.rank < 2:
         raise ModelError(f"expected matrices, got {x.type}")
-    order = x.shape[-1]
-    ops.require_equal(x.shape[-2], order, f"expected square matrices, got {x.type}")
-    wide, rows = ops.widened(x), ops.positions(x.shape, -2)
-
-    def step(carried: list[Value], sliced: list[Value]) -> tuple[list[Value], list[Value]]:
-        (a, product), k = carried, ops.unsqueeze(sliced[0], 0)
-        size = ops.where(rows >= k, ops.absolute(ops.take(a, k, -1)), -1)
-        best = ops.arg_reduce("max", size, -2, keep=True)
-        a = ops.take_along(a, _exchanged(rows, k, best), -2)
-        row = ops.take(a, k, -2)
-        pivot = ops.take(row, k, -1)
-        factors = ops.where((rows > k) & ~ops.equal(pivot, 0), ops.take(a, k, -1) / pivot, 0)
-        return [a - factors * row, product * ops.where(ops.equal(best, k), pivot, -pivot)], []
-
-    start = ops.full((*x.shape[:-2], 1, 1), 1, wide.dtype)
-    (_, product), _ = ops.scan(step, [wide, start], [ops.arange(order)], order)
-    return ops.cast(ops.reshape(product, x.shape[:-2]), x.dtype)
-
-
-def _exchanged(indices: Value, a: Value, b: Value) -> Value:
-    return ops.where(ops.equal(indices, a), b, ops.where(ops.equal(indices, b), a, indices))
+    order, message = x.shape[-1], f"expected square matrices, got {x.type}"
+    square = ops.with_shape(ops.widened(x), (*x.shape[:-2], order, order), message)
+    pivots = solvers.signed_pivots(*solvers.lu_factor(square, order))
+    return ops.cast(ops.reduce("prod", pivots, -1), x.dtype)

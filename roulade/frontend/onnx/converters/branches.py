@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from .... import ops
 from ....errors import ModelError, RouladeError, UnsupportedError
 from ....ir import Graph, If, Require, Size, Value, building, emit
-from ....ir.graph import append
+from ....ir.graph import inline
 from ....ops.flow import check_branches, choose, sizes_from_now
 from ..importer import Body, MalformedError
 from ..partial_evaluation import array_of, can_decide, current, decide, known_size
@@ -41,8 +41,7 @@ class Branch:
     def inline(self) -> tuple[Item, ...]:
         if self.error:
             raise self.error
-        for node in self.graph.nodes:
-            append(node)
+        inline(self.graph)
         return tuple(self.results)
 
 

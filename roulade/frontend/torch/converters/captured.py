@@ -10,7 +10,6 @@ from .... import ops
 from ....errors import UnsupportedError
 from ....ir import Size, Value
 from ..flow import markers
-from ..interpreter import with_shape
 from ..registry import converts
 from ..scalars import Number, Scalar, as_size, as_tensor, check
 
@@ -34,7 +33,7 @@ def loop(
 
     def alike(slot: int, new: Value, old: Value) -> Value:
         pairs = enumerate(zip(new.shape, old.shape, strict=True))
-        return with_shape(new, tuple(a if (slot, k) in varying else b for k, (a, b) in pairs))
+        return ops.with_shape(new, tuple(a if (slot, k) in varying else b for k, (a, b) in pairs))
 
     def step(index: Size, carried: list[Value]) -> tuple[list[Value], list[Value]]:
         after = map(alike, range(len(first)), bodies[0](Token(carried, index)), carried)
@@ -65,7 +64,7 @@ def size(token: Token, slot: int, axis: int, least: int) -> Size | Number:
 
 @converts(markers.tensor, markers.contents)
 def tensor(token: Token, slot: int, shape: Sequence[Size], *, dtype: str) -> Value:
-    return with_shape(token.slots[slot], tuple(shape))
+    return ops.with_shape(token.slots[slot], tuple(shape))
 
 
 @converts(markers.hidden, markers.saved)

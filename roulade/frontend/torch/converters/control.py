@@ -11,7 +11,6 @@ import torch._higher_order_ops.wrap
 from .... import ops
 from ....errors import UnsupportedError
 from ....ir import Value
-from ..interpreter import with_shape
 from ..registry import converts
 from ..scalars import Number, Operand, as_tensor
 
@@ -77,4 +76,4 @@ def _carried(after: Sequence[Operand], before: Sequence[Value]) -> list[Value]:
     values = [as_tensor(x) for x in after]
     if [x.rank for x in values] != [x.rank for x in before]:
         raise UnsupportedError(f"a loop carries {list(before)} into a trip, and {values} out")
-    return [with_shape(x, old.shape) for x, old in zip(values, before, strict=True)]
+    return [ops.with_shape(x, old.shape) for x, old in zip(values, before, strict=True)]

@@ -8,7 +8,6 @@ from .... import ops
 from ....errors import ModelError
 from ....ir import Size, Value
 from ....ops.reductions import identity
-from ..interpreter import with_shape
 from ..registry import converts
 from ..scalars import Number, Operand, as_tensor
 from . import views
@@ -64,7 +63,7 @@ def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumula
     if len(given) == 1 and _is_mask(given[0][1]) and values.count == 1 and not accumulate:
         # This way no size depends on data.
         axis, mask = given[0]
-        mask = with_shape(ops.cast(mask, "bool"), x.shape[axis : axis + mask.rank])
+        mask = ops.with_shape(ops.cast(mask, "bool"), x.shape[axis : axis + mask.rank])
         mask = ops.reshape(mask, mask.shape + (1,) * (x.rank - axis - mask.rank))
         return ops.where(mask, ops.reshape(values, ()), x)
     found = _by_axis(x, indices)
@@ -126,7 +125,7 @@ def slice_scatter(
     x: Value, source: Value, dim: int, start: Size | None, end: Size | None, step: Size
 ) -> Value:
     dim = ops.axis_of(dim, x.rank)
-    source = with_shape(ops.cast(source, x.dtype), views.slice_(x, dim, start, end, step).shape)
+    source = ops.with_shape(ops.cast(source, x.dtype), views.slice_(x, dim, start, end, step).shape)
     count, extent = source.shape[dim], x.shape[dim]
     if count == 0:
         return x
@@ -150,7 +149,7 @@ def select_scatter(x: Value, source: Value, dim: int, place: Size | Number) -> V
     row = ops.cast(source, x.dtype)
     if isinstance(place, Number):
         return ops.move_axis(ops.put(ops.move_axis(x, dim, 0), [place.value], row), 0, dim)
-    return ops.put_row(x, dim, place, with_shape(row, ops.select(x, dim, place).shape))
+    return ops.put_row(x, dim, place, ops.with_shape(row, ops.select(x, dim, place).shape))
 
 
 @converts("diagonal_scatter")
@@ -248,7 +247,7 @@ def _by_axis(x: Value, indices: Sequence[Value | None]) -> dict[int, Value]:
         if given is not None and _is_mask(given):
             if axis + given.rank > x.rank:
                 raise ModelError(f"a mask {given.type} does not fit {x.type}")
-            places = ops.nonzero(with_shape(given, x.shape[axis : axis + given.rank]))
+            places = ops.nonzero(ops.with_shape(given, x.shape[axis : axis + given.rank]))
             found |= {axis + k: ops.select(places, 1, k) for k in range(given.rank)}
             axis += given.rank
             continue

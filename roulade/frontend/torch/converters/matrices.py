@@ -59,7 +59,7 @@ def triangular_solve(b: Value, a: Value, upper: bool, transposed: bool, unit: bo
 @converts("linalg_cholesky_ex")
 def cholesky_ex(a: Value, *, upper: bool, check_errors: bool) -> list[Value]:
     factor = solvers.cholesky(ops.swap_axes(a) if upper else a)
-    info = _info(~(_diagonal(factor) > 0), check_errors)
+    info = _info(~(solvers.diagonal(factor) > 0), check_errors)
     return [ops.swap_axes(factor) if upper else factor, info]
 
 
@@ -84,14 +84,13 @@ def cholesky_inverse(factor: Value, upper: bool) -> Value:
 def lu_factor(a: Value, *, check_errors: bool) -> list[Value]:
     """The pivots count from 1, as in LAPACK."""
     factored, pivots = solvers.lu_factor(a, minimum(*a.shape[-2:]))
-    info = _info(ops.equal(_diagonal(factored), 0), check_errors)
+    info = _info(ops.equal(solvers.diagonal(factored), 0), check_errors)
     return [factored, ops.cast(pivots + 1, "int32"), info]
 
 
 @converts("linalg_lu_solve")
 def lu_solve(factored: Value, pivots: Value, b: Value, *, left: bool, adjoint: bool) -> Value:
-    swaps = ops.cast(pivots, "int64") - 1
-    x = solvers.lu_solve(factored, swaps, b if left else ops.swap_axes(b), adjoint == left)
+    x = solvers.lu_solve(factored, _swaps(pivots), b if left else ops.swap_axes(b), adjoint == left)
     return x if left else ops.swap_axes(x)
 
 
@@ -100,7 +99,7 @@ def lu_unpack(factored: Value, pivots: Value) -> list[Value]:
     m, n = factored.shape[-2:]
     lower, upper = (ops.narrow(factored, axis, 0, minimum(m, n)) for axis in (-1, -2))
     below = ops.positions(lower.shape, -2) - ops.positions(lower.shape, -1)
-    order = solvers.permutation(ops.cast(pivots, "int64") - 1, m)
+    order = solvers.permutation(_swaps(pivots), m)
     places = ops.equal(ops.unsqueeze(order, -2), ops.unsqueeze(ops.arange(m), 1))
     return [
         ops.cast(places, factored.dtype),
@@ -133,13 +132,14 @@ def inverse(a: Value, *, check_errors: bool) -> list[Value]:
 @converts("_linalg_det")
 def determinant(a: Value) -> list[Value]:
     factored, pivots, _ = lu_factor(a, check_errors=False)
-    return [ops.reduce("prod", _signed_pivots(factored, pivots), -1), factored, pivots]
+    x = solvers.signed_pivots(factored, _swaps(pivots))
+    return [ops.reduce("prod", x, -1), factored, pivots]
 
 
 @converts("_linalg_slogdet")
 def log_determinant(a: Value) -> list[Value]:
     factored, pivots, _ = lu_factor(a, check_errors=False)
-    x = _signed_pivots(factored, pivots)
+    x = solvers.signed_pivots(factored, _swaps(pivots))
     sign = ops.reduce("prod", ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype), -1)
     return [sign, ops.sum_of(ops.log(ops.absolute(x)), -1), factored, pivots]
 
@@ -185,13 +185,9 @@ def _info(fails: Value, is_checked: bool) -> Value:
     return info
 
 
-def _signed_pivots(factored: Value, pivots: Value) -> Value:
-    stayed = ops.equal(ops.cast(pivots, "int64") - 1, ops.positions(pivots.shape, -1))
-    return ops.where(stayed, _diagonal(factored), -_diagonal(factored))
-
-
-def _diagonal(a: Value) -> Value:
-    return ops.view(a, (*a.shape[:-2], minimum(*a.shape[-2:])), lambda *i: (*i, i[-1]))
+def _swaps(pivots: Value) -> Value:
+    """LAPACK's pivots as `solvers` takes them."""
+    return ops.cast(pivots, "int64") - 1
 
 
 def _eye(n: Size, dtype: str) -> Value:

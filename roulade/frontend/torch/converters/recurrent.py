@@ -10,7 +10,6 @@ from .... import ops
 from ....errors import ModelError, UnsupportedError
 from ....ir import Value
 from ....ops.recurrent import Cell, quantized_layer
-from ..interpreter import with_shape
 from ..registry import converts, operator_name
 from ..substitutes.recurrent_layers import MODES, RECURRENT
 from .quantized import coarse
@@ -37,7 +36,9 @@ def layers(
     if any(part.rank != 3 for part in state):
         raise ModelError(f"the state {list(state)} does not fit the input {x.type}")
     directions = 2 if bidirectional else 1
-    state = [with_shape(part, (count * directions, x.shape[1], part.shape[2])) for part in state]
+    state = [
+        ops.with_shape(part, (count * directions, x.shape[1], part.shape[2])) for part in state
+    ]
     each = len(weights) // (count * directions)
     last = []
     for layer in range(count):

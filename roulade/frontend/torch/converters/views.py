@@ -10,6 +10,7 @@ from .... import ops
 from ....errors import UnsupportedError
 from ....ir import Size, Value
 from ....ir import sizes as sz
+from ....ops.views import from_front
 from ..registry import converts, operator_name
 from ..scalars import Number, Operand, as_size, as_tensor
 
@@ -113,7 +114,7 @@ def narrow(x: Value, dim: int, start: Size | Number, length: Size | Number) -> V
     if isinstance(start, Number):
         first = ops.where(start.value < 0, start.value + x.shape[dim], start.value)
         return ops.take(x, first + ops.arange(count), dim, wrap=False)
-    return ops.narrow(x, dim, start + x.shape[dim] * sz.minimum(sz.maximum(-start, 0), 1), count)
+    return ops.narrow(x, dim, from_front(start, x.shape[dim]), count)
 
 
 @converts("select.int", "select_copy.int", takes_numbers=True)

@@ -66,7 +66,9 @@ class Tracer:
         with tracing("read the model"):
             self._original = Heap(self.roots)
             try:
-                self._original.restore(made_plain(self._original) | self._original.spare_streams())
+                self._original.restore(
+                    made_plain(self._original) | self._original.spare_iterators()
+                )
                 self._first = Heap(self.roots)
             finally:
                 self._original.restore()
@@ -155,7 +157,7 @@ class _Call:
         stale = {storage_of(v.data) for v in state.variables if v.data is not None}
         stale -= {storage_of(x) for x in state.constants.values() if is_ordinary(x)}
         self.writes = Writes(lifted, inputs[:count], stale, state.heap.arrays)
-        state.heap.restore(held | state.heap.spare_streams() | dict(self.values))
+        state.heap.restore(held | state.heap.spare_iterators() | dict(self.values))
         try:
             self._call_model(inputs[:count], lifted)
             heap = Heap(self.tracer.roots)

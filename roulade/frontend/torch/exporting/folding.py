@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ....errors import ModelError
-from ..nodes import describe, live_nodes, writes
+from ..nodes import WEIGHTS, describe, live_nodes, tensors_of, writes
 from ..registry import is_random
 
-_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 # These become loops or sorts, which have no NumPy form.
 _NEVER_FOLDED = (
     *("aten::linalg_", "aten::_linalg_", "aten::cholesky", "aten::triangular_solve", "aten::cum"),
@@ -60,7 +58,7 @@ def _on_weights(program: ExportedProgram) -> dict[Node, None]:
     """In order. A weight that the program writes to is state, and does not count."""
     signature = program.graph_signature
     written = {spec.target for spec in signature.output_specs}
-    specs = (x for x in signature.input_specs if x.kind in _WEIGHTS and x.target not in written)
+    specs = (x for x in signature.input_specs if x.kind in WEIGHTS and x.target not in written)
     weights = {spec.arg.name for spec in specs}
     found: dict[Node, None] = {}
     for node in live_nodes(program.graph_module):
@@ -86,7 +84,7 @@ def _evaluate(program: ExportedProgram, order: list[Node], wanted: list[Node]) -
     needed = set(wanted)
     for node in reversed(order):
         needed.update(node.all_input_nodes if node in needed else ())
-    tensors = {**program.state_dict, **program.constants}
+    tensors = tensors_of(program)
     targets = {spec.arg.name: str(spec.target) for spec in program.graph_signature.input_specs}
     values: dict[Node, Any] = {}
     calls: dict[Hashable, Any] = {}

@@ -9,24 +9,23 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from roulade_runtime.signature import Signature
 
+from .... import ops
 from ....errors import UnsupportedError
 from ....ir import Graph, Value, building
-from ..dimensions import Dimensions
+from ..dimensions import Dimensions, is_fixed
 from ..dtypes import Complex
-from ..interpreter import interpret, weight_of, with_shape
+from ..interpreter import interpret, weight_of
 from ..mutation.state import State
 from ..mutation.variables import Variable
-from ..nodes import user_path
+from ..nodes import WEIGHTS, tensors_of, user_path
 from ..scalars import as_tensor
 from .decompose import refuse_unsupported
 from .guards import Guard, as_python, renamed
-
-_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
 def axis_name(place: int, axis: int) -> str:
@@ -70,7 +69,7 @@ class Trace:
 
         def written(extent: Any) -> int | str:
             expr = extent.node.expr if isinstance(extent, torch.SymInt) else extent
-            return int(expr) if _is_number(expr) else renamed(as_python(expr), names)
+            return int(expr) if is_fixed(extent) else renamed(as_python(expr), names)
 
         self.extents = [[written(extent) for extent in shape] for shape in shapes]
         self.guards = [guard._replace(text=renamed(guard.text, names)) for guard in guards]
@@ -92,6 +91,12 @@ class Trace:
         return [node.meta["val"] for node in self._nodes]
 
     @cached_property
+    def result_fakes(self) -> list[Any]:
+        """None for a result that is a constant number."""
+        outputs = self.program.graph.output_node().args[0]
+        return [getattr(outputs[k], "meta", {}).get("val") for k in self.results.values()]
+
+    @cached_property
     def written(self) -> dict[int, int]:
         """From each argument that is written in place to the output that has its new value."""
         arguments = self.placeholders[: len(self.input_names)]
@@ -104,9 +109,10 @@ class Trace:
     @cached_property
     def form(self) -> str:
         """Equal for traces whose results one library can give."""
-        outputs = self.program.graph.output_node().args[0]
-        fakes = (getattr(outputs[k], "meta", {}).get("val") for k in self.results.values())
-        types = [(x.dtype, x.ndim) if isinstance(x, torch.Tensor) else "number" for x in fakes]
+        types = [
+            (x.dtype, x.ndim) if isinstance(x, torch.Tensor) else "number"
+            for x in self.result_fakes
+        ]
         return repr((self.signature.result, self.signature.updates or [], types))
 
     @cached_property
@@ -143,7 +149,7 @@ class Trace:
             shape = (
                 n if isinstance(n, int) else own.get(n, m) if is_state else m for n, m in pairs
             )
-            return with_shape(x, tuple(shape))
+            return ops.with_shape(x, tuple(shape))
 
         return [narrow(place, x) for place, x in enumerate(inputs)]
 
@@ -151,7 +157,7 @@ class Trace:
         """The results, the written arguments and the `wanted` outputs."""
         program, places = self.program, {*self.results.values(), *self.written.values(), *wanted}
         nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-        tensors = {**program.state_dict, **program.constants}
+        tensors = tensors_of(program)
         given: dict[str, Any] = dict(zip(self.placeholders, inputs, strict=True))
         paths = defaultdict[Hashable, set[str]](set)
         for path, tensor in tensors.items():
@@ -160,7 +166,7 @@ class Trace:
             refuse_unsupported(program)
             for spec in program.graph_signature.input_specs:
                 name, target = spec.arg.name, str(spec.target)
-                if name not in given and spec.kind in _WEIGHTS and nodes[name].users:
+                if name not in given and spec.kind in WEIGHTS and nodes[name].users:
                     given[name] = weight_of(tensors[target], user_path(target))
                     if isinstance(weight := given[name], Value):  # A tied one has several.
                         weight.names |= paths[_place_of(tensors[target])]
@@ -201,10 +207,6 @@ def _is_read(node: Node) -> bool:
         torch.ops.aten.alias.default,
     )
     return any(_is_read(x) if x.target in passing else x.op != "output" for x in node.users)
-
-
-def _is_number(expr: Any) -> bool:
-    return isinstance(expr, int) or expr.is_number
 
 
 def _place_of(x: Any) -> Hashable:

@@ -39,7 +39,7 @@ def tracing(purpose: str, suspect: Line | None = None) -> Iterator[None]:
         # Otherwise PyTorch assumes that no symbolic size is 1, and leaves no record of it.
         torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
     ):
-        # The first is checked by `attributes`, and the second is about PyTorch's own internals.
+        # What a call assigns becomes state. The other is about PyTorch's own internals.
         warnings.filterwarnings("ignore", ".*(assigned during export|LeafSpec)")
         try:
             yield

@@ -20,7 +20,7 @@ from .phases import Phase
 from .regions import Space
 
 
-class Slot(NamedTuple):
+class StateTensor(NamedTuple):
     """One tensor of the library's state. Phases whose variables agree in all this share it."""
 
     path: str
@@ -28,8 +28,10 @@ class Slot(NamedTuple):
     extents: tuple[int | None, ...]
 
 
-def slot_of(variable: Variable) -> Slot:
-    return Slot(variable.path, name_of(variable.dtype, repr(variable.path)), variable.extents)
+def tensor_of(variable: Variable) -> StateTensor:
+    return StateTensor(
+        variable.path, name_of(variable.dtype, repr(variable.path)), variable.extents
+    )
 
 
 class Carried:
@@ -67,6 +69,7 @@ class Carried:
         ]
 
     def _needed(self) -> set[Variable]:
+        """One step backwards: the variables that results, guards and the live ones come from."""
         found = set(self.live)
         for trace, target in (edge for phase in self.phases for edge in phase.edges()):
             sources = (_source(trace, v) for v in target.state.variables if v in self.live)
@@ -123,17 +126,17 @@ class Carried:
                         given.setdefault(v, []).append(x)
 
 
-def first_value(slot: Slot, variable: Variable | None) -> np.ndarray:
+def first_value(tensor: StateTensor, variable: Variable | None) -> np.ndarray:
     if variable is None or variable.data is None:
-        return np.zeros([n or 0 for n in slot.extents], slot.dtype)
-    return np.array(constant_of(variable.data, slot.path).data, order="C")
+        return np.zeros([n or 0 for n in tensor.extents], tensor.dtype)
+    return np.array(constant_of(variable.data, tensor.path).data, order="C")
 
 
-def value_of(slot: Slot, variable: Variable) -> Value:
-    extents = enumerate(slot.extents)
+def value_of(tensor: StateTensor, variable: Variable) -> Value:
+    extents = enumerate(tensor.extents)
     return Value(
         tuple(Symbol(variable.name_of(k), 0).size if n is None else n for k, n in extents),
-        slot.dtype,
+        tensor.dtype,
     )
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from .... import ops
@@ -11,10 +11,9 @@ from ....errors import UnsupportedError
 from ....ir import Graph, Size, Value, building
 from ....ir import sizes as sz
 from ....ir.conditions import as_range
-from ....ir.graph import append
+from ....ir.graph import inline
 from ....ops.flow import choose
 from ..exporting.guards import Guard, evaluate, renamed
-from ..interpreter import with_shape
 from ..scalars import Scalar, Truth, as_tensor, calculate, check
 from .exploration import Case
 from .regions import Point, Space
@@ -90,16 +89,12 @@ class Cases:
         for rule in self.rules():
             rule.require(axes)
         self._align(graphs)
-        last = graphs[-1]
-        for case, graph in reversed(list(zip(self.cases, graphs[:-1], strict=False))):
-            both = Graph()
-            with building(both):
-                rule = Rule([self._own(guards) for guards in case.regions])
-                both.outputs = choose(ops.reshape(as_tensor(rule.condition(axes)), ()), graph, last)
-            last = both
-        for node in last.nodes:
-            append(node)
-        return list(last.outputs)
+        tests = (partial(self._serves, case, axes) for case in self.cases)
+        return switch(list(zip(tests, graphs, strict=True)))
+
+    def _serves(self, case: Case, axes: Mapping[str, Size]) -> Value:
+        rule = Rule([self._own(guards) for guards in case.regions])
+        return ops.reshape(as_tensor(rule.condition(axes)), ())
 
     def _own(self, guards: Sequence[Guard]) -> list[Guard]:
         common = {guard.text for guard in self.common}
@@ -110,19 +105,31 @@ class Cases:
         for case, graph in zip(self.cases[1:], graphs[1:], strict=True):
             inside = [point for point in self.points if case.serves(self.space, point)]
             with building(graph):
-                for place, (x, like) in enumerate(
-                    zip(graph.outputs, graphs[0].outputs, strict=True)
-                ):
-                    pairs = zip(x.shape, like.shape, strict=True)
-                    shape = (
-                        b if _agree(a, b, [case.trace.sizes, *inside]) else a for a, b in pairs
-                    )
-                    graph.outputs[place] = with_shape(x, tuple(shape))
+                graph.outputs = [
+                    _like(x, like, [case.trace.sizes, *inside])
+                    for x, like in zip(graph.outputs, graphs[0].outputs, strict=True)
+                ]
+
+
+def switch(branches: Sequence[tuple[Callable[[], Value], Graph]]) -> list[Value]:
+    """Runs the first graph whose test is true, or else the last. A test is built in its place."""
+    *others, (_, chosen) = branches
+    for test, graph in reversed(others):
+        with building(both := Graph()):
+            both.outputs = choose(test(), graph, chosen)
+        chosen = both
+    return inline(chosen)
+
+
+def _like(x: Value, like: Value, points: Sequence[Point]) -> Value:
+    """With the extents of `like`, where they equal its own at all these points."""
+    pairs = zip(x.shape, like.shape, strict=True)
+    return ops.with_shape(x, (b if _agree(a, b, points) else a for a, b in pairs))
 
 
 def _agree(a: Size, b: Size, points: Sequence[Point]) -> bool:
     found = sz.symbols(a, b)
-    with suppress(KeyError, ZeroDivisionError):
+    with suppress(KeyError):
         values = ({symbol: point[symbol.name] for symbol in found} for point in points)
         return a == b or all(sz.evaluate(a - b, at) == 0 for at in values)
     return False

@@ -159,6 +159,4 @@ def _meets_checks(space: Space, trace: Trace, point: Point) -> bool:
     inputs = list(map(Value, space.shapes, (x.dtype for x in space.inputs(trace))))
     graph, own = trace.graph(inputs, trace.after.variables), set(space.symbols.values())
     guards = (node.op.guard for node in graph.nodes if isinstance(node.op, Require))
-    with suppress(ZeroDivisionError):
-        return all(space.value(guard, point) >= 0 for guard in guards if symbols(guard) <= own)
-    return False
+    return all(space.value(guard, point) >= 0 for guard in guards if symbols(guard) <= own)

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from ....errors import InputError, ModelError
+from ....errors import ModelError
 from ....ir import Expr, Size, Symbol, Value
 from ....ir import sizes as sz
-from ...source import check_names
+from ...source import check_names, check_typical
 from ..diagnostics.lines import line_that_fixed
 from ..dimensions import Dimension, limit
 from ..dtypes import name_of
@@ -39,11 +39,7 @@ class Inputs:
     def typical(self, given: Mapping[str, int]) -> dict[Symbol, int]:
         check_names("sizes", given, "symbolic sizes", self.symbols)
         for name, size in given.items():
-            low, high = self.symbols[name].interval
-            if not low <= size <= high:
-                raise InputError(
-                    f"sizes= gives {name} = {size}, but it must be from {low} to {high}"
-                )
+            check_typical(self.symbols[name], size)
         # A cache that is empty in the example is not so for long.
         return {s: given.get(name, self.example[name] or 1) for name, s in self.symbols.items()}
 

@@ -7,31 +7,29 @@ some phase, as a decoder does before anything is encoded, is refused when it is 
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
-from operator import or_
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
-from roulade_runtime.phases import PHASE
-
 from .... import ops
 from ....errors import ModelError, RouladeError, UnsupportedError, some, within
-from ....ir import Graph, Program, Value, building
-from ....ir.graph import append
-from ....ops.flow import choose, require_true
+from ....ir import Graph, Program, building
+from ....ir.graph import inline
+from ....ops.flow import require_true
 from ...source import Call
 from ..exporting.capture import Tracer
 from ..exporting.trace import Trace
 from ..flow.following import answering_as, with_fallbacks
-from ..mutation.state import Axes, State
+from ..mutation.state import Axes, State, axes_by_path
 from ..source import TorchSource, general_sizes
 from .carried import Carried
+from .cases import switch
 from .equality import fingerprint, needed
 from .exploration import Case, explore
-from .phases import PHASE_LIMIT, Phase
-from .program import Builder, Machine
+from .phases import PHASE_LIMIT, Phase, phase_of
+from .program import Builder, Machine, add_phase, is_among
 from .regions import Point
 
 
@@ -107,16 +105,14 @@ def _tracers(model: Any, methods: Mapping[str, _Method]) -> dict[str, _Tracer]:
 
 
 class _Grows(Exception):
-    def __init__(self, axes: Collection[tuple[str, int]]) -> None:
-        self.axes = axes
+    """More extents of the state have turned out to change, and the search starts again."""
 
 
 def _explored(tracers: Mapping[str, _Tracer]) -> "_Search":
     """A cache may be traced for any length from the first call on, from the second, or never."""
     growing = set[tuple[str, int]]()
     with suppress(_Grows):
-        search = _Search(tracers, {}, 0, growing)
-        return search.run()
+        return _Search(tracers, {}, 0, growing).run()
     for since in 0, 1:
         with suppress(RouladeError):
             if (found := _growing(tracers, growing, since)).has_any_length():
@@ -128,9 +124,8 @@ def _growing(
     tracers: Mapping[str, _Tracer], growing: set[tuple[str, int]], since: int
 ) -> "_Search":
     while True:
-        axes = {path: frozenset(k for p, k in growing if p == path) for path, _ in growing}
         with suppress(_Grows):
-            return _Search(tracers, axes, since, growing).run()
+            return _Search(tracers, axes_by_path(growing), since, growing).run()
 
 
 class _Search:
@@ -188,8 +183,7 @@ class _Search:
         phases = [Phase(state, self.cases[name].get(state, [])) for state in self.states]
         for phase in phases:
             for after in (case.trace.after for case in phase.cases):
-                alike = (p for p in phases if p.state is after or not p.state.differences(after))
-                if (target := next(alike, None)) is None:
+                if (target := phase_of(after, phases)) is None:
                     raise _unsettled(phase.state, after)
                 phase.targets.append(target)
         return phases
@@ -213,7 +207,7 @@ class _Search:
         resized = self._resized[after] = state.resized(after)
         if self.growing is not None and resized & self._resized[state] - self.growing:
             self.growing |= resized
-            raise _Grows(resized)
+            raise _Grows
         if len(self.states) == PHASE_LIMIT:
             raise _unsettled(state, after)
         self.states.append(after)
@@ -265,12 +259,11 @@ class _Builder(Builder):
         graph = program.graph
         graphs = {k: self.phase(phase) for k, phase in enumerate(self.phases) if phase.cases}
         if len(self.phases) == 1:
-            graph.nodes += graphs[0].nodes
-            graph.outputs = graphs[0].outputs[:-1]
+            with building(graph):
+                graph.outputs = inline(graphs[0])[:-1]
             return self.phases
-        graph.inputs.append(phase := Value((), "int64"))
-        program.state.append(np.zeros((), "int64"))
-        program.state_names.append(f"{PHASE}{len(self.phases)}")
+        phase = add_phase(program, len(self.phases))
+        # A constant step is taken out of its graph, so that phases which differ only in it agree.
         steps, alike = np.zeros(len(self.phases), "int64"), dict[object, list[int]]()
         for k, own in graphs.items():
             with building(own):
@@ -280,27 +273,17 @@ class _Builder(Builder):
             key = fingerprint(Graph(graph.inputs, own.nodes, own.outputs))
             alike.setdefault(key, []).append(k)
 
-        def is_among(numbers: Collection[int]) -> Value:
-            return reduce(or_, (ops.equal(phase, k) for k in numbers))
-
         with building(graph):
             for error in list(self.machine.refusals)[:1]:
                 message = f"the method {self.machine.name!r} cannot be called in this state"
                 graph.notes.append(f"in some states a call is refused, as {_cause(error)}")
-                require_true(is_among(graphs), f"{message}: {_cause(error)}")
-            *others, last = ((numbers, graphs[numbers[0]]) for numbers in alike.values())
-            chosen = last[1]
-            for numbers, own in reversed(others):
-                with building(both := Graph()):
-                    both.outputs = choose(is_among(numbers), own, chosen)
-                chosen = both
-            for node in chosen.nodes:
-                append(node)
-            by_sizes = chosen.outputs[-1]  # The step, where a call's sizes decide it.
+                require_true(is_among(phase, graphs), f"{message}: {_cause(error)}")
+            branches = [(partial(is_among, phase, x), graphs[x[0]]) for x in alike.values()]
+            *results, by_sizes = switch(branches)  # The step, where a call's sizes decide it.
             after = phase if by_sizes.data is not None else phase + by_sizes
             for k in np.flatnonzero(steps).tolist():
                 after = ops.where(ops.equal(phase, k), ops.constant(k + steps[k], "int64"), after)
-            graph.outputs = [*chosen.outputs[:-1], after]
+            graph.outputs = [*results, after]
         return self.phases
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ....errors import RouladeError, UnsupportedError, some, warn
 from ..exporting.capture import Tracer
 from ..exporting.trace import Trace
-from ..mutation.state import Axes, State
+from ..mutation.state import Axes, State, axes_by_path
 from ..mutation.variables import Variable
 from .equality import fingerprint, needed
 from .exploration import Case, explore
@@ -30,6 +30,11 @@ class Phase:
 
     def edges(self) -> Iterator[tuple[Trace, "Phase"]]:
         return zip((case.trace for case in self.cases), self.targets, strict=True)
+
+
+def phase_of(state: State, phases: Sequence[Phase]) -> Phase | None:
+    """The first whose traces serve a state."""
+    return next((x for x in phases if x.state is state or not x.state.differences(state)), None)
 
 
 _Chain = list[tuple[State, Trace]]
@@ -80,8 +85,7 @@ def _chain(tracer: Tracer, sizes: Point, growing: Axes | None, since: int) -> _C
         chain.append((state, trace := tracer.trace(state)))
         again, resized = resized, state.resized(trace.after)
         if growing is None and again & resized:
-            axes = {path: frozenset(k for p, k in resized if p == path) for path, _ in resized}
-            raise _Grows(axes, len(chain) - 2)
+            raise _Grows(axes_by_path(resized), len(chain) - 2)
         state = trace.after
     return chain
 
@@ -173,10 +177,7 @@ def _connected(tracer: Tracer, chain: _Chain, example: Point) -> list[Phase] | N
                 states.append(case.trace.after)
     for phase in phases:
         for after in (case.trace.after for case in phase.cases):
-            target = next(
-                (p for p in phases if p.state is after or not p.state.differences(after)), None
-            )
-            if target is None:
+            if (target := phase_of(after, phases)) is None:
                 return None
             phase.targets.append(target)
     return _reachable(phases)

@@ -2,26 +2,28 @@
 
 import re
 import textwrap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial, reduce
+from operator import or_
 
 import numpy as np
 import torch
 
+from roulade_runtime.phases import PHASE
+
 from .... import ops
 from ....errors import RouladeError, UnsupportedError, warn
 from ....ir import Graph, Program, Value, building
-from ....ir.graph import append
-from ....ops.flow import choose
+from ....ir.graph import inline
 from ...outline import outline_of
 from ..exporting.trace import Trace
-from ..interpreter import with_shape
 from ..nesting import unused
 from ..nodes import operations
 from ..registry import dtypes_in
-from .carried import Carried, Slot, first_value, slot_of, value_of
-from .cases import Cases
+from .carried import Carried, StateTensor, first_value, tensor_of, value_of
+from .cases import Cases, switch
 from .equality import fingerprint, needed
 from .inputs import Inputs
 from .phases import Phase
@@ -86,12 +88,12 @@ class Builder:
         self.traces = [trace for trace in machine.traces if trace.form == form]
         self.written = sorted({place for trace in self.traces for place in trace.written})
         stored = (variable for phase in self.phases for variable in self.carried.stored(phase))
-        self.state = {slot_of(v): value_of(slot_of(v), v) for v in stored}
+        self.state = {tensor_of(v): value_of(tensor_of(v), v) for v in stored}
 
     def program(self, typical: Mapping[str, int], empty: Collection[str]) -> Program:
         self.inputs = Inputs(self.machine.traces, self.machine.example, empty)
         first, graph = self.traces[0], Graph([*self.inputs.values, *self.state.values()])
-        starting = {slot_of(v): v for v in self.carried.stored(self.phases[0])}
+        starting = {tensor_of(v): v for v in self.carried.stored(self.phases[0])}
         names = list(first.results)
         for place in self.written:
             names.append(unused(first.input_names[place], names))
@@ -105,25 +107,27 @@ class Builder:
                 bfloat16=_bfloat16_places(first),
             ),
             self.inputs.typical(typical),
-            [first_value(slot, starting.get(slot)) for slot in self.state],
+            [first_value(tensor, starting.get(tensor)) for tensor in self.state],
             state_names=list(self._names().values()),
         )
         numbers = self.join(program)
-        for slot, name in self._names().items():
-            held = [number for number, phase in enumerate(numbers) if slot in self._slots(phase)]
+        for tensor, name in self._names().items():
+            held = [
+                number for number, phase in enumerate(numbers) if tensor in self._tensors(phase)
+            ]
             if len(held) < len(numbers):
                 program.state_phases[name] = held
         self._write_back(program)
         return program
 
-    def _slots(self, phase: Phase) -> list[Slot]:
-        return list(map(slot_of, self.carried.stored(phase)))
+    def _tensors(self, phase: Phase) -> list[StateTensor]:
+        return list(map(tensor_of, self.carried.stored(phase)))
 
-    def _names(self) -> dict[Slot, str]:
+    def _names(self) -> dict[StateTensor, str]:
         """Where a path has held tensors of several types, the last has the plain name."""
-        names: dict[Slot, str] = {}
-        for slot in reversed(self.state):
-            names[slot] = unused(slot.path, list(names.values()))
+        names: dict[StateTensor, str] = {}
+        for tensor in reversed(self.state):
+            names[tensor] = unused(tensor.path, list(names.values()))
         return dict(reversed(names.items()))
 
     def phase(self, phase: Phase) -> Graph:
@@ -132,7 +136,7 @@ class Builder:
         if not served:
             raise UnsupportedError("these sizes change the rank of the result at only some calls")
         with building(graph):
-            values = {v: self.state[slot_of(v)] for v in self.carried.stored(phase)}
+            values = {v: self.state[tensor_of(v)] for v in self.carried.stored(phase)}
             inputs = [*self.inputs.values, *self.carried.inputs(phase.cases[0].trace, values)]
             graphs = [self._case(case.trace, inputs, to) for case, to in served.items()]
             steps = [self.phases.index(to) - self.phases.index(phase) for to in served.values()]
@@ -146,15 +150,15 @@ class Builder:
         graph, kept = Graph(), self.carried.stored(target)
         with building(graph):
             outputs, left = self.carried.leave(trace, trace.narrowed(inputs), kept)
-            new = dict(zip(map(slot_of, kept), left, strict=True))
+            new = dict(zip(map(tensor_of, kept), left, strict=True))
             graph.outputs = [outputs[place] for place in trace.results.values()]
             for k in self.written:
                 x = inputs[k]
                 graph.outputs.append(
                     _like(outputs[trace.written[k]], x) if k in trace.written else x
                 )
-            for slot, x in self.state.items():
-                graph.outputs.append(_like(new[slot], x, slot) if slot in new else x)
+            for tensor, x in self.state.items():
+                graph.outputs.append(_like(new[tensor], x, tensor) if tensor in new else x)
         return graph
 
     def join(self, program: Program) -> list[Phase]:
@@ -175,24 +179,14 @@ class Builder:
             keys = [(key, str(g.outputs[-1].data)) for key, g in zip(keys, graphs, strict=True)]
         with building(graph):
             if len(graphs) == 1:
-                for node in graphs[0].nodes:
-                    append(node)
-                graph.outputs = graphs[0].outputs[:-1]
+                graph.outputs = inline(graphs[0])[:-1]
                 return numbered
-            graph.inputs.append(phase := Value((), "int64"))
-            program.state.append(np.zeros((), "int64"))
-            program.state_names.append(f"#phase of {len(graphs)}")
-            last, tests = graphs[-1], dict[object, Value]()
-            for number, key in enumerate(keys):
-                test = ops.equal(phase, number)
-                tests[key] = tests[key] | test if key in tests else test
-            for key in reversed([key for key in tests if key != keys[-1]]):
-                with building(both := Graph()):
-                    both.outputs = choose(tests[key], graphs[keys.index(key)], last)
-                last = both
-            for node in last.nodes:
-                append(node)
-            graph.outputs = [*last.outputs[:-1], phase + last.outputs[-1]]
+            phase = add_phase(program, len(graphs))
+            alike = {key: [k for k, other in enumerate(keys) if other == key] for key in keys}
+            last = alike.pop(keys[-1])
+            branches = [(partial(is_among, phase, x), graphs[x[0]]) for x in alike.values()]
+            *results, step = switch([*branches, (partial(is_among, phase, last), graphs[-1])])
+            graph.outputs = [*results, phase + step]
         return numbered
 
     def _write_back(self, program: Program) -> None:
@@ -229,19 +223,29 @@ class Builder:
             )
 
 
-def _like(value: Value, old: Value, slot: Slot | None = None) -> Value:
+def add_phase(program: Program, count: int) -> Value:
+    """Makes the number of the phase the last tensor of the state. The caller adds its output."""
+    program.graph.inputs.append(phase := Value((), "int64"))
+    program.state.append(np.zeros((), "int64"))
+    program.state_names.append(f"{PHASE}{count}")
+    return phase
+
+
+def is_among(phase: Value, numbers: Iterable[int]) -> Value:
+    return reduce(or_, (ops.equal(phase, number) for number in numbers))
+
+
+def _like(value: Value, old: Value, tensor: StateTensor | None = None) -> Value:
     """In the type of the tensor that it is stored in, but for the extents of that which vary."""
     if value.rank != old.rank:
         value = ops.broadcast_to(value, old.shape)
-    fixed = slot.extents if slot else old.shape
+    fixed = tensor.extents if tensor else old.shape
     shape = tuple(n if m is None else m for n, m in zip(value.shape, fixed, strict=True))
-    return ops.cast(with_shape(value, shape), old.dtype)
+    return ops.cast(ops.with_shape(value, shape), old.dtype)
 
 
 def _bfloat16_places(trace: Trace) -> dict[str, list[int]] | None:
-    outputs = trace.program.graph.output_node().args[0]
-    results = (getattr(outputs[k], "meta", {}).get("val") for k in trace.results.values())
-    sides = {"inputs": trace.fakes[: len(trace.input_names)], "outputs": results}
+    sides = {"inputs": trace.fakes[: len(trace.input_names)], "outputs": trace.result_fakes}
     places = {
         side: [k for k, x in enumerate(fakes) if getattr(x, "dtype", None) == torch.bfloat16]
         for side, fakes in sides.items()

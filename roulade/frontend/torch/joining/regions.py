@@ -68,7 +68,7 @@ class Space:
         sizes = tuple(point[name] for name in self.symbols)
         for guard in guards:
             if (guard.text, sizes) not in self._answers:
-                self._answers[guard.text, sizes] = self._holds(guard.text, point)
+                self._answers[guard.text, sizes] = self._is_met(guard.text, point)
             if not self._answers[guard.text, sizes]:
                 return guard
         return None
@@ -103,7 +103,7 @@ class Space:
             return evaluate(text, self.axes)
         return Truth(-1)
 
-    def _holds(self, text: str, point: Point) -> bool:
+    def _is_met(self, text: str, point: Point) -> bool:
         with suppress(ZeroDivisionError, ModelError):
             if isinstance(rule := self._symbolic(text), Truth):
                 return self.value(rule.guard, point) >= 0

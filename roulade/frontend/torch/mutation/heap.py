@@ -48,7 +48,7 @@ class Heap:
         self.arrays: dict[str, np.ndarray] = {}
         self._paths: dict[Holder, dict[Any, str]] = {}
         self._tuples: dict[int, Fields] = {}
-        self._streams: dict[str, Any] = {}
+        self._iterators: dict[str, Any] = {}
         self._caches: list[tuple[Any, int]] = []
         _Walk(self).run(roots)
 
@@ -82,10 +82,10 @@ class Heap:
     def can_replace(self, path: str) -> bool:
         return not isinstance(self.parents.get(path), Wrapped | None)
 
-    def spare_streams(self) -> dict[str, Any]:
+    def spare_iterators(self) -> dict[str, Any]:
         """Iterators and random generators cannot be wound back, so a call is given copies."""
-        spares = {id(x): spare(x, path) for path, x in self._streams.items()}
-        return {path: spares[id(x)] for path, x in self._streams.items()}
+        spares = {id(x): spare(x, path) for path, x in self._iterators.items()}
+        return {path: spares[id(x)] for path, x in self._iterators.items()}
 
 
 class _Walk:
@@ -114,7 +114,7 @@ class _Walk:
         elif kind in ATOMS or issubclass(kind, np.generic) or (kind is tuple and not x):
             heap.values[path] = _atom(x)
         elif is_stream(kind):
-            heap._streams[path], heap.values[path] = x, position(x)
+            heap._iterators[path], heap.values[path] = x, position(x)
         elif id(x) in self.first_paths:
             heap.values[path] = self.first_paths[id(x)]
         else:

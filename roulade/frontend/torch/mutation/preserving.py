@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from .heap import Heap
-from .storages import is_ordinary, written_by
+from .storages import is_ordinary, storage_of, written_by
 
 
 class _CopyOnWrite(TorchDispatchMode):
@@ -17,7 +17,7 @@ class _CopyOnWrite(TorchDispatchMode):
 
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
-        self.intact = {x.untyped_storage()._cdata for x in tensors}
+        self.intact = {storage_of(x) for x in tensors}
         self.saved: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
 
     @classmethod
@@ -26,9 +26,9 @@ class _CopyOnWrite(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for x in written_by(func, args, kwargs):
-            if x.layout == torch.strided and (storage := x.untyped_storage())._cdata in self.intact:
-                self.intact.remove(storage._cdata)
-                self.saved.append((storage, storage.clone()))
+            if x.layout == torch.strided and storage_of(x) in self.intact:
+                self.intact.remove(storage_of(x))
+                self.saved.append((storage := x.untyped_storage(), storage.clone()))
         return func(*args, **(kwargs or {}))
 
 
@@ -39,7 +39,7 @@ def preserving(*roots: Any) -> Iterator[None]:
     tensors = list({id(x): x for x in heap.traced.values() if is_ordinary(x)}.values())
     before, watch = [x.data for x in tensors], _CopyOnWrite(tensors)
     try:
-        heap.restore(heap.spare_streams())
+        heap.restore(heap.spare_iterators())
         with watch:
             yield
     finally:
@@ -55,4 +55,4 @@ def preserving(*roots: Any) -> Iterator[None]:
 
 
 def _geometry(x: Tensor) -> Any:
-    return x.untyped_storage()._cdata, x.dtype, x.shape, x.stride(), x.storage_offset()
+    return storage_of(x), x.dtype, x.shape, x.stride(), x.storage_offset()

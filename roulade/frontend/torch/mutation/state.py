@@ -127,6 +127,10 @@ class State:
         }
 
 
+def axes_by_path(pairs: Collection[tuple[str, int]]) -> Axes:
+    return {path: frozenset(k for p, k in pairs if p == path) for path, _ in pairs}
+
+
 def _is_successor(new: Any, old: Tensor) -> bool:
     """Whether the next call may treat `new` as this one did `old`."""
     if new is old or not isinstance(new, torch.Tensor) or not is_ordinary(old):

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from ..dimensions import is_fixed
+
 
 class Form(Enum):
     """How what the model keeps is held in a tensor."""
@@ -21,14 +23,14 @@ class Form(Enum):
     NUMBER = "as a scalar"
 
 
-class View(NamedTuple):
+class Strided(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
 
 
 class Member(NamedTuple):
-    view: View | None  # None for the whole.
+    view: Strided | None  # None for the whole.
     identity: int  # Equal for the names of one Python object.
     is_parameter: bool = False
 
@@ -63,11 +65,9 @@ class Variable:
             self.varying |= {k for k in axes.get(self.path, ()) if k < len(self.shape)}
 
     def accepts(self, other: "Variable") -> bool:
-        return (self.form, self.dtype, len(self.shape)) == (
-            other.form,
-            other.dtype,
-            len(other.shape),
-        ) and all(a is None or a == b for a, b in zip(self.extents, other.extents, strict=True))
+        if (self.form, self.dtype, len(self.shape)) != (other.form, other.dtype, len(other.shape)):
+            return False
+        return all(a is None or a == b for a, b in zip(self.extents, other.extents, strict=True))
 
     def accepts_constant(self, x: Tensor) -> Tensor | None:
         """The value that a constant in its place gives it, if that fits."""
@@ -152,14 +152,14 @@ def _member(x: Tensor, cover: Tensor | None = None) -> Member:
     view = None
     if cover is not None and (x.shape != cover.shape or not x.is_contiguous()):
         offset = int(x.storage_offset() - cover.storage_offset())
-        view = View(tuple(map(int, x.shape)), tuple(map(int, x.stride())), offset)
+        view = Strided(tuple(map(int, x.shape)), tuple(map(int, x.stride())), offset)
     return Member(view, id(x), isinstance(x, nn.Parameter))
 
 
 def _variable(
     members: dict[str, Member], x: Tensor, form: Form = Form.TENSOR, varying: Iterable[int] = ()
 ) -> Variable:
-    symbolic = {k for k, n in enumerate(x.shape) if not _is_fixed(n)}
+    symbolic = {k for k, n in enumerate(x.shape) if not is_fixed(n)}
     hints = (n if isinstance(n, int) else n.node.hint for n in x.shape)
     shape = tuple(2 if n is None else int(n) for n in hints)
     variable = Variable(members, form, x.dtype, shape, frozenset({*varying, *symbolic}))
@@ -170,13 +170,9 @@ def _variable(
     return variable
 
 
-def _is_fixed(n: Any) -> bool:
-    return isinstance(n, int) or n.node.expr.is_number
-
-
 def _span(x: Tensor) -> tuple[int, int] | None:
     """Its first element's place in its storage, and one past its last."""
-    if not all(map(_is_fixed, (*x.shape, *x.stride(), x.storage_offset()))):
+    if not all(map(is_fixed, (*x.shape, *x.stride(), x.storage_offset()))):
         return None
     reach = sum((int(n) - 1) * int(step) for n, step in zip(x.shape, x.stride(), strict=True))
     return (start := int(x.storage_offset())), start + (reach + 1 if x.numel() else 0)

@@ -16,7 +16,7 @@ from ...original import Fact
 from ..diagnostics.lines import is_users
 from ..mutation.heap import Heap
 from ..mutation.storages import is_ordinary
-from ..nodes import module_path
+from ..nodes import module_path, tensors_of
 
 _BYTECODE = f"code of {sys.implementation.cache_tag}"
 _SETTINGS = (bool, int, float, str, type(None))
@@ -49,7 +49,7 @@ def module_facts(path: str, module: nn.Module) -> Iterator[Fact]:
 
 def program_facts(program: ExportedProgram) -> Iterator[tuple[str, Fact]]:
     """In the order of the graph, each with the path of its module."""
-    tensors = {**program.state_dict, **program.constants}
+    tensors = tensors_of(program)
     targets = {spec.arg.name: str(spec.target) for spec in program.graph_signature.input_specs}
     unread = {name: target for name, target in targets.items() if target in tensors}
     for node in program.graph.nodes:
