@@ -71,7 +71,7 @@ def parser() -> ArgumentParser:
     add("-o", "--output", type=Path, metavar="OUT.npz")
 
     add = command(
-        "verification:verify",
+        "integrity:verify",
         "compare with ONNX Runtime or PyTorch, or test a library's checksum",
         f"{_MODEL}, or a library alone",
     )

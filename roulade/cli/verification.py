@@ -1,4 +1,4 @@
-"""`verify`."""
+"""`verify` of a model."""
 
 import math
 from argparse import Namespace
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from roulade_runtime.library import checksums
-from roulade_runtime.report import printable, table
+from roulade_runtime.report import table
 from roulade_runtime.vm import import_tvm
 
 from ..checking.provenance import Provenance
@@ -16,14 +16,12 @@ from ..errors import InputError
 from ..frontend import open_original
 from ..frontend.original import Run
 from .arrays import listed, spec, specs_of, type_of
-from .models import feeds_for, is_model, open_file, open_library, refuse_compiling
+from .models import feeds_for, is_model, open_file, open_library
 from .outcome import Exit, Outcome
 
 
 def verify(options: Namespace) -> Outcome:
     path, library = options.file, options.library
-    if not library and not is_model(path):
-        return _intact(options)
     if library and is_model(library):
         path, library = library, path
     if not is_model(path) or (library and is_model(library)):
@@ -68,17 +66,6 @@ def verify(options: Namespace) -> Outcome:
     facts = {"ok": ok, "reference": original.engine, "inputs": inputs, "outputs": outputs}
     facts["first_difference"] = first
     return Outcome(facts, "\n\n".join(lines), Exit.OK if ok else Exit.MISMATCH)
-
-
-def _intact(options: Namespace) -> Outcome:
-    """None of the library runs, so it may be for any system."""
-    refuse_compiling(options.file, options)
-    for name in "inputs", "size", "method", "rtol", "atol":
-        if getattr(options, name) not in (None, []):
-            raise InputError(f"--{name} is for comparing results: give the .onnx or .pt2 file too")
-    found = checksums(options.file)
-    text = f"{printable(str(options.file))} is intact: its code and weights match its checksum."
-    return Outcome({"ok": True, "checksums": found}, text)
 
 
 def _compare(name: str, x: np.ndarray, expected: np.ndarray, options: Namespace) -> dict[str, Any]:

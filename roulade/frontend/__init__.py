@@ -13,7 +13,6 @@ from roulade_runtime.foreign import ORT_MODEL, recognize
 from ..errors import InputError, ModelError, RouladeError, warn
 from .original import Original
 from .source import Call, Source
-from .te.source import TeModel, TeSource
 
 TORCH_VERSION = "2.13.0"  # As the `torch` extra pins it.
 
@@ -23,7 +22,9 @@ def open_model(model: Any, example: Call | None, sizes: dict[str, int], **option
 
     `shared` is the `state` of all methods, of which this model may have any part.
     """
-    if isinstance(model, TeModel):
+    if _is_tensor_expressions(model):
+        from .te.source import TeSource
+
         if given := [name for name, x in options.items() if x is not None and name != "shared"]:
             raise InputError(f"{given[0]}= does not apply to tensor expressions")
         return TeSource(model, example, sizes)
@@ -48,7 +49,7 @@ def open_original(
     model: Any, call: Call | None, constants: Mapping[str, Any], state: Mapping[str, Any] = {}
 ) -> Original:
     """The model as its framework runs it. Calls leave out the ONNX `constants` and `state`."""
-    if isinstance(model, TeModel):
+    if _is_tensor_expressions(model):
         raise InputError("tensor expressions have no original to be compared with")
     model, is_onnx = _classified(model)
     with _importing("ONNX" if is_onnx else "PyTorch"):
@@ -70,6 +71,11 @@ def open_in_turn(
     examples = {name: (x.call.args, dict(x.call.kwargs)) for name, x in originals.items()}
     whole = in_turn({name: x.model for name, x in originals.items()})
     return TorchOriginal(whole, Call((), examples)), in_turn(methods)
+
+
+def _is_tensor_expressions(model: Any) -> bool:
+    """Their module imports TVM, which a command that only opens a library is spared."""
+    return isinstance(model, getattr(sys.modules.get(f"{__name__}.te.source"), "TeModel", ()))
 
 
 def _classified(model: Any) -> tuple[Any, bool]:

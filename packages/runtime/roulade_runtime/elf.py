@@ -14,7 +14,8 @@ _SEGMENT = struct.Struct("<IIQQ8xQQQ")
 _SYMBOL = struct.Struct("<IB1xH16x")
 _GLOBAL_FUNCTION = 0x12
 _SHF_ALLOC, _SHT_NOBITS = 2, 8
-_PT_LOAD, _PT_DYNAMIC, _PT_TLS = 1, 2, 7
+_PT_LOAD, _PT_DYNAMIC, _PT_TLS, _PT_GNU_STACK, _PT_GNU_RELRO = 1, 2, 7, 0x6474E551, 0x6474E552
+_LOADER_READS = _PT_LOAD, _PT_DYNAMIC, _PT_TLS, _PT_GNU_STACK, _PT_GNU_RELRO
 
 
 class Section(NamedTuple):
@@ -61,11 +62,8 @@ class Elf(Image):
         yield *identity, entry_size
         entries = _SEGMENT.iter_unpack(self._span.part(table, count * _SEGMENT.size).read())
         segments = [Segment(*entry) for entry in entries]
-        yield tuple((x.address, x.stored, x.size) for x in segments if x.kind == _PT_TLS)
-        yield tuple(x.address for x in segments if x.kind == _PT_DYNAMIC)
+        yield from sorted(tuple(x._replace(offset=0)) for x in segments if x.kind in _LOADER_READS)
         loads = [x for x in segments if x.kind == _PT_LOAD]
-        for load in loads:
-            self._span.part(load.offset, load.stored)  # It must lie within the file.
         for section in self._sections:
             if section.flags & _SHF_ALLOC and section.size:
                 yield section.address, section.size, *_mappings(section, loads)
