@@ -15,7 +15,7 @@ from ..codegen import Target, link
 from ..ir import Expr, Node, Program, Require, Size, Symbol
 from ..ir.sizes import stride, substitute, symbols
 from ..linker import Compiled, compiler
-from ..linker.compiled import DESCRIPTION, LIBRARY, WEIGHTS, append_objects, take_objects
+from ..linker.compiled import DESCRIPTION, LIBRARY, WEIGHTS, append_code, take_code
 from ..partition import Kernel, Task
 from ..schedules import Knobs, Template
 from .fingerprint import fingerprint
@@ -84,16 +84,14 @@ def build(
     (folder / DESCRIPTION).write_text(json.dumps(description) + room)
     if for_tvm:
         (folder / "modules.bin").write_bytes(relax_modules(description))
-    if builds.fetch(key, entry := folder / LIBRARY):
-        (folder / "entry.c").write_text(source)
-    else:
+    if not builds.fetch(key, entry := folder / LIBRARY):
         kernels = [
             template.build(knobs, kernel_name(template.task)) for template, knobs in host.kernels
         ]
         link(folder, kernels, source, target)
-        append_objects(folder, entry)
+        append_code(folder, entry)
         builds.keep(key, entry)
-    take_objects(folder, entry)
+    take_code(folder, entry)
     return Compiled(folder, description)
 
 

@@ -90,21 +90,19 @@ class Compiled(Library):
             raise RouladeError("the weights are not where the C compiler was told to put them")
 
 
-def append_objects(folder: Path, library: Path) -> None:
+def append_code(folder: Path, library: Path) -> None:
     """Makes an entry for the build cache: the library, if there is one, and a zip file of the
-    kernels' objects behind it. The other parts are quick to generate again."""
+    code behind it. The weights are packed anew in any case, to find the entry's key."""
     with zipfile.ZipFile(library, "a") as archive:
-        archive.writestr("objects", "")  # So that a model with no kernels has a first member too.
-        for path in folder.glob("*.o"):
+        for path in sorted(folder.glob("*.[co]")):
             archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes())
 
 
-def take_objects(folder: Path, library: Path) -> None:
-    """Undoes `append_objects`."""
+def take_code(folder: Path, library: Path) -> None:
+    """Undoes `append_code`."""
     with zipfile.ZipFile(library) as archive:
-        first, *objects = archive.infolist()
-        archive.extractall(folder, objects)
-    os.truncate(library, first.header_offset)
+        archive.extractall(folder)
+        os.truncate(library, archive.infolist()[0].header_offset)
 
 
 def _from_files(files: dict[str, bytes], description: dict[str, Any]) -> Compiled:

@@ -9,24 +9,14 @@ class System(NamedTuple):
     zig: str
     cpu: str | None  # What target="cpu" means, if not this machine's.
     has_shared: bool = True  # Without its SDK, there is nothing to link a shared library against.
-    headers: tuple[str, ...] = ()  # For a system whose own zig lacks, those that stand in.
 
 
 SYSTEMS = {
     "linux": System("Linux", "linux-gnu", "linux-gnu.2.17", None),
     "windows": System("Windows", "w64-windows-gnu", "windows-gnu", "x86-64-v3"),
     "macos": System("macOS", "apple-macosx11.0", "macos.11.0", "aarch64"),
-    "android": System(
-        "Android",
-        "linux-android21",
-        "linux-android.21",
-        "aarch64",
-        has_shared=False,
-        headers=("{architecture}-linux-musl", "generic-musl"),
-    ),
-    "ios": System(
-        "iOS", "apple-ios13.0", "ios.13.0", "aarch64", has_shared=False, headers=("any-darwin-any",)
-    ),
+    "android": System("Android", "linux-android21", "linux-android.21", "aarch64", False),
+    "ios": System("iOS", "apple-ios13.0", "ios.13.0", "aarch64", False),
 }
 
 
@@ -49,10 +39,6 @@ class Platform(NamedTuple):
     @property
     def zig_triple(self) -> str:
         return f"{self.architecture}-{self.facts.zig}"
-
-    @property
-    def is_apple(self) -> bool:
-        return self.system in ("macos", "ios")
 
 
 WASM = Platform("web", "wasm32")

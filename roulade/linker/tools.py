@@ -82,7 +82,4 @@ def _find_zig() -> Path | None:
 def _zig_cc(platform: Platform, program: Path) -> Compiler:
     command = [str(program), "cc", "-target", platform.zig_triple, "-std=gnu11", "-g0"]
     command += ["-fno-PIC", "-msimd128"] if platform == WASM else ["-fPIC"]
-    for folder in platform.facts.headers:
-        folder = folder.format(architecture=platform.architecture)
-        command += "-isystem", str(program.parent / "lib/libc/include" / folder)
     return Compiler(tuple(command), is_zig=True)
