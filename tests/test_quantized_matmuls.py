@@ -198,3 +198,20 @@ def test_merged_heads_are_quantised_in_vectors():
         want = (np.rint(x / scale) + zero).clip(0, 255).swapaxes(0, 1).reshape(rows, 96)
         for result, wanted in zip(model(x), (want, scale, zero), strict=True):
             np.testing.assert_array_equal(result, wanted)
+
+
+@pytest.mark.parametrize("rounds", [True, False], ids=["integers", "blocks"])
+def test_layers_that_share_a_weight_store_it_once(rounds):
+    weight = codes("int8", 300, 300)
+
+    def function(x):
+        for zero in 0, 0, 0, 1:  # With another zero point, it is another weight.
+            if rounds:
+                x = dequantize(*quantize_dynamically(x))
+            step = ops.constant(1e-3, "float32")
+            x = ops.matmul(x, dequantize(ops.constant(weight), step, ops.constant(zero, "int8")))
+        return x
+
+    program = program_of(function, (2, 300))
+    pipeline.lower(program, None, make_target())
+    assert sum(x.nbytes >= weight.nbytes for x in program.graph.captures()) == 2

@@ -24,7 +24,7 @@ from ..ops.concatenation import Concat
 from ..ops.contraction import Contract
 from ..ops.elementwise import Cast, Elementwise
 from ..ops.lookups import Gather
-from ..ops.primitive import FOLD_LIMIT, Primitive, static
+from ..ops.primitive import FOLD_LIMIT, Primitive, identity_of, static
 from ..ops.quantized import LONGEST, BlockMatmul, IntegerMatmul, block_matmul, block_weight, centred
 from ..ops.views import View, base_of
 from .weights import LARGE
@@ -33,6 +33,7 @@ _T = TypeVar("_T")
 
 _BLOCK_SIZES = (256, 128, 64, 32, 16, 8)
 _DEEPEST = 12  # Operators between a matmul and the codes of its operand.
+_DECODING = View, Cast, Elementwise, Concat  # What those may be.
 
 
 class Affine(NamedTuple):
@@ -57,10 +58,24 @@ class _Weight(NamedTuple):
 
 
 class _Once(dict[Hashable, Any]):
-    """Converts a weight once, though each matmul that reads it has a view of its own."""
+    """Converts a weight once, though each matmul that reads it widens and views it for itself."""
+
+    def __init__(self) -> None:
+        self._firsts: dict[Hashable, Value] = {}
+
+    def _first_like(self, x: Value, depth: int = _DEEPEST) -> Value:
+        """The first value seen that is computed in the same way from the same constants."""
+        if x not in self._firsts:
+            node, key = x.node or x.recipe, cast(Hashable, x)
+            if node and depth and isinstance(node.op, _DECODING):
+                key = node.op, *(self._first_like(y, depth - 1) for y in node.inputs)
+            elif x.data is not None:
+                key = identity_of(x.data), x.names
+            self._firsts[x] = self._firsts.setdefault(key, x)
+        return self._firsts[x]
 
     def __call__(self, convert: Callable[..., _T], x: Value, *rest: Hashable) -> _T:
-        key = convert, base_of(x), x.op if isinstance(x.op, View) else None, *rest
+        key = convert, self._first_like(x), *rest
         if key not in self:
             self[key] = convert(x, *rest)
         return cast(_T, self[key])
@@ -287,7 +302,7 @@ def _widened(x: Value) -> Value | None:
 def _large_codes(x: Value, depth: int) -> Value | None:
     if x.data is not None:
         return x if x.dtype in ("int8", "uint8") and x.data.size > FOLD_LIMIT else None
-    if x.node is None or depth == 0 or not isinstance(x.op, View | Cast | Elementwise | Concat):
+    if x.node is None or depth == 0 or not isinstance(x.op, _DECODING):
         return None
     found = (_large_codes(y, depth - 1) for y in dict.fromkeys(x.node.inputs))
     return next((y for y in found if y is not None), None)
