@@ -38,7 +38,7 @@ def with_weights(model, last, others):
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear) and layer.weight.numel() >= LARGE:
             storage = last if layer is model.get_output_embeddings() else others
-            layer.weight = torch.nn.Parameter(rounded(layer.weight.data, storage))
+            layer.weight.data = rounded(layer.weight.data, storage)  # And a table tied to it.
     return model
 
 
