@@ -8,6 +8,7 @@ from torch import nn
 
 import roulade
 from roulade import ops
+from roulade.simplify.weights import BLOCK, by_column, in_blocks
 
 
 def stored_bytes(model, folder):
@@ -29,6 +30,27 @@ def test_a_lookup_reads_the_packed_weight_of_any_schedule(seed, tmp_path):
     model = compiled(function, tokens, knobs=any_knobs(np.random.default_rng(seed)))
     close(model(tokens), (table, np.tanh(table[-3:]) @ table.T))
     assert stored_bytes(model, tmp_path) < 1.5 * table.nbytes
+
+
+@pytest.mark.parametrize(
+    ("weights", "width", "size", "seed"),
+    [("int8", 129, 1, 0), ("int8", 128, 1, 1), ("int4", 256, 1, 2), ("int4", 250, 1e-7, 3)],
+)
+def test_a_lookup_reads_a_smaller_weight(weights, width, size, seed, tmp_path):
+    """Tiny elements need scales in float32."""
+    table = normal(4096 + 7 * seed, width) * np.float32(size)
+    codes, scales = (by_column if weights == "int8" else in_blocks)(table.T)
+    rounded = (codes * (scales if weights == "int8" else scales.repeat(BLOCK, 0)[:width])).T
+
+    def function(tokens, x):
+        weight = ops.constant(table, names=["table"])
+        return ops.take(weight, tokens), ops.matmul(x, ops.swap_axes(weight))
+
+    tokens, x = np.arange(len(table)), normal(1, width)
+    knobs = any_knobs(np.random.default_rng(seed)) if seed else None
+    model = compiled(function, tokens, x, weights=weights, knobs=knobs)
+    np.testing.assert_array_equal(model(tokens, x)[0], rounded)
+    assert stored_bytes(model, tmp_path) < table.size * (1.3 if weights == "int8" else 0.9)
 
 
 def test_weights_that_only_look_alike_are_both_kept():

@@ -4,21 +4,23 @@ A frontend writes `dequantize` and then an ordinary matmul or convolution. `simp
 finds the codes behind the operands, and makes one of the two matmuls here.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
 from ..errors import ModelError
 from ..ir import Node, Shape, Size, Type, Value, emit
 from ..ir.sizes import product
-from .blocks import Blocks, blocks_for
+from .bits import bit_cast
+from .blocks import WORD, Blocks, blocks_for
 from .contraction import Contract
 from .elementwise import apply, cast, clamp, equal, maximum, minimum, where
 from .primitive import constant, static
 from .reductions import max_of, min_of, widened
 from .terms import is_float
-from .views import move_axis, select
+from .views import move_axis, select, view
 
 # The longest reduction axis of these matmuls. So many products of 255 and 255 fit an int32.
 LONGEST = 1 << 15
@@ -94,6 +96,25 @@ def block_matmul(
     x: Value, blocks: Blocks, weight: Value, depth: int = 1, rounds: bool = False
 ) -> Value:
     return emit(BlockMatmul(0, depth, *blocks, rounds and blocks.bits == 4), [x, weight])[0]
+
+
+def decode_rows(rows: Value, blocks: Blocks, length: int) -> Value:
+    """Columns of a weight in `blocks`, with their bytes along the last axis, in float32."""
+    assert blocks.bits == 4 and not blocks.zero
+    outer, record, size = rows.shape[:-1], blocks.record.itemsize, blocks.size
+
+    def byte(at: Callable[[Size], Size]) -> Value:
+        """For each element, a byte of its block's record."""
+        return view(
+            rows, (*outer, length), lambda *i: (*i[:-1], i[-1] // size * record + at(i[-1] % size))
+        )
+
+    shifts = constant(np.resize([blocks.shift(k) % 8 for k in range(2 * WORD)], length), "uint8")
+    codes = apply("shift_right", byte(lambda k: k // (2 * WORD) * WORD + k % WORD), shifts) & 15
+    width = np.dtype(blocks.scale).itemsize
+    parts = [cast(byte(lambda _, j=j: size // 2 + j), f"uint{8 * width}") for j in range(width)]  # type: ignore[misc]
+    bits = reduce(lambda high, low: apply("shift_left", high, 8) | low, reversed(parts))
+    return dequantize(codes, bit_cast(bits, blocks.scale), constant(blocks.middle, "uint8"))
 
 
 def centred(codes: Value, zero: Value | None) -> Value:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import cache
-from typing import TypeAlias
+from functools import cache, partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,9 +11,10 @@ from .. import ops
 from ..errors import InputError, UnsupportedError
 from ..ir import Graph, Node, Value, emit
 from ..ir.rewrite import rewrite
+from ..ops.blocks import Blocks
 from ..ops.contraction import Contract, widening
 from ..ops.lookups import Gather
-from ..ops.quantized import LONGEST, block_matmul, block_weight
+from ..ops.quantized import LONGEST, block_matmul, block_weight, decode_rows
 
 STORAGES = ("float16", "bfloat16", "int8", "int4")
 LARGE = 1 << 14  # Elements. A smaller weight stays in the nearest cache as it is.
@@ -24,6 +25,22 @@ _LISTED = 8  # Names, in an error.
 Weights: TypeAlias = str | Mapping[str, str | None] | None
 # From a matmul's left operand to its result.
 _Multiply: TypeAlias = Callable[[Value], Value]
+# From indices to those rows of a table.
+_LookUp: TypeAlias = Callable[[Value], Value]
+
+
+class _InBlocks(NamedTuple):
+    blocks: Blocks
+    weight: Value
+    depth: int
+
+    def __call__(self, x: Value) -> Value:
+        return block_matmul(x, *self, rounds=True)
+
+    def as_table(self, length: int) -> _LookUp:
+        assert self.weight.data is not None
+        table = ops.constant(self.weight.data.T, names=self.weight.names)
+        return lambda at: decode_rows(emit(Gather(0), [table, at])[0], self.blocks, length)
 
 
 def patterns_of(weights: Weights) -> dict[str, str | None]:
@@ -64,7 +81,7 @@ def _matches(pattern: str, names: Iterable[str]) -> bool:
 
 def shrink_weights(graphs: Sequence[Graph], weights: Weights) -> None:
     """The first pattern that matches one of a weight's names decides."""
-    patterns, multiplied = patterns_of(weights), set[Value]()
+    patterns, multiplied = patterns_of(weights), dict[Value, _Multiply]()
 
     def storage_of(x: Value) -> str | None:
         chosen = (own for pattern, own in patterns.items() if _matches(pattern, x.names or [""]))
@@ -93,39 +110,44 @@ def shrink_weights(graphs: Sequence[Graph], weights: Weights) -> None:
             or not (multiply := shrunk(weight, node.op))
         ):
             return None
-        multiplied.add(weight)
+        multiplied[weight] = multiply
         return [multiply(x)]
 
     @cache
-    def shrunk_table(table: Value) -> tuple[Value, Value | None] | None:
-        """A table that is also a shrunk weight would otherwise keep all its bytes."""
-        tied = (x for x in multiplied if x.names == table.names and x.shape == table.shape[::-1])
-        if (
-            not table.names
-            or table.rank != 2
-            or table.dtype != "float32"
-            or not any(True for _ in tied)
-        ):
+    def shrunk_table(table: Value) -> _LookUp | None:
+        """A table that is also a shrunk weight is rounded alike, so that one copy serves both."""
+        tied = [x for x in multiplied if x.names == table.names and x.shape == table.shape[::-1]]
+        if not table.names or table.rank != 2 or table.dtype != "float32" or not tied:
             return None
         assert table.data is not None
+        for x in tied:
+            if isinstance(own := multiplied[x], _InBlocks) and _is_transpose(table, x):
+                return own.as_table(table.data.shape[1])
         if storage_of(table) == "float16":
-            return ops.constant(table.data, "float16", table.names), None
+            return partial(_rows, ops.constant(table.data, "float16", table.names), None)
         if storage_of(table) == "bfloat16":
-            return ops.constant(_upper_halves(table.data), names=table.names), None
+            return partial(_rows, ops.constant(_upper_halves(table.data), names=table.names), None)
         codes, scales = by_column(table.data.T)
-        return ops.constant(codes.T, "int8", table.names), ops.constant(scales.T)
+        return partial(_rows, ops.constant(codes.T, "int8", table.names), ops.constant(scales.T))
 
     def lookup(node: Node) -> list[Value] | None:
-        if node.op != Gather(0) or not (stored := shrunk_table(node.inputs[0])):
+        if node.op != Gather(0) or not (look_up := shrunk_table(node.inputs[0])):
             return None
-        rows, scales = (x if x is None else emit(node.op, [x, node.inputs[1]])[0] for x in stored)
-        assert rows is not None
-        (wide,) = emit(widening(rows.dtype, "float32"), [rows])
-        return [wide if scales is None else wide * scales]
+        return [look_up(node.inputs[1])]
 
     for stage in rule, lookup:
         for graph in graphs:
             rewrite(graph, stage)
+
+
+def _is_transpose(table: Value, weight: Value) -> bool:
+    assert table.data is not None and weight.data is not None
+    return np.array_equal(table.data, weight.data.T)
+
+
+def _rows(table: Value, scales: Value | None, indices: Value) -> Value:
+    (wide,) = emit(widening(table.dtype, "float32"), emit(Gather(0), [table, indices]))
+    return wide if scales is None else wide * emit(Gather(0), [scales, indices])[0]
 
 
 def _data(weight: Value, op: Contract) -> np.ndarray:
@@ -214,7 +236,7 @@ def _in_int4(weight: Value, op: Contract) -> _Multiply | None:
     if _is_lost(codes != 0, data != 0):
         return None
     stored = block_weight(4, BLOCK, (codes + 8).astype("uint8"), scales, np.array(8), weight.names)
-    return lambda x: block_matmul(x, *stored, depth=weight.rank - 1, rounds=True)
+    return _InBlocks(*stored, weight.rank - 1)
 
 
 def _is_lost(kept: np.ndarray, given: np.ndarray) -> bool:

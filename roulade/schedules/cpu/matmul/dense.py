@@ -178,13 +178,21 @@ class Matmul(Geometry):
                 yield matrix[:, stream]
 
     def packed_position(self, knobs: Knobs, k: Size, column: Size) -> Size | None:
-        if self.task.parts > 1 or self.layout(knobs) != Matmul.layout(self, knobs):
+        is_plain = self.layout(knobs) == Matmul.layout(self, knobs)
+        return self.position_in_streams(knobs, k, column, 1) if is_plain else None
+
+    def position_in_streams(self, knobs: Knobs, k: Size, column: Size, run: int) -> Size | None:
+        """Where each column has a `run` of consecutive k side by side."""
+        if self.task.parts > 1:
             return None
-        # The columns past the last whole vector are in one that has moved back to end at the end.
+        place, width = self.packed_column(column), knobs["vectors"] * self.lanes // knobs["streams"]
+        line = place // width * -(-self.k // run) + k // run
+        return (line * width + place % width) * run + k % run
+
+    def packed_column(self, column: Size) -> Size:
+        """Those past the last whole vector are in one that has moved back to end at the end."""
         whole = self.columns // self.lanes * self.lanes
-        place = column + column // whole * (whole + self.lanes - self.columns)
-        width = knobs["vectors"] * self.lanes // knobs["streams"]
-        return (place // width * self.k + k) * width + place % width
+        return column + column // whole * (whole + self.lanes - self.columns)
 
     def panel_columns(self, knobs: Knobs) -> np.ndarray:
         """For each panel, the weight's columns in it."""

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ....codegen import Builder
+from ....ir import Size
 from ...template import Knobs
 from .dense import Matmul
 from .integer_tiles import IntegerTiles
@@ -68,6 +69,9 @@ class Integers(Matmul):
                 yield even.reshape(-1, 2, stream.shape[1]).transpose(0, 2, 1)
             else:
                 yield stream
+
+    def packed_position(self, knobs: Knobs, k: Size, column: Size) -> Size | None:
+        return self.position_in_streams(knobs, k, column, 2 if knobs["integers"] else 1)
 
     def write(self, code: Builder, knobs: Knobs) -> None:
         if knobs["integers"]:

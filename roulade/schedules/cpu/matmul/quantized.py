@@ -12,6 +12,8 @@ from functools import cached_property
 import numpy as np
 
 from ....codegen import Builder, Target
+from ....ir import Size
+from ....ir.sizes import minimum
 from ....ops.blocks import WORD
 from ....ops.quantized import BlockMatmul
 from ....partition import Task
@@ -144,7 +146,7 @@ class Quantized(Matmul):
                 yield from parts
                 yield np.zeros(self.strip_bytes - sum(x.nbytes for x in parts), "uint8")
 
-    def packed_position(self, knobs: Knobs, k: object, column: object) -> None:
+    def packed_position(self, knobs: Knobs, k: Size, column: Size) -> Size | None:
         return None
 
     def write(self, code: Builder, knobs: Knobs) -> None:
@@ -208,3 +210,23 @@ class InBlocks(Quantized):
         """[block, word, lane] of codes, and then [block, lane] of scales and of zero points."""
         records = self.blocks.records(weight)
         return [np.moveaxis(records[name], 0, -1) for name in records.dtype.names or ()]
+
+    def packed_position(self, knobs: Knobs, k: Size, column: Size) -> Size | None:
+        """`k` counts the bytes of a column's records."""
+        if self.task.parts > 1 or self.lanes < self.dots.lanes:
+            return None
+        record, place = self.blocks.record, self.packed_column(column)
+        block, byte, lane = k // record.itemsize, k % record.itemsize, place % self.lanes
+        count = -(-self.length // self.blocks.size)
+        position, start = place // self.lanes * self.strip_bytes, 0
+        for name in record.names or ():
+            size, item = record[name].itemsize, record[name].base.itemsize
+            # 1 if the byte lies in this field, and otherwise 0.
+            inside = (minimum(byte // start, 1) if start else 1) - minimum(
+                byte // (start + size), 1
+            )
+            vector = (block * size + byte - start) // item
+            own = start * count * self.lanes + (vector * self.lanes + lane) * item
+            position += inside * (own + (byte - start) % item)
+            start += size
+        return position
