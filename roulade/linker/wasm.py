@@ -34,7 +34,7 @@ _LINKER = (
 def check_for_wasm(description: dict[str, Any]) -> None:
     """Refuses, while compiling, what could not be exported."""
     check_method_names(method["name"] for method in description["methods"])
-    if (nbytes := description["weight_bytes"]) > _MEMORY_BYTES - _ROOM_BYTES:
+    if (nbytes := description["weights"]["bytes"]) > _MEMORY_BYTES - _ROOM_BYTES:
         raise UnsupportedError(
             f"the weights take {nbytes:,} bytes, but a wasm32 library has 2 GiB for all that it "
             'holds: try weights="int8"'
