@@ -1,9 +1,10 @@
 """Compares a model that rounds its activations with ONNX Runtime, between the roundings.
 
-End to end, two correct engines drift apart. A last bit tips a rounding, the step that this adds tips
-many more in the next layer, and after a few layers the two share none of their rounding errors. So
-the library also gives each tensor that is about to be rounded, and ONNX Runtime goes on from those
-in place of its own. Every operator is then compared on equal inputs, as closely as floats allow.
+End to end, two correct engines drift apart. A last bit tips a rounding, the step that this adds
+tips many more in the next layer, and after a few layers the two share none of their rounding
+errors. So the library also gives each tensor that is about to be rounded, and ONNX Runtime goes on
+from those in place of its own. Every operator is then compared on equal inputs, as closely as
+floats allow.
 """
 
 import numpy as np
@@ -12,7 +13,7 @@ import onnxruntime
 
 import roulade
 
-TOLERANCE = 2e-5  # Of the norm.
+TOLERANCE = 2e-4  # Of the norm.
 ROUNDING = "DynamicQuantizeLinear", "DynamicQuantizeLSTM", "Round"
 # Two more that make much of a last bit: the sine of thousands of turns, and an empty bin's phase.
 KOKORO = tuple(

@@ -123,6 +123,32 @@ def test_blocks_with_any_schedule(bits, size, k, n, zero, scale, rounds, target)
         assert (abs(model(x) - expected) <= 1e-5 * abs(expected).max(-1, keepdims=True)).all()
 
 
+@pytest.mark.parametrize(
+    ("bits", "size", "k", "zero", "rows", "target"),
+    [
+        (4, 32, 1000, "", T, TARGETS[0]),
+        (4, 16, 75, "float32", 70, TARGETS[len(TARGETS) // 2]),
+        (8, 256, 600, "uint8", 64, TARGETS[-1]),
+    ],
+    ids=str,
+)
+def test_many_rows_share_the_decoding_of_blocks(bits, size, k, zero, rows, target):
+    blocks, weight, wide = in_blocks(bits, size, k, 2 * 53, zero, "float16")
+
+    def function(x):
+        a, b = ops.split(block_matmul(x, blocks, weight), -1, 2)
+        return a - b
+
+    def knobs(template):
+        assert template.decodes
+        return template.default() if rows is T else any_knobs(np.random.default_rng(k))(template)
+
+    model = compiled(function, (rows, k), typical=128, target=target, knobs=knobs)
+    for x in (normal(n, k) for n in ((1, 23, 24, 131) if rows is T else (rows,))):
+        expected = np.subtract(*np.split(x @ wide, 2, -1))
+        assert (abs(model(x) - expected) <= 1e-5 * abs(expected).max()).all()
+
+
 def test_a_rounded_row_with_nan_or_infinity_gives_nan_and_spares_the_others():
     blocks, weight, wide = in_blocks(4, 32, 64, 16, "", "float16")
     x = normal(4, 64)

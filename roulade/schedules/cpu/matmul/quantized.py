@@ -21,15 +21,17 @@ from ...template import Knobs
 from ..loops import LINE
 from .dense import CACHE_BYTES, Matmul
 from .dots import Dots
-from .quantized_tiles import ByteTiles, FloatTiles, RoundedTiles, Strips
+from .quantized_tiles import MANY_ROWS, ByteTiles, DecodedTiles, FloatTiles, RoundedTiles, Strips
 
 _STAGED_BYTES = 1 << 18  # The most that a block of rows takes on the stack.
 _WORTH_THREADS = 2e5  # Operations of floats, with a weight that stays in one core's cache.
+_DECODING = 4  # Cycles for a vector of weights: shift, mask, subtract and scale.
 _WORTH_BALANCE = 8e5  # Operations in a unit.
 
 
 class Quantized(Matmul):
     tiles: type[Strips]
+    decodes = False  # Whether each block of rows first decodes the weight to floats.
 
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
@@ -89,9 +91,12 @@ class Quantized(Matmul):
 
         shares = [n for n in space["pieces"] if n in (1, threads)]
         tiles = [{"rows": r, "vectors": v} for r in space["rows"] for v in space["vectors"]]
+        if self.decodes:  # Then what a tile costs depends on its block.
+            tiles = [tile | {"block": b} for tile in tiles for b in space["block"] if b <= 16]
         knobs = best([tile | {"pieces": n} for tile in tiles for n in shares])
-        # A block of rows meets each panel in turn, so it gets a quarter of the cache.
-        fitting = max(1, min(16, CACHE_BYTES // 4 // (knobs["rows"] * self.row_bytes)))
+        # A block of rows meets each panel in turn, so it gets a quarter of the cache, or half.
+        room = CACHE_BYTES // (2 if self.decodes else 4)
+        fitting = max(1, min(16, room // (knobs["rows"] * self.row_bytes)))
         blocks = [n for n in space["block"][::-1] if n <= fitting]
         knobs = best([{"block": b, "pieces": n} for b in blocks for n in shares])
         units = batch * -(-m // (knobs["rows"] * knobs["block"])) * knobs["pieces"]
@@ -110,10 +115,11 @@ class Quantized(Matmul):
         units = max(1, batch * -(-m // height) * pieces)
         # A symbolic number of rows is finished in halves.
         rest = [m % rows] if isinstance(self.m, int) else [m % rows & 1 << bit for bit in range(5)]
+        rest = [rows] * any(rest) if self.decodes else rest
         per_word = m // rows * self.cycles_per_word(rows, vectors)
         per_word += sum(self.cycles_per_word(n, vectors) for n in rest if n)
         # Each block of rows brings the weights from afar, and each piece copies the rows.
-        per_word += -(-m // height) * vectors
+        per_word += -(-m // height) * vectors * (1 + self.decodes * WORD * _DECODING)
         staging = m * self.row_bytes / 16
         cycles = batch * pieces * (-(-panels // pieces) * per_word * self.length / WORD + staging)
         return super(Matmul, self).features(knobs) | {
@@ -188,7 +194,9 @@ class InBlocks(Quantized):
         assert isinstance(self.node.op, BlockMatmul)
         self.blocks = self.node.op.blocks
         self.rounds = self.node.op.rounds and self.dots.has_small
-        self.tiles = RoundedTiles if self.rounds else FloatTiles
+        is_full = self.lanes == self.dots.lanes
+        self.decodes = not self.rounds and is_full and task.typical(self.m) >= MANY_ROWS
+        self.tiles = RoundedTiles if self.rounds else DecodedTiles if self.decodes else FloatTiles
 
     @property
     def saving(self) -> float:
@@ -199,9 +207,13 @@ class InBlocks(Quantized):
         return -(-self.length // self.blocks.size) * self.blocks.size * (1 if self.rounds else 4)
 
     def spare_registers(self, vectors: int) -> int:
+        if self.decodes:
+            return vectors + 1
         return 2 * vectors + (2 if self.rounds and self.dots.is_native else 4)
 
     def cycles_per_word(self, rows: int, vectors: int) -> float:
+        if self.decodes:
+            return WORD * (max(rows * vectors, rows + vectors, 8) + 0.2 * (rows + 2 * vectors))
         unpacking = vectors * (1.5 if self.rounds else 3)
         busy = max(rows * vectors, (rows * vectors + unpacking) / 2, 4)
         return (1 if self.rounds else WORD) * (busy + 0.2 * (rows + unpacking))
@@ -222,9 +234,8 @@ class InBlocks(Quantized):
         for name in record.names or ():
             size, item = record[name].itemsize, record[name].base.itemsize
             # 1 if the byte lies in this field, and otherwise 0.
-            inside = (minimum(byte // start, 1) if start else 1) - minimum(
-                byte // (start + size), 1
-            )
+            inside = minimum(byte // start, 1) if start else 1
+            inside -= minimum(byte // (start + size), 1)
             vector = (block * size + byte - start) // item
             own = start * count * self.lanes + (vector * self.lanes + lane) * item
             position += inside * (own + (byte - start) % item)

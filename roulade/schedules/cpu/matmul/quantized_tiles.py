@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol, cast
+from typing import Protocol, TypeAlias, cast
 
 import numpy as np
 from tvm import tirx
@@ -10,7 +10,7 @@ from tvm import tirx
 from ....codegen.statements import Memory, Variable
 from ....ir import Size
 from ....ir.indexing import unflatten
-from ....ir.sizes import ceildiv, minimum
+from ....ir.sizes import ceildiv, maximum, minimum
 from ....ops.blocks import WORD, Blocks
 from ....ops.terms import Term, literal
 from ..loops import LINE, aligned_stack
@@ -20,6 +20,10 @@ from .panels import Panels, Unit
 _LEAST = int(np.float32(1e-33).view("int32"))  # 127 over this is still finite.
 _WHOLE = 1 << 23  # From here on, the last bit of a float32 counts 1.
 _NIBBLES = 0x0F0F0F0F
+_DECODED_BYTES = 20 << 10  # Of a panel at a time. They stay in the nearest cache.
+MANY_ROWS = 24  # From here on it pays to decode a weight once for all rows.
+
+Loader: TypeAlias = Callable[[int, Size], Term]  # Of a strip of a panel, its nth vector.
 
 
 class Packing(Protocol):
@@ -53,19 +57,23 @@ class Strips(Panels):
 
     def write(self) -> None:
         matmul, code = self.matmul, self.code
-        grid = matmul.batch, ceildiv(matmul.m, self.height), self.knobs["pieces"]
-        with self.units(grid) as (batch, block, piece):
-            first = block * self.height
-            count = code.name(minimum(self.height, matmul.m - first), 1, self.height)
+        rows, blocks = self.knobs["rows"], ceildiv(matmul.m, self.height)
+        with self.units((matmul.batch, blocks, self.knobs["pieces"])) as (batch, block, piece):
+            # The blocks share the groups of rows evenly, so that no thread waits for another.
+            first, end = (
+                rows * code.name(ceildiv(matmul.m, rows) * n // maximum(blocks, 1), 0, matmul.m)
+                for n in (block, block + 1)
+            )
+            count = code.name(minimum(end, matmul.m) - first, 1, self.height)
             self.make_room()
             with code.loop(count) as r:
                 self.stage(batch, first + r, r)
             begin, panels = self.panel_share(piece)
             with code.loop(panels) as p:
                 at = begin + p + self.backwards * (panels - 1 - 2 * p)
-                self._by_rows(batch, code.name(at, 0, self.panels - 1), first, count)
+                self.by_rows(batch, code.name(at, 0, self.panels - 1), first, count)
 
-    def _by_rows(self, batch: Size, panel: Size, first: Size, count: Size) -> None:
+    def by_rows(self, batch: Size, panel: Size, first: Size, count: Size) -> None:
         """Whole groups of rows, then the rest: in one group if it is known, else in halves."""
         code, rows, m = self.code, self.knobs["rows"], self.matmul.m
         with code.loop(ceildiv(count, rows)) as i:
@@ -109,7 +117,7 @@ class Strips(Panels):
                 flips = x.dtype == "uint8" and self.dots.is_signed
                 code.store(room, start + i * run + k, x ^ 128 if flips else x)
 
-    def strips(self, unit: Unit, dtype: str, skipped: int = 0) -> Callable[[int, Size], Term]:
+    def strips(self, unit: Unit, dtype: str, skipped: int = 0) -> Loader:
         """What loads a strip's nth vector of `dtype`, after `skipped` bytes for each lane."""
         packing, code, each = self.packing, self.code, self.knobs["vectors"]
         memory = code.retyped(code.memory[self.matmul.node.inputs[1]], dtype)
@@ -187,7 +195,7 @@ class BlockTiles(Strips):
 
     def add_block(
         self,
-        codes: Callable[[int, Size], Term],
+        codes: Loader,
         zeros: list[Term],
         block: Size,
         places: list[Size],
@@ -200,12 +208,16 @@ class BlockTiles(Strips):
             self.code.store(room, start + self.packing.length + j, self.zero)
         self.copy_row(batch, row, room, start, self.full)
 
-    def accumulate(self, unit: Unit, place: Size, rows: int) -> None:
-        code, blocks, vectors = self.code, self.blocks, range(self.vectors)
+    def fields(self, unit: Unit) -> tuple[Loader, Loader, Loader | None]:
+        """What loads a panel's codes, scales and zero points."""
+        blocks = self.blocks
         skipped = self.count * blocks.words * WORD
         codes, scales = self.strips(unit, "int32"), self.strips(unit, blocks.scale, skipped)
         skipped += self.count * np.dtype(blocks.scale).itemsize
-        zeros = self.strips(unit, blocks.zero, skipped) if blocks.zero else None
+        return codes, scales, self.strips(unit, blocks.zero, skipped) if blocks.zero else None
+
+    def accumulate(self, unit: Unit, place: Size, rows: int) -> None:
+        code, vectors, (codes, scales, zeros) = self.code, range(self.vectors), self.fields(unit)
         with code.loop(rows * self.vectors) as i:
             self.store(unit.tile, unit.corner + i * self.full, self.zero, self.full)
         with code.loop(self.count) as block:
@@ -226,39 +238,101 @@ class FloatTiles(BlockTiles):
     def stage(self, batch: Size, row: Size, place: Size) -> None:
         self.copy_padded(batch, row, self.rows, place * self.padded)
 
+    def centring(self, zero: Term | None) -> Callable[[Term, Size], Term]:
+        """What gives the nth code of a word, less the zero point."""
+        code, blocks = self.code, self.blocks
+        # A code becomes the last bits of a float, which takes one operation fewer than converting.
+        is_whole, exponent = blocks.zero != "float32", int(np.float32(_WHOLE).view("int32"))
+        zero = self.zero.like(blocks.middle) if zero is None else zero
+        offset = code.keep(zero + _WHOLE) if is_whole else zero
+
+        def centred(word: Term, k: Size) -> Term:
+            shift = code.integer(k % WORD * 8 + k // WORD * blocks.bits).to("int32")
+            x = word >> shift & (1 << blocks.bits) - 1
+            return ((x | exponent).view("float32") if is_whole else x.to("float32")) - offset
+
+        return centred
+
     def add_block(
         self,
-        codes: Callable[[int, Size], Term],
+        codes: Loader,
         zeros: list[Term],
         block: Size,
         places: list[Size],
     ) -> Callable[[int, int, Term], tuple[Term, Term]]:
         code, blocks = self.code, self.blocks
-        each, mask = blocks.size // blocks.words, (1 << blocks.bits) - 1
-        # A code becomes the last bits of a float, which takes one operation fewer than converting.
-        is_whole = blocks.zero != "float32"
-        zeros = zeros or [self.zero.like(blocks.middle)] * self.vectors
-        zeros = [code.keep(zero + _WHOLE) if is_whole else zero for zero in zeros]
-        exponent = int(np.float32(_WHOLE).view("int32"))
+        each = blocks.size // blocks.words
+        centres = [self.centring(zeros[v] if zeros else None) for v in range(self.vectors)]
         totals = self.variables("float32", [[self.zero] * self.vectors] * len(places))
         with code.loop(blocks.words) as j:
             words = [codes(v, block * blocks.words + j) for v in range(self.vectors)]
             with code.loop(1 if len(places) == 1 else each) as step:
                 # Many rows have work enough in one step. Unrolled, their sums would spill.
                 for k in range(each) if len(places) == 1 else [step]:
-                    shift = code.integer(k % WORD * 8 + k // WORD * blocks.bits).to("int32")
-                    bits = (word >> shift & mask for word in words)
-                    floats = (
-                        (x | exponent).view("float32") if is_whole else x.to("float32")
-                        for x in bits
-                    )
-                    held = [code.keep(x - zero) for x, zero in zip(floats, zeros, strict=True)]
+                    held = [code.keep(f(word, k)) for f, word in zip(centres, words, strict=True)]
                     for place, row in zip(places, totals, strict=True):
                         at = place * self.padded + block * blocks.size + j * each + k
                         x = code.keep(code.load(self.rows, at))
                         for total, weight in zip(row, held, strict=True):
                             total.set(x.fma(weight, total.get()))
         return lambda r, v, scale: (totals[r][v].get(), scale)
+
+
+class DecodedTiles(FloatTiles):
+    """For many rows: a few blocks of a panel are decoded to floats, and all rows then meet those.
+
+    Decoding takes the ports that multiply, so for each group of rows it would cost a quarter.
+    """
+
+    def by_rows(self, batch: Size, panel: Size, first: Size, count: Size) -> None:
+        ways = (partial(f, batch, panel, first, count) for f in (self._decoded, super().by_rows))
+        self.code.if_at_most(MANY_ROWS, self.matmul.m, *ways)
+
+    def _decoded(self, batch: Size, panel: Size, first: Size, count: Size) -> None:
+        code, rows, size = self.code, self.knobs["rows"], self.blocks.size
+        most = max(1, min(self.count, _DECODED_BYTES // (size * self.width * 4)))
+        unit = Unit(batch, panel, first, count, self.stack(self.height * self.width))
+        room, stretches = self.stack(most * size * self.width), -(-self.count // most)
+        self.clear(unit.tile, ceildiv(count, rows) * rows * self.vectors)
+        with code.loop(stretches) as stretch:
+            blocks = code.name(minimum(most, self.count - stretch * most), 1, most)
+            with code.outlined(), code.loop(blocks) as b:
+                self._decode(unit, stretch * most + b, room, b * size * self.width)
+            with code.loop(ceildiv(count, rows)) as i:
+                if self.knobs["fetch_maps"]:
+                    left = code.name(minimum(rows, count - i * rows), 1, rows)
+                    fetch = partial(self.prefetch_epilogue, unit, i * rows, left)
+                    code.if_at_most(stretches - 1, stretch, fetch)
+                with code.outlined():
+                    self._add_group(unit, i * rows, room, stretch * most * size, blocks * size)
+        self.finish(unit)
+
+    def _decode(self, unit: Unit, block: Size, room: Memory, corner: Size) -> None:
+        code, blocks, (codes, scales, zeros) = self.code, self.blocks, self.fields(unit)
+        each = blocks.size // blocks.words
+        for v in range(self.vectors):
+            centred = self.centring(zeros(v, block).to("float32") if zeros else None)
+            scale = code.keep(scales(v, block).to("float32"))
+            with code.loop(blocks.words) as j:
+                word = codes(v, block * blocks.words + j)
+                for k in range(each):
+                    at = corner + (j * each + k) * self.width + v * self.lanes
+                    self.store(room, at, centred(word, k) * scale)
+
+    def _add_group(self, unit: Unit, first: Size, room: Memory, start: Size, length: Size) -> None:
+        """A last group is filled up with repeats of its last row."""
+        code, rows = self.code, self.knobs["rows"]
+        places = [first + r for r in range(rows)]
+        if self.matmul.m % rows != 0:
+            places = [code.name(minimum(x, unit.rows - 1), 0, self.height - 1) for x in places]
+        totals = self.totals(rows * self.vectors)
+        with code.loop(length) as k:
+            inputs = [partial(code.load, self.rows, x * self.padded + start + k) for x in places]
+            line = (k * self.width + v * self.lanes for v in range(self.vectors))
+            self.add_outer(totals, inputs, self.loads(room, line))
+        for n, total in enumerate(totals):
+            at = first * self.width + n * self.lanes
+            self.store(unit.tile, at, self.load(unit.tile, at) + total.get())
 
 
 class RoundedTiles(BlockTiles):
@@ -292,7 +366,7 @@ class RoundedTiles(BlockTiles):
 
     def add_block(
         self,
-        codes: Callable[[int, Size], Term],
+        codes: Loader,
         zeros: list[Term],
         block: Size,
         places: list[Size],
