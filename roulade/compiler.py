@@ -1,11 +1,12 @@
 """`compile` and `tune`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from roulade_runtime.header import LEVEL_VERB
 from roulade_runtime.methods import FLUSH, MAIN
 from roulade_runtime.model import Model
 
@@ -17,7 +18,7 @@ from .checking.inputs import typical
 from .checking.plan import Plan
 from .checking.provenance import Provenance
 from .checking.self_check import difference
-from .codegen import Target, make_target
+from .codegen import Target, make_targets
 from .errors import InputError, UnsupportedError, warn
 from .frontend import open_model, open_original
 from .frontend.methods import Converted, check_methods, convert_methods, is_traced
@@ -31,7 +32,7 @@ from .ir import Program
 from .linker import compiler
 from .linker.platforms import WASM
 from .partition import Task, groups_of
-from .scheduler import Choice, Inference, Tuning, choose_schedules
+from .scheduler import Choice, Inference, Tuning, budgets_for, choose_schedules
 from .schedules.packings import share_packings
 from .simplify import Weights, patterns_of
 from .stages import Stages
@@ -148,7 +149,7 @@ class _Recipe:
 
     def _check_tools(self) -> None:
         """These fail now, not after tuning or at the first call."""
-        machine = make_target(self.target, self.threads, self.system)
+        machine = make_targets(self.target, self.threads, self.system)[-1]
         compiler(machine.platform)
         if machine.platform == WASM and self.executor == "vm":
             raise UnsupportedError('the VM does not run on wasm32: leave out executor="vm"')
@@ -157,21 +158,24 @@ class _Recipe:
         Builds(self.cache_dir)
 
     def _built(self, parts: Mapping[str, "_Part"], stage: Stages) -> Model:
-        machine, programs = make_target(self.target, self.threads, self.system), _programs(parts)
+        machines = make_targets(self.target, self.threads, self.system)
+        if len(machines) > 1 and LEVEL_VERB in parts:
+            raise InputError(f"with a list of targets, a method cannot be named {LEVEL_VERB!r}")
         with stage("optimizing the graph"):
-            tasks = pipeline.lower(programs, self.weights, machine)
-            share_packings([program.graph for program in programs.values()], machine)
-            executor = choose_executor(programs, self.executor)
+            levels = _lower(parts, self.weights, machines, self.executor, Builds(self.cache_dir))
+            for x in levels:
+                share_packings([program.graph for program in x.programs.values()], x.machine)
         # Another system's library cannot run here. Its kernels are tuned and checked on Linux.
-        here = machine.on_linux or machine
-        lowered = _Lowered(parts, tasks, here, executor, Builds(self.cache_dir))
-        planned = machine if machine.platform == WASM else here  # Its twin has more registers.
-        choices = choose_schedules(tasks, planned, self.tuning, self.cache_dir, lowered.inferences)
-        with stage(f"building {len(tasks)} kernel(s)"):
-            model = twin = replace(lowered, machine=machine).build(choices)
-        if self.check and machine.on_linux and not here.lacking:
+        twins = [replace(x, machine=x.machine.on_linux or x.machine) for x in levels]
+        budgets, choices = budgets_for([x.machine for x in twins], self.tuning), []
+        for machine, x, budget in zip(machines, twins, budgets, strict=True):
+            planned = machine if machine.platform == WASM else x.machine  # It has fewer registers.
+            choices.append(choose_schedules(x.tasks, planned, budget, self.cache_dir, x.inferences))
+        with stage(f"building {sum(len(x.tasks) for x in levels)} kernel(s)"):
+            model = twin = _build(levels, choices)
+        if self.check and machines[-1].on_linux and not twins[-1].machine.lacking:
             with stage("building them for Linux too, to check them"):
-                twin = lowered.build(choices)
+                twin = _build(twins, choices)
         if self.check:
             _check(parts, twin, stage)
         return model
@@ -223,22 +227,20 @@ def _check(parts: Mapping[str, _Part], model: Model, stage: Stages) -> None:
 
 @dataclass
 class _Lowered:
-    """A model that lacks only its schedules."""
+    """A model that lacks only its schedules, for one target or level."""
 
     parts: Mapping[str, _Part]
+    programs: Mapping[str, Program]
     tasks: list[Task]
     machine: Target
     executor: tuple[str, str]
     builds: Builds
 
-    def build(self, choices: Mapping[Task, Choice]) -> Model:
+    def scheduled(self, choices: Mapping[Task, Choice]) -> pipeline.Scheduled:
         by_key = {task.key: choice for task, choice in choices.items()}
-        provenance = {name: part.provenance.to_json() for name, part in self.parts.items()}
         tasks = *self.tasks, *groups_of(self.tasks)
         own = {task: by_key[task.key] for task in tasks if task.key in by_key}
-        return pipeline.build(
-            _programs(self.parts), own, self.machine, self.executor, self.builds, provenance
-        )
+        return pipeline.Scheduled(self.programs, own, self.machine)
 
     def inferences(self, choices: Mapping[Task, Choice]) -> list[Inference]:
         """Calls to time, unless one could take any time on inputs that are not the user's own."""
@@ -246,7 +248,7 @@ class _Lowered:
         unbounded = [name for name, part in self.parts.items() if part.plan.is_unbounded]
         if any(examples[name] is None for name in unbounded):
             return []
-        model, found = self.build(choices), list[Inference]()
+        model, found = _build([self], [choices]), list[Inference]()
         examples.pop(FLUSH, None)
         for name, example in examples.items():
             feeds = typical(model.method(name).description, example)
@@ -254,6 +256,24 @@ class _Lowered:
                 feeds = {key: example[key].copy() for key in feeds}
             found.append(Inference(model.method(name), feeds, tuple(found)))
         return found
+
+
+def _lower(
+    parts: Mapping[str, _Part],
+    weights: Weights,
+    machines: Sequence[Target],
+    executor: str,
+    builds: Builds,
+) -> list[_Lowered]:
+    levels = pipeline.lower_levels(_programs(parts), weights, machines)
+    chosen = choose_executor(_programs(parts), executor)
+    return [_Lowered(parts, *x, m, chosen, builds) for x, m in zip(levels, machines, strict=True)]
+
+
+def _build(levels: Sequence[_Lowered], choices: Sequence[Mapping[Task, Choice]]) -> Model:
+    scheduled, best = list(map(_Lowered.scheduled, levels, choices)), levels[0]
+    provenance = {name: part.provenance.to_json() for name, part in best.parts.items()}
+    return pipeline.build_levels(scheduled, best.executor, best.builds, provenance)
 
 
 def tune(
@@ -265,24 +285,33 @@ def tune(
     cache_dir: str | os.PathLike[str] | None = None,
 ) -> None:
     """Tunes pairs of a model and its example inputs on one budget, and stores the records."""
-    machine, budget, tasks = make_target(target, threads), _tuning(tuning), dict[str, Any]()
-    compiler(machine.platform)
-    lowered = list[_Lowered]()
+    machines, whole = make_targets(target, threads), _tuning(tuning)
+    compiler(machines[0].platform)
+    lowered = list[list[_Lowered]]()
     for model, args in models:
         source = open_model(model, example := example_of(args, None), {})
         if source.missing:
             raise InputError(f"a model cannot be tuned without {source.missing}")
         parts = {MAIN: _part_of(Converted(source, example, None, source.convert(None)), None)}
-        own = pipeline.lower(_programs(parts), target=machine)
-        executor = choose_executor(_programs(parts), "auto")
-        lowered.append(_Lowered(parts, own, machine, executor, Builds(cache_dir)))
-        for task in own:
-            if tasks.setdefault(task.key, task) is not task:
-                tasks[task.key].weight += task.weight
-                tasks[task.key].groups += task.groups
+        lowered.append(_lower(parts, None, machines, "auto", Builds(cache_dir)))
+    for k, budget in enumerate(budgets_for(machines, whole)):
+        _tune_together([levels[k] for levels in lowered], machines[k], budget, cache_dir)
+
+
+def _tune_together(
+    models: Sequence[_Lowered],
+    machine: Target,
+    budget: Tuning | None,
+    cache_dir: str | os.PathLike[str] | None,
+) -> None:
+    tasks: dict[str, Task] = {}
+    for task in (task for model in models for task in model.tasks):
+        if tasks.setdefault(task.key, task) is not task:
+            tasks[task.key].weight += task.weight
+            tasks[task.key].groups += task.groups
 
     def inferences(choices: Mapping[Task, Choice]) -> list[Inference]:
-        return [inference for each in lowered for inference in each.inferences(choices)]
+        return [inference for each in models for inference in each.inferences(choices)]
 
     choose_schedules(list(tasks.values()), machine, budget, cache_dir, inferences)
 

@@ -1,12 +1,12 @@
 """The way of a model: the stages, in order."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from roulade_runtime.files import temporary_folder
 from roulade_runtime.methods import MAIN
@@ -31,6 +31,7 @@ from .controlflow import (
 from .inplace import agree_on_growth, write_in_place
 from .ir import Graph, Loop, Program
 from .ir.conditions import conditions_of
+from .ir.copying import copy_program
 from .ir.printer import show
 from .ir.verify import verify
 from .ops.generator import thread_generator
@@ -89,11 +90,28 @@ def lower(programs: Programs, weights: Weights = None, target: Target | None = N
 
     Without a `target`, they are for any CPU. For a GPU, more loops become one kernel.
     """
-    methods = backend.methods_of(programs)
+    methods, numbers = backend.methods_of(programs), count(1)
+    _optimize(methods, weights, target, numbers)
+    return _partition(methods, weights, target, next(numbers))
+
+
+def lower_levels(
+    methods: Mapping[str, Program], weights: Weights, targets: Sequence[Target]
+) -> list[tuple[Mapping[str, Program], list[Task]]]:
+    """As `lower`, for each level. The first has the programs themselves, and the others copies."""
+    _optimize(methods, weights, targets[0], numbers := count(1))
+    copies = [{name: copy_program(x) for name, x in methods.items()} for _ in targets[1:]]
+    levels, number = zip([methods, *copies], targets, strict=True), next(numbers)
+    return [(own, _partition(own, weights, target, number)) for own, target in levels]
+
+
+def _optimize(
+    methods: Mapping[str, Program], weights: Weights, target: Target | None, numbers: Iterator[int]
+) -> None:
+    """The stages that are the same for all CPUs."""
     _checkpoint("0-imported", methods)
     for program in methods.values():
         program.conditions = conditions_of(program)
-    numbers = count(1)
 
     def run(stage: Callable[[_T], None], on: Iterable[_T]) -> None:
         for each in on:
@@ -118,12 +136,17 @@ def lower(programs: Programs, weights: Weights = None, target: Target | None = N
     _checkpoint(f"{next(numbers)}-find_scans", methods)
     if len(methods) > 1:
         share_constants(graphs)
+
+
+def _partition(
+    methods: Mapping[str, Program], weights: Weights, target: Target | None, number: int
+) -> list[Task]:
     if target and not weights:
         halve_exact_weights(methods.values(), target)
-    for graph in () if target and target.device else graphs:
-        fuse_attention(graph)
+    for program in () if target and target.device else methods.values():
+        fuse_attention(program.graph)
     tasks = partition(*methods.values())
-    _checkpoint(f"{next(numbers)}-partition", methods)
+    _checkpoint(f"{number}-partition", methods)
     return tasks
 
 
@@ -136,7 +159,48 @@ def build(
     provenance: Mapping[str, Any] | None = None,
 ) -> Model:
     """`executor` is what `backend.choose_executor` gave."""
-    methods = backend.methods_of(programs)
+    level = Scheduled(backend.methods_of(programs), choices, target)
+    return build_levels([level], executor, builds, provenance)
+
+
+class Scheduled(NamedTuple):
+    """A model for one target, which may be one of a library's levels."""
+
+    methods: Mapping[str, Program]
+    choices: Mapping[Task, Choice]
+    target: Target
+
+
+def build_levels(
+    levels: Sequence[Scheduled],
+    executor: tuple[str, str],
+    builds: Builds,
+    provenance: Mapping[str, Any] | None = None,
+) -> Model:
+    """They come from the best down."""
+    own, reports = zip(*(_specialize(*level, executor) for level in levels), strict=True)
+    report = reports[0].to_json()
+    if len(levels) > 1:
+        names = [level.target.level for level in levels]
+        report, *others = (replace(x, levels=names).to_json() for x in reports)
+        report["lower_levels"] = dict(zip(names[1:], others, strict=True))
+    with temporary_folder() as folder:
+        about = {"report": report, "provenance": provenance}
+        library = backend.build(folder, own, executor[0], about, builds)
+    classes = {
+        f"{name}/{key}": kind
+        for name, program in levels[0].methods.items()
+        for key, kind in program.signature.classes.items()
+    }
+    return Model(library, classes, levels[0].target.threads)
+
+
+def _specialize(
+    methods: Mapping[str, Program],
+    choices: Mapping[Task, Choice],
+    target: Target,
+    executor: tuple[str, str],
+) -> tuple[backend.Level, Report]:
     groups = {task.key: choice for task, choice in choices.items() if isinstance(task, LoopGroup)}
     choices = {task: choice for task, choice in choices.items() if not isinstance(task, LoopGroup)}
     schedules = {
@@ -149,16 +213,7 @@ def build(
     for plan in group_templates(choices, target):
         choices[plan.task] = groups.get(plan.task.key) or Choice(plan.default())
         schedules[plan.task] = plan, choices[plan.task].knobs
-    report = report_of(methods, choices, executor).to_json()
-    with temporary_folder() as folder:
-        about = {"report": report, "provenance": provenance}
-        library = backend.build(folder, methods, schedules, target, executor[0], about, builds)
-    classes = {
-        f"{name}/{key}": kind
-        for name, program in methods.items()
-        for key, kind in program.signature.classes.items()
-    }
-    return Model(library, classes, target.threads)
+    return backend.Level(methods, schedules, target), report_of(methods, choices, executor)
 
 
 def report_of(

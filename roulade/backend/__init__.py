@@ -1,3 +1,3 @@
 """From a partitioned program and its schedules to a library, for either executor."""
 
-from .library import build, choose_executor, methods_of
+from .library import Level, build, choose_executor, methods_of

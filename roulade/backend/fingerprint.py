@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +33,14 @@ def fingerprint(
     constants: Path,
     description: dict[str, Any],
     schedules: Iterable[tuple[Template, Knobs]],
-    target: Target,
+    targets: Sequence[Target],
 ) -> str:
     """It takes what is cheap to generate as generated, and the kernels by what they are made of."""
     kernels = [
         (type(t).__name__, t.task.digest, list(t.task.sizes.values()), t.task.looped, knobs)
         for t, knobs in schedules
     ]
+    target = targets[0]
     command = [*compiler(target.platform).command, *([nvcc()] if target.device == "cuda" else [])]
     programs = [Path(found).stat() for word in command if (found := shutil.which(word))]
     tools = command, [(program.st_size, program.st_mtime_ns) for program in programs]
@@ -48,6 +49,7 @@ def fingerprint(
     tasks = [
         (task["name"], task["weight"], task["flops"]) for task in description["report"]["tasks"]
     ]
-    facts = description | {"report": description["report"] | {"tasks": tasks, "groups": None}}
-    parts = source, checksum(constants), facts, kernels, repr(target), versions
+    unmeasured = {"tasks": tasks, "groups": None, "lower_levels": None}
+    facts = description | {"report": description["report"] | unmeasured}
+    parts = source, checksum(constants), facts, kernels, repr(targets), versions
     return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()[:32]

@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from roulade_runtime.checksum import UNSEALED
 from roulade_runtime.description import FORMAT
@@ -19,7 +19,7 @@ from ..linker.compiled import DESCRIPTION, LIBRARY, WEIGHTS, append_code, take_c
 from ..partition import Kernel, Task
 from ..schedules import Knobs, Template
 from .fingerprint import fingerprint
-from .host import HostLibrary, HostProgram, c_source, kernel_name, lower
+from .host import Constants, HostLibrary, HostProgram, LevelConstants, c_source, kernel_name, lower
 from .relax import relax_modules, relax_source
 from .standalone import standalone
 
@@ -45,54 +45,77 @@ def methods_of(programs: Program | Mapping[str, Program]) -> Mapping[str, Progra
     return {MAIN: programs} if isinstance(programs, Program) else programs
 
 
+class Level(NamedTuple):
+    """A model as it runs on one target. Only a list of x86-64 levels gives a library several."""
+
+    programs: Mapping[str, Program]
+    schedules: dict[Task, tuple[Template, Knobs]]
+    target: Target
+
+    @property
+    def threads(self) -> int:
+        return max((knobs.get("threads", 1) for _, knobs in self.schedules.values()), default=1)
+
+
 def build(
     folder: Path,
-    programs: Mapping[str, Program],
-    schedules: dict[Task, tuple[Template, Knobs]],
-    target: Target,
+    levels: Sequence[Level],
     executor: str,
     about: dict[str, Any],
     builds: Builds,
 ) -> Compiled:
-    """`about` ends the description."""
+    """`levels` come from the best down, and `about` ends the description."""
+    targets, (programs, _, target), sites = [x.target for x in levels], levels[0], list[Node]()
     with (weights := folder / WEIGHTS).open("wb") as file:
-        host = lower(programs, schedules, file)
-    source, bytecode = c_source(host, target, for_vm=executor == "vm")
+        constants = LevelConstants(file) if len(levels) > 1 else Constants(file)
+        host, *_ = hosts = [lower(x.programs, x.schedules, constants, sites) for x in levels]
+    source, bytecode = c_source(hosts, targets, for_vm=executor == "vm")
     description: dict[str, Any] = {
         "format": FORMAT,
         "checksum": UNSEALED,
         "system": target.system,
-        "levels": [],
+        "levels": list(map(_level, levels, hosts)) if len(levels) > 1 else [],
         "architecture": target.architecture,
-        "features": list(target.feature_tests),
+        "features": list(targets[-1].feature_tests),
         "openmp": not compiler(target.platform).is_zig,
         "device": target.device,
         "standalone": not target.device,
-        "threads": max((knobs.get("threads", 1) for _, knobs in schedules.values()), default=1),
+        "threads": max(level.threads for level in levels),
         "methods": [_method(name, x, host.methods[name]) for name, x in programs.items()],
         "state": _state(programs, host),
-        "sites": [_site(node) for node in host.sites],
+        "sites": [_site(node) for node in sites],
         "weights": {"bytes": weights.stat().st_size, "digest": checksum(weights)},
         "bytecode": bytecode,
         **about,
     }
     for_tvm = executor == "vm" and not target.device and target.system == "linux"
-    source += standalone(description, host.sites) if description["standalone"] else ""
+    source += standalone(description, sites) if description["standalone"] else ""
     source += relax_source(description) if for_tvm else ""
-    key = fingerprint(source, folder / "constants.bin", description, host.kernels, target)
-    room = " " * _MEASURED_BYTES * len(schedules)
+    called = [kernel for host in hosts for kernel in host.kernels]
+    key = fingerprint(source, folder / "constants.bin", description, called, targets)
+    room = " " * _MEASURED_BYTES * sum(len(level.schedules) for level in levels)
     (folder / DESCRIPTION).write_text(json.dumps(description) + room)
     if for_tvm:
         (folder / "modules.bin").write_bytes(relax_modules(description))
     if not builds.fetch(key, entry := folder / LIBRARY):
-        kernels = [
-            template.build(knobs, kernel_name(template.task)) for template, knobs in host.kernels
-        ]
-        link(folder, kernels, source, target)
+        kernels, *others = (
+            [template.build(knobs, kernel_name(template.task, k)) for template, knobs in x.kernels]
+            for k, x in enumerate(hosts)
+        )
+        link(folder, kernels, source, target, list(zip(others, targets[1:], strict=True)))
         append_code(folder, entry)
         builds.keep(key, entry)
     take_code(folder, entry)
     return Compiled(folder, description)
+
+
+def _level(level: Level, host: HostLibrary) -> dict[str, Any]:
+    return {
+        "name": level.target.level,
+        "features": list(level.target.feature_tests),
+        "threads": level.threads,
+        "own_sites": [[x.sites.start, x.sites.stop] for x in host.methods.values()],
+    }
 
 
 def _method(name: str, program: Program, host: HostProgram) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from roulade_runtime.settings import LONGEST_BY_DEFAULT, leading_name, size_name
 
 from ..ir import Node
 from ..partition import Kernel
+from .host import by_level
 from .host.statements import LIMIT
 
 _PREFIX = "roulade_".ljust(NAME_LIMIT, "x")
@@ -33,7 +34,7 @@ def standalone(description: dict[str, Any], sites: Sequence[Node]) -> str:
     types = json.dumps([(x["name"], x["dtype"], x["shape"]) for x in state])
     macros = {
         "PUBLIC(verb)": f"{_PREFIX}_##verb",
-        "THREADS": description["threads"],
+        "THREADS": by_level([x["threads"] for x in description["levels"] or [description]]),
         "METHOD_RULES": listed(map(_method_rule, methods)),
         "RESULT_EXTENTS": max(sum(x["rank"] for x in method["outputs"]) for method in methods),
         "NAMED_SIZES": len(size_names(description)),

@@ -116,7 +116,11 @@ def _add_model_options(own: ArgumentParser) -> None:
     add("--constant", type=_named(_json), metavar="sr=16000", help="ONNX: fix an input", **each)
     add("--state", type=_named(str), metavar="h=hn", help="ONNX: feed an input an output", **each)
     add("--stream", metavar="T", help="the symbolic size that arrives in chunks")
-    add("--target", type=_target, help="cpu (default), cuda, opencl, or a TVM target as JSON")
+    add(
+        "--target",
+        type=_target,
+        help="cpu (default), cuda, opencl, a TVM target as JSON, or levels: x86-64-v2,x86-64-v3",
+    )
     add("--executor", choices=("auto", "graph", "vm"))
     add(
         "--weights",
@@ -175,4 +179,6 @@ def _json(text: str) -> Any:
 
 
 def _target(text: str) -> Any:
-    return _json(text) if text.lstrip().startswith("{") else text
+    if text.lstrip().startswith(("{", "[")):
+        return _json(text)
+    return [level.strip() for level in text.split(",")] if "," in text else text

@@ -47,13 +47,13 @@ def _of_model(options: Namespace, page: Path | None) -> Outcome:
     import_tvm()
     from .. import pipeline
     from ..backend import choose_executor
-    from ..codegen import make_target
+    from ..codegen import make_targets
     from ..frontend import open_model
     from ..scheduler import choose_schedules
     from ..streaming import streamed
     from .page import draw
 
-    target, sizes = make_target(options.target or "cpu", options.threads), dict(options.size)
+    target, sizes = make_targets(options.target or "cpu", options.threads)[0], dict(options.size)
     source = open_model(options.file, example_of(options), sizes, **frontend_options(options))
     if source.missing and page:
         raise InputError(needs(source.missing))
@@ -106,7 +106,8 @@ def _suggesting(outcome: Outcome, options: Namespace) -> Outcome:
 
 def _of_library(options: Namespace) -> Outcome:
     refuse_compiling(options.file, options)
-    entries = Library(options.file).entry_points  # It may be for another machine.
+    library = Library(options.file)  # It may be for another machine.
+    entries = library.entry_points
     name = options.method or main_of(entries) or next(iter(entries))
     methods = [name for name in entries if name != MAIN]
     if name not in entries:
@@ -120,7 +121,7 @@ def _of_library(options: Namespace) -> Outcome:
     ]
     outputs = [spec(x["name"], x["dtype"], ["?"] * x["rank"]) for x in about["outputs"]]
     typical = {size["name"]: size.get("typical") for size in about["sizes"]}
-    report = Report.from_json(about["report"])
+    report = Report.from_json(about["report"], library.level)
     report.state[:] = states_of(about["state"])
     facts, text, _ = _outcome(report, inputs, outputs, typical)
     shown = f"Methods: {', '.join(methods)}. This is {name or 'the plain call'}."
@@ -151,6 +152,7 @@ def _outcome(report: Report, inputs: list[Any], outputs: list[Any], sizes: Any) 
         table(("Task", "Kernels", "Weight", "FLOPs", "Latency", "Schedule"), tasks),
         report.stream and f"Look-ahead: {report.lookahead} frame(s) of {printable(report.stream)}",
         "\n".join(map(printable, report.notes)),
+        report.levels and report.levels_line,
         f"{counts} Executor: {report.executor} ({printable(report.reason)})",
     )
     facts = {"inputs": inputs, "outputs": outputs, "sizes": sizes, "unsupported": []}

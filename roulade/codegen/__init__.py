@@ -1,6 +1,7 @@
 """From operators to TIR, and from TIR to a shared library with the C runtime in it."""
 
 from .builder import Builder
+from .levels import make_targets
 from .linking import link
 from .target import Target, make_target
 

@@ -15,13 +15,22 @@ from .scratch import scratch_source
 from .target import Target
 
 
-def link(folder: Path, kernels: Sequence[Any], source: str, target: Target) -> Path:
+def link(
+    folder: Path,
+    kernels: Sequence[Any],
+    source: str,
+    target: Target,
+    lower_levels: Sequence[tuple[Sequence[Any], Target]] = (),
+) -> Path:
     """Writes the parts `entry.c` and `kernels.o` in `folder`, where `source` may `.incbin` files.
 
     Returns the path of the shared library, which is built only for Linux. Another system's is
     linked when it is exported, since it cannot run here and needs its name.
     """
-    (folder / "entry.c").write_text(source + scratch_source(kernels))
+    others = [kernel for own, _ in lower_levels for kernel in own]
+    (folder / "entry.c").write_text(source + scratch_source([*kernels, *others]))
+    for own, level in (x for x in lower_levels if x[0]):
+        write_kernels(folder / f"{level.level}.o", own, level)
     if target.device:
         write_launches(folder, kernels, target.device, target.tvm.attrs.get("arch"))
     elif kernels:

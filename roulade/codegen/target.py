@@ -63,6 +63,11 @@ class Target:
         return self.triple.partition("-")[0]
 
     @property
+    def level(self) -> str:
+        """The name of its CPU, which for one of a list of targets is that of an x86-64 level."""
+        return str(self.tvm.attrs.get("mcpu", "generic"))
+
+    @property
     def platform(self) -> Platform:
         return Platform(self.system, self.architecture)
 
@@ -173,7 +178,7 @@ def _check_cpu(target: Target) -> None:
             "chooses another system"
         )
     plain = tvm.target.Target({"kind": "llvm", "mtriple": target.triple})
-    cpu = str(target.tvm.attrs.get("mcpu", "generic"))
+    cpu = target.level
     if cpu not in (known := sorted(map(str, codegen.llvm_get_cpu_archlist(plain)))):
         raise InputError(
             f"the target's mcpu, {cpu!r}, is no {target.architecture} CPU: "

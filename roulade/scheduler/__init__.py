@@ -2,4 +2,5 @@
 
 from .choices import Choice, choose_schedules
 from .inference import Inference
+from .levels import budgets_for
 from .tuning import Tuning

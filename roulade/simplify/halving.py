@@ -6,6 +6,7 @@ for memory, so half the bytes are about half the time. It still multiplies and s
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -21,6 +22,9 @@ from ..ops.patterns import pattern_of
 _FEW_ROWS = 4
 _LARGE = 1 << 16  # Elements.
 _SAMPLE = 64  # Elements, which tell of most weights that they do not fit.
+
+# Several levels of one library take the same float16 constant, and the others widen it again.
+HALVES = WeakKeyDictionary[Value, Value]()
 
 
 def halve_exact_weights(programs: Iterable[Program], target: Target) -> None:
@@ -40,7 +44,9 @@ def halve_exact_weights(programs: Iterable[Program], target: Target) -> None:
     # A table may be a weight transposed. The two are stored once if their types agree.
     shapes = {x.shape[::-1] for x in weights}
     tables = [x for x in uses if uses[x] == {"table"} and x.shape in shapes and _fits(x)]
-    halved = {x: ops.constant(x.data, "float16", x.names) for x in weights + tables}
+    for x in (x for x in weights + tables if x not in HALVES):
+        HALVES[x] = ops.constant(x.data, "float16", x.names)
+    halved = {x: HALVES[x] for x in weights + tables}
 
     def rule(node: Node) -> list[Value] | None:
         if halved.keys().isdisjoint(node.inputs):

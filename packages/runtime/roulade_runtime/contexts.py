@@ -38,7 +38,7 @@ class Contexts:
         """`threads` is what these settings have come to before."""
         self.library, self.description, self.settings = library, library.description, settings
         self.threads = threads or min(
-            settings.threads or default_threads(), self.description["threads"], len(cores())
+            settings.threads or default_threads(), library.running["threads"], len(cores())
         )
         self._native, self._vm = library.functions, library.machine
         self._run_untyped = library.run_untyped

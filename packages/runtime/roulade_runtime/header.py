@@ -15,6 +15,7 @@ _VERBS = (
     *("create", "create_with", "clone", "error", "reset", "destroy"),
     *("seed", "get_state", "set_state", "save", "restore"),
 )
+LEVEL_VERB = "cpu_level"  # Only a library of several levels has it.
 
 _TEMPLATE = """\
 /* The C interface of {file}, {mark}.
@@ -103,6 +104,14 @@ int64_t {name}_save({name}_t *context, void *to, int64_t room);
 int {name}_restore({name}_t *context, const void *from, int64_t bytes);
 """
 
+_LEVELS = """
+/* The level whose kernels run in this process, or NULL if none can. It is the best that the CPU has
+ * and that the environment's ROULADE_MAX_LEVEL allows, of
+ *   {levels}.
+ * Below the best, creating the first context repacks the weights in memory, for all to share. */
+const char *{name}_cpu_level(void);
+"""
+
 _OWNED = """\
  *
  * An output with a shape_ parameter is the exception, since data decides its size. It lies in the
@@ -144,11 +153,12 @@ def functions(description: dict[str, Any]) -> Iterator[tuple[str, int]]:
 
 
 def verbs(description: dict[str, Any]) -> list[str]:
-    return [*_VERBS, *dict(functions(description))]
+    return [*_VERBS, *[LEVEL_VERB] * bool(description["levels"]), *dict(functions(description))]
 
 
 def header(to: Destination, description: dict[str, Any]) -> str:
     name, methods = to.name, description["methods"]
+    levels = [_quoted(x["name"]) for x in description["levels"]]
     features = "\n *   ".join(textwrap.wrap(", ".join(description["features"]), 65))
     return _TEMPLATE.format(
         name=name,
@@ -160,7 +170,8 @@ def header(to: Destination, description: dict[str, Any]) -> str:
         state=", and the model's state" if description["state"] else "",
         stateless="" if description["state"] else ". This model has none",
         calls="".join(_call(name, verb, methods[k]) for verb, k in functions(description)),
-        more=_more(name, description) if description["format"] >= 3 else "",
+        more=(_more(name, description) if description["format"] >= 3 else "")
+        + _LEVELS.format(name=name, levels=", ".join(levels)) * bool(levels),
     )
 
 

@@ -39,6 +39,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result's type, and then the ar
     "run_context": (c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p),
     "block": (c_int,),
 }
+UNKNOWN_CAP = "ROULADE_MAX_LEVEL must be x86-64, x86-64-v2, x86-64-v3 or x86-64-v4"
 _OLD_NAMES = {1: format_1.NAMES | format_2.NAMES, 2: format_2.NAMES}
 
 log = logging.getLogger("roulade.runtime")
@@ -46,6 +47,8 @@ log = logging.getLogger("roulade.runtime")
 
 class Library:
     """It stays whole, and can be copied, after its file is replaced or deleted."""
+
+    level: str | None = None  # If it has several: the one that it has chosen.
 
     def __init__(self, path: Path, verify: bool = False) -> None:
         self.functions: dict[str, Any] = {}
@@ -75,6 +78,22 @@ class Library:
             function.restype, function.argtypes = result, arguments
         if missing := self.functions["missing_feature"]():
             self.obstacle = f"it uses {missing.decode()} instructions, which this CPU lacks"
+        elif self.description["levels"]:
+            loaded.roulade_level.restype = c_char_p
+            if chosen := loaded.roulade_level():
+                self.level = chosen.decode()
+            else:
+                self.obstacle = UNKNOWN_CAP
+
+    @cached_property
+    def running(self) -> dict[str, Any]:
+        """The description, with what the chosen level has of its own."""
+        whole = self.description
+        if not (own := next((x for x in whole["levels"] if x["name"] == self.level), None)):
+            return whole
+        pairs = zip(whole["methods"], own["own_sites"], strict=True)
+        methods = [method | {"own_sites": sites} for method, sites in pairs]
+        return whole | {"threads": own["threads"], "methods": methods}
 
     @cached_property
     def run_untyped(self) -> Any:
@@ -84,7 +103,7 @@ class Library:
     @cached_property
     def entry_points(self) -> dict[str, EntryPoint]:
         methods = enumerate(self.description["methods"])
-        return {x["name"]: EntryPoint(self.description, number) for number, x in methods}
+        return {x["name"]: EntryPoint(self.running, number) for number, x in methods}
 
     @cached_property
     def machine(self) -> Machine | None:

@@ -62,7 +62,7 @@ class Model:
                 entry, signature, entry.is_direct and signature.is_flat()
             )
         self._name = main_of(self._methods) if method is None else method
-        self.report = Report.from_json(library.description["report"])
+        self.report = Report.from_json(library.description["report"], library.level)
         self.report.state[:] = states_of(library.description["state"])
 
     @property

@@ -93,6 +93,9 @@ class Report:
     stream: str | None = None
     lookahead: int | None = None
     time_axes: dict[str, int] = field(default_factory=dict)
+    # With a list of targets: all of them, and the one that runs here, whose kernels these are.
+    levels: list[str] = field(default_factory=list)
+    level: str | None = None
 
     @property
     def estimated_latency(self) -> float | None:
@@ -100,11 +103,18 @@ class Report:
         known = [task.weight * task.latency for task in self.tasks if task.latency is not None]
         return sum(known) if known and len(known) == len(self.tasks) else None
 
+    @property
+    def levels_line(self) -> str:
+        chosen = f". Chosen here: {self.level}" if self.level else ""
+        return printable(f"Levels: {', '.join(self.levels)}{chosen}")
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Report":
+    def from_json(cls, data: dict[str, Any], level: str | None = None) -> "Report":
+        """Without a `level`, it is that of the best."""
+        data = data.get("lower_levels", {}).get(level, data)
         kinds = {"tasks": TaskReport, "kernels": KernelReport, "loops": LoopReport}
         lists: dict[str, Any] = {k: [kind(**item) for item in data[k]] for k, kind in kinds.items()}
         state = [
@@ -114,9 +124,11 @@ class Report:
         lists["weights"] = [
             WeightReport(**x | {"shape": tuple(x["shape"])}) for x in data.get("weights", ())
         ]
-        rest = {name: data.get(name, []) for name in ("notes", "conditions")} | lists
+        rest = {name: data.get(name, []) for name in ("notes", "conditions", "levels")} | lists
         rest |= {name: data[name] for name in ("stream", "lookahead", "time_axes") if name in data}
-        return cls(data["executor"], data["reason"], state=state, groups=groups, **rest)
+        return cls(
+            data["executor"], data["reason"], state=state, groups=groups, level=level, **rest
+        )
 
     def __repr__(self) -> str:
         rows = (
@@ -135,6 +147,7 @@ class Report:
         )
         lines = [
             f"Executor: {self.executor} ({printable(self.reason)})",
+            *[self.levels_line] * bool(self.levels),
             f"Kernels: {len(self.kernels)}. Loops: {len(self.loops)}"
             + f" (trips: {printable(trips)})" * bool(trips),
             table(("Task", "Weight", "Latency", "GFLOP/s", "Trials", "Source"), rows),

@@ -30,9 +30,11 @@ static inline void release_zeros(char *data) { release(data); }
 #define READ(type, address) (*(type *)(address))
 #define MARK(site) (void)0
 
-static inline int attach(context *ctx) { return (void)ctx, 1; }
+static inline int hold_weights(void); /* See levels.h. */
+static inline void let_go_of_weights(void);
+static inline int attach(context *ctx) { return (void)ctx, hold_weights(); }
 static inline void enter(context *ctx) { (void)ctx; }
-static inline void detach(void) {}
+static inline void detach(void) { let_go_of_weights(); }
 static inline char *allocate(int64_t bytes) { return roulade_allocate(bytes); }
 static inline void release(char *data) { roulade_release(data); }
 static inline int synchronize(context *ctx) { return !ctx->fault.code; }

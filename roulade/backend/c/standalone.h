@@ -63,6 +63,10 @@ static char lacking[100]; /* Why this CPU cannot run the kernels, or "". */
 static void check_cpu(void) {
   const char *feature = roulade_missing_feature();
   if (feature) append(lacking, sizeof lacking, "the library uses %s instructions, which this CPU lacks", feature);
+#if LEVELS > 1
+  else if (!roulade_level())
+    append(lacking, sizeof lacking, "ROULADE_MAX_LEVEL must be x86-64, x86-64-v2, x86-64-v3 or x86-64-v4");
+#endif
 }
 
 /* Adds to the handle's message, and gives `code`. */
@@ -213,6 +217,10 @@ const char *PUBLIC(error)(handle *h) {
   roulade_once(&cpu_checked, check_cpu);
   return h ? h->error : *lacking ? lacking : "the context is NULL: was there no memory for it?";
 }
+
+#if LEVELS > 1
+const char *PUBLIC(cpu_level)(void) { return roulade_missing_feature() ? NULL : roulade_level(); }
+#endif
 
 void PUBLIC(reset)(handle *h) {
   if (!h) return;

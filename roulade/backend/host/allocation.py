@@ -4,11 +4,15 @@ from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
-from .statements import Address, Buffer, Region
+from ...ir import Value
+from ...schedules import Knobs, Template
+from .statements import Address, Buffer, Region, Repacking
+
+Schedule: TypeAlias = tuple[Template, Knobs]
 
 ALIGNMENT = 64
 _FEW_ZEROS = 1 << 12  # Bytes. Fewer stay in the file, next to the constants that go with them.
@@ -16,6 +20,10 @@ _FEW_ZEROS = 1 << 12  # Bytes. Fewer stay in the file, next to the constants tha
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def packed(schedule: Schedule | None, data: np.ndarray) -> Iterable[np.ndarray]:
+    return [data] if schedule is None else schedule[0].pack(schedule[1], data)
 
 
 class Constants:
@@ -26,13 +34,23 @@ class Constants:
         self._addresses: dict[Hashable, Address] = {}
         self.nbytes = 0
         self.zero_bytes = 0  # Of the largest constant that is left out of the file.
+        self.repacking = Repacking()
 
-    def place(self, key: Hashable, pieces: Iterable[np.ndarray]) -> Address:
+    def begin(self) -> None:
+        """Comes before the constants of each level."""
+
+    def place(self, x: Value, schedule: Schedule | None = None) -> Address:
+        """Where a constant lies, as it is or as a matmul's schedule packs it."""
+        key = x, schedule and schedule[0].layout(schedule[1])
         if key not in self._addresses:
-            self._addresses[key] = self._write(pieces)
+            self._addresses[key] = self._write_packed(x, schedule)
         return self._addresses[key]
 
-    def _write(self, pieces: Iterable[np.ndarray]) -> Address:
+    def _write_packed(self, x: Value, schedule: Schedule | None) -> Address:
+        assert x.data is not None
+        return self.write(packed(schedule, x.data))
+
+    def write(self, pieces: Iterable[np.ndarray]) -> Address:
         start = end = aligned(self.nbytes)
         zero = True  # So far. A seek over what is not written leaves zeros.
         for piece in map(np.ascontiguousarray, pieces):

@@ -61,11 +61,11 @@ class Functions:
         return self._statement(statement)
 
 
-def dispatch(methods: Sequence[list[Block]]) -> list[Block]:
-    """Blocks that run those of the method that has been called."""
-    *others, blocks = methods
+def dispatch(cases: Sequence[list[Block]], chosen: str) -> list[Block]:
+    """Blocks that run those of the case whose number a C expression gives."""
+    *others, blocks = cases
     for number, own in reversed(list(enumerate(others))):
-        blocks = [_Control(f"ctx->method == {number}", own, blocks)]
+        blocks = [_Control(f"{chosen} == {number}", own, blocks)]
     return blocks
 
 

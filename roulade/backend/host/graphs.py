@@ -168,8 +168,7 @@ class GraphLowering:
         x, schedule = operand
         if schedule is None or x.data is None:
             return self.out.at(x)
-        template, knobs = schedule
-        return self.out.constants.place((x, template.layout(knobs)), template.pack(knobs, x.data))
+        return self.out.constants.place(x, schedule)
 
     def _blocks(self, node: Node, inner: Node, sizes: Mapping[Symbol, Size]) -> Blocks:
         """What the `Update` of a kernel writes to, in the sizes of its call site."""

@@ -6,12 +6,11 @@ place once nothing can fail any more.
 """
 
 from collections.abc import Mapping
-from typing import BinaryIO
 
 import numpy as np
 
 from ...errors import UnsupportedError
-from ...ir import Expr, Graph, Program, Type, Value
+from ...ir import Expr, Graph, Node, Program, Type, Value
 from ...ir.sizes import symbols
 from .allocation import Constants, Pool, aligned, is_zero
 from .graphs import GraphLowering
@@ -37,10 +36,11 @@ from .writer import Destination, Shared, Writer
 
 
 def lower(
-    programs: Mapping[str, Program], schedules: Schedules, constants: BinaryIO
+    programs: Mapping[str, Program], schedules: Schedules, constants: Constants, sites: list[Node]
 ) -> HostLibrary:
-    """Writes the constants to a file as it goes. The methods share their state by its names."""
-    shared = Shared(Constants(constants))
+    """It adds to `constants` and `sites`, which levels share. Methods share state by its names."""
+    constants.begin()
+    shared = Shared(constants, sites=sites)
     state, methods = _StateLayout(shared), {}
     nodes = [node for program in programs.values() for node in program.graph.nodes]
     weights = TiedWeights(Graph(nodes=nodes), schedules)
@@ -52,8 +52,8 @@ def lower(
         Region.ZEROS: shared.constants.zero_bytes,
         Region.STATE: state.nbytes,
     }
-    kernels = list(shared.kernels.values())
-    return HostLibrary(methods, state.all, shared.sites, kernels, shared.buffers.all, region_bytes)
+    kernels, buffers = list(shared.kernels.values()), shared.buffers.all
+    return HostLibrary(methods, state.all, kernels, buffers, region_bytes, constants.repacking)
 
 
 class _StateLayout:
@@ -77,7 +77,7 @@ class _StateLayout:
         else:
             address = Address(Region.STATE, self.nbytes)
             self.nbytes += aligned(data.nbytes)
-        first = Address(Region.ZEROS) if is_zero(data) else self.shared.constants.place(x, [data])
+        first = Address(Region.ZEROS) if is_zero(data) else self.shared.constants.write([data])
         self.all.append(State(name, x.dtype, shape, outermost, address, first, data.shape))
         return self._places.setdefault(name, len(self.all) - 1)
 

@@ -24,7 +24,9 @@ _REGIONS = {
     st.Region.CONSTANTS: "constants",
     st.Region.ZEROS: "ctx->zeros",
     st.Region.STATE: "ctx->state",
+    st.Region.REPACKED: "repacked",
 }
+_OWN = "arena_of", "state_tensors", "methods", "bound_buffers"  # What each level has its own of.
 
 
 class Source(NamedTuple):
@@ -32,68 +34,114 @@ class Source(NamedTuple):
     bytecode: list[Instruction] | None
 
 
-def kernel_name(task: Task) -> str:
-    return f"kernel_{task.digest}"
+def kernel_name(task: Task, level: int) -> str:
+    return f"kernel_{task.digest}" + f"_{level}" * bool(level)
 
 
-def c_source(host: st.HostLibrary, target: Target, for_vm: bool) -> Source:
-    """All the C that c/interface.h builds on, which it includes last."""
-    strands = list[str]()
-    printers = [_Printer(method.sizes, strands) for method in host.methods.values()]
-    defined, bodies, texts, table = list[str](), list[list[Block]](), list[str](), ""
-    for k, ((name, method), printer) in enumerate(zip(host.methods.items(), printers, strict=True)):
-        functions = Functions(printer.statement, printer.condition, defined)
-        bodies.append(functions.cut(method.body))
-        plan, tensors = functions.cut(method.plan), method.inputs + method.results
-        texts += (
-            f"static int execute_{k}(context *ctx) {{\n{native(bodies[k])}return 1;\n}}",
-            f"static int measure_{k}(context *ctx) {{\n{native(plan)}return 1;\n}}",
-            printer.measures(f"extents_{k}", (n for x in method.results for n in x.shape)),
-            printer.measures(f"tensor_bytes_{k}", (Value(*x).nbytes for x in tensors)),
-        )
-        table += (
-            f"{{{len(method.sizes)}, {len(method.inputs)}, {len(tensors)}, {int(name == FLUSH)}, "
-            f"{printer.state_sizes(method, host.state)}, "
-            f"execute_{k}, measure_{k}, extents_{k}, tensor_bytes_{k}}},\n"
-        )
-    code = bytecode(dispatch(bodies), functions) if for_vm else None
-    blocks = ", ".join(f"block_{k}" for k in range(len(functions.texts) if for_vm else 0)) or "NULL"
-    arenas = (
-        str(k if host.buffers[number].in_arena else -1)
-        for k, method in enumerate(host.methods.values())
-        for number in method.buffers
-    )
-    state = "".join(map(_state_tensor, host.state, _first_extents(host.state)))
-    first_extents = _array(str(n) for x in host.state for n in x.first_shape)
-    features = "".join(
-        f'if (!({test})) return "{name}";\n' for name, test in target.feature_tests.items()
-    )
+def c_source(hosts: Sequence[st.HostLibrary], targets: Sequence[Target], for_vm: bool) -> Source:
+    """All the C that c/interface.h builds on, which it includes last. Each level has a host."""
+    strands, defined = list[str](), list[str]()
+    levels = [_Level(host, k, strands, defined) for k, host in enumerate(hosts)]
+    bodies = dispatch([dispatch(x.bodies, "ctx->method") for x in levels], "level")
+    code = bytecode(bodies, levels[0].functions) if for_vm else None
+    blocks = ", ".join(f"block_{k}" for k in range(len(defined) if for_vm else 0)) or "NULL"
+    counts = {name: max(x.counts[name] for x in levels) for name in levels[0].counts}
+    counts |= {"DEVICE": int(bool(targets[0].device)), "LIMIT": st.LIMIT, "LEVELS": len(levels)}
+    first_extents = _array(str(n) for x in hosts[0].state for n in x.first_shape)
+    tests = by_level([_first_missing(target) for target in targets])
     parts = [
-        *(f"#define {name} {n}" for name, n in _counts(host, printers, target).items()),
+        *(f"#define {name} {n}" for name, n in counts.items()),
         '#include "context.h"',
-        *(_prototype(template.task) for template, _ in host.kernels),
+        *['#include "repacking.h"'] * (len(levels) > 1),
+        *(line for x in levels for line in x.prototypes()),
         *strands,
-        *functions.texts,
+        *defined,
         f"static int (*const blocks[])(context *) = {{{blocks}}};",
-        f"static const int arena_of[] = {_array(arenas)};",
-        f"static const state_tensor state_tensors[] = {{\n{state}{{0}}}};",
         f"static const int64_t first_extents[] = {first_extents};",
-        *texts,
-        f"static const method methods[] = {{\n{table}}};",
-        bound_buffers(host),
-        f"const char *roulade_missing_feature(void) {{\n{features}return NULL;\n}}",
+        *(line for x in levels for line in x.tables(counts["BUFFERS"])),
+        *(f"#define {x} {by_level([f'{x}_{k}' for k in range(len(levels))])}" for x in _OWN),
+        f"static const char *missing_feature(int level) {{ return {tests}; }}",
+        *(_choice(hosts, targets) if len(levels) > 1 else ()),
+        '#include "levels.h"',
         '#include "interface.h"\n',
     ]
     return Source("\n".join(parts), code)
 
 
-def _counts(host: st.HostLibrary, printers: list["_Printer"], target: Target) -> dict[str, int]:
+def by_level(texts: Sequence[object]) -> str:
+    """A C expression that is the chosen level's own."""
+    others = "".join(f"level == {k} ? {text} : " for k, text in enumerate(texts[:-1]))
+    return f"({others}{texts[-1]})"
+
+
+def _first_missing(target: Target) -> str:
+    tests = (f'\n  !({test}) ? "{name}" :' for name, test in target.feature_tests.items())
+    return f"({''.join(tests)} NULL)"
+
+
+def _choice(hosts: Sequence[st.HostLibrary], targets: Sequence[Target]) -> Iterator[str]:
+    """What c/levels.h builds on."""
+    rows = ""
+    for k, (host, target) in enumerate(zip(hosts, targets, strict=True)):
+        own = host.repacking
+        head = f"static void repack_{k}(char *scratch) {{\n  char *to;"
+        yield "\n  ".join([head, *own.lines]) + "\n}"
+        rows += f'{{"{target.level}", repack_{k}, {own.nbytes}, {own.scratch_bytes}}}, '
+    yield f"static const level_entry levels[] = {{{rows}}};"
+
+
+class _Level:
+    """Prints the functions of one host, and adds them to those of the others."""
+
+    def __init__(
+        self, host: st.HostLibrary, number: int, strands: list[str], defined: list[str]
+    ) -> None:
+        self.host, self.number = host, number
+        printers = [_Printer(method.sizes, strands, number) for method in host.methods.values()]
+        self.bodies, self.texts, self.table = list[list[Block]](), list[str](), ""
+        for (name, method), printer in zip(host.methods.items(), printers, strict=True):
+            self.functions = Functions(printer.statement, printer.condition, defined)
+            k, body = f"{number}_{len(self.bodies)}", self.functions.cut(method.body)
+            plan, tensors = self.functions.cut(method.plan), method.inputs + method.results
+            self.bodies.append(body)
+            self.texts += (
+                f"static int execute_{k}(context *ctx) {{\n{native(body)}return 1;\n}}",
+                f"static int measure_{k}(context *ctx) {{\n{native(plan)}return 1;\n}}",
+                printer.measures(f"extents_{k}", (n for x in method.results for n in x.shape)),
+                printer.measures(f"tensor_bytes_{k}", (Value(*x).nbytes for x in tensors)),
+            )
+            self.table += (
+                f"{{{len(method.sizes)}, {len(method.inputs)}, {len(tensors)}, "
+                f"{int(name == FLUSH)}, {printer.state_sizes(method, host.state)}, "
+                f"execute_{k}, measure_{k}, extents_{k}, tensor_bytes_{k}}},\n"
+            )
+        self.counts = _counts(host, printers)
+
+    def prototypes(self) -> Iterator[str]:
+        return (_prototype(template.task, self.number) for template, _ in self.host.kernels)
+
+    def tables(self, buffers: int) -> Iterator[str]:
+        """Its own of `_OWN`. A context has `buffers`, which another level may need."""
+        host, level = self.host, self.number
+        arenas = [
+            str(k if host.buffers[number].in_arena else -1)
+            for k, method in enumerate(host.methods.values())
+            for number in method.buffers
+        ]
+        arenas += ["-1"] * (buffers - len(arenas))
+        state = "".join(map(_state_tensor, host.state, _first_extents(host.state)))
+        yield f"static const int arena_of_{level}[] = {_array(arenas)};"
+        yield f"static const state_tensor state_tensors_{level}[] = {{\n{state}{{0}}}};"
+        yield from self.texts
+        yield f"static const method methods_{level}[] = {{\n{self.table}}};"
+        yield bound_buffers(host, f"bound_buffers_{level}")
+
+
+def _counts(host: st.HostLibrary, printers: list["_Printer"]) -> dict[str, int]:
     """Where methods differ, the most that any has."""
     methods = host.methods.values()
     logged = [x.tensor for m in methods for x in st.walk(m.body) if isinstance(x, st.Remember)]
     return {
-        "DEVICE": int(bool(target.device)),
-        "LIMIT": st.LIMIT,
         **{f"{region.name}_BYTES": nbytes for region, nbytes in host.region_bytes.items()},
         "METHODS": len(methods),
         "GIVEN_SIZES": max(len(m.sizes) for m in methods),
@@ -126,10 +174,10 @@ def _state_tensor(x: st.State, first_extent: int) -> str:
     return "{" + ", ".join(f".{name} = {value}" for name, value in fields.items()) + "},\n"
 
 
-def _prototype(task: Task) -> str:
+def _prototype(task: Task, level: int) -> str:
     pointers = ["char *"] * (len(task.graph.inputs) + len(task.graph.outputs))
     parameters = ", ".join(pointers + ["int64_t"] * (len(task.symbols) + 1))
-    return f"int {kernel_name(task)}({parameters});"
+    return f"int {kernel_name(task, level)}({parameters});"
 
 
 def _array(items: Iterable[str]) -> str:
@@ -138,8 +186,9 @@ def _array(items: Iterable[str]) -> str:
 
 
 class _Printer(Arithmetic):
-    def __init__(self, given: Sequence[Symbol], strands: list[str]) -> None:
+    def __init__(self, given: Sequence[Symbol], strands: list[str], level: int) -> None:
         super().__init__(given)
+        self.level = level
         self.strands = strands  # Their functions, of all methods.
 
     def statement(self, x: st.Simple) -> str:
@@ -259,7 +308,8 @@ class _Printer(Arithmetic):
         guard = "" if at_most(1, x.elements) else f"if ({self.plain(x.elements)} > 0) "
         check = f" CHECK({x.site});" if x.task.fallible else ""
         counts = "1" if x.done == 0 else f"!{self.plain(x.done)}"
-        return f"{guard}CALL({x.site}, {counts}, {kernel_name(x.task)}({arguments}));{check}"
+        kernel = kernel_name(x.task, self.level)
+        return f"{guard}CALL({x.site}, {counts}, {kernel}({arguments}));{check}"
 
     def _remember(self, x: st.Remember) -> str:
         size, part = self.plain, "NULL"

@@ -21,7 +21,7 @@ _OPERATORS = {
 }
 
 
-def bound_buffers(host: st.HostLibrary) -> str:
+def bound_buffers(host: st.HostLibrary, name: str) -> str:
     """`largest` is as `reserve_all` of c/planning.h takes it."""
     lines, first, swaps = list[str](), 1, dict[st.Swap, None]()
     for method in host.methods.values():
@@ -36,7 +36,7 @@ def bound_buffers(host: st.HostLibrary) -> str:
     for a, b in [*swaps, *reversed(swaps), *swaps]:
         x, y = f"bytes[{a.number}]", f"bytes[{b.number}]"
         lines.append(f"{x} = {y} = most({x}, {y});")
-    head = "static void bound_buffers(const int64_t *largest, int64_t *bytes, int64_t *logged)"
+    head = f"static void {name}(const int64_t *largest, int64_t *bytes, int64_t *logged)"
     return f"{head} __attribute__((cold));\n{head} {{\n" + "\n".join(lines) + "\n}"
 
 

@@ -1,11 +1,11 @@
 """What a host program is made of. Its integers are `Size`s, whose symbols are its variables."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
-from ...ir import Node, Shape, Size, Symbol, Type, Value
+from ...ir import Shape, Size, Symbol, Type, Value
 from ...partition import Task
 from ...schedules import Knobs, Template
 
@@ -39,6 +39,7 @@ class Region(Enum):
     CONSTANTS = auto()
     ZEROS = auto()  # Shared by the large constants that are all zero.
     STATE = auto()  # The state tensors whose extents are fixed.
+    REPACKED = auto()  # The weights that a level makes from those of another: see repacking.py.
 
 
 @dataclass(frozen=True)
@@ -247,10 +248,19 @@ class HostProgram:
 
 
 @dataclass
+class Repacking:
+    """How one level fills `Region.REPACKED`."""
+
+    lines: list[str] = field(default_factory=list)  # Of C.
+    nbytes: int = 0
+    scratch_bytes: int = 0
+
+
+@dataclass
 class HostLibrary:
     methods: dict[str, HostProgram]
     state: list[State]
-    sites: list[Node]  # What can fail or be timed, by the number that it reports.
     kernels: list[tuple[Template, Knobs]]  # Those that are called.
     buffers: list[Buffer]
     region_bytes: dict[Region, int]
+    repacking: Repacking

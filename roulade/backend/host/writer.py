@@ -43,7 +43,7 @@ class Shared:
 
     constants: Constants
     buffers: Buffers = field(default_factory=Buffers)
-    sites: list[Node] = field(default_factory=list)
+    sites: list[Node] = field(default_factory=list)  # What can fail or be timed, by its number.
     kernels: dict[str, tuple[Template, Knobs]] = field(default_factory=dict)  # By digest.
 
 
@@ -102,7 +102,7 @@ class Writer:
         return len(self.sites) - 1
 
     def at(self, x: Value) -> Address:
-        return self.addresses[x] if x.data is None else self.constants.place(x, [x.data])
+        return self.addresses[x] if x.data is None else self.constants.place(x)
 
     def allocate(self, nbytes: Size) -> Buffer:
         """Reserves it as soon as its size is known, to keep that work out of calls and loops."""
