@@ -1,12 +1,16 @@
-"""The errors that docs/accuracy.md states for float32, against float64.
+"""The errors that docs/accuracy.md states for each function.
 
-With ALL_FLOATS=1, the functions of one argument are measured on every 64th float32.
+With ALL_FLOATS=1, the functions of one argument are measured on every 64th float32, and on many
+more float64.
 """
 
 import os
+import platform
 import re
+from functools import cache, partial
 from pathlib import Path
 
+import mpmath
 import numpy as np
 import pytest
 import torch
@@ -14,11 +18,15 @@ import torch
 import roulade
 
 ROWS = re.findall(
-    r"^\| (`.*`) \| ([\d.]+) \|",
+    r"^\| (`.*`) \| ([\d.]+) \| ([\d.]*)",
     (Path(__file__).parents[1] / "docs/accuracy.md").read_text(),
     re.MULTILINE,
 )
-ULPS = {name: float(ulps) for names, ulps in ROWS for name in re.findall(r"`(\w+)`", names)}
+ULPS, DOUBLE_ULPS = (
+    {name: float(row[k]) for row in ROWS for name in re.findall(r"`(\w+)`", row[0]) if row[k]}
+    for k in (1, 2)
+)
+TARGETS = ["cpu", *["x86-64"] * (platform.machine() == "x86_64")]  # That has no fused multiply-add.
 BINARY = "pow", "atan2", "fmod"
 VANISHING = {"sigmoid": 2e-38, "erfc": 7e-38}
 COUNT = 1 << 14
@@ -26,8 +34,8 @@ EDGES = [0, 1e-45, 1e-39, 1e-20, 0.5, 1, 2, 2.5, 3, 88.5, 89.2, 104, 2**24 - 1, 
 EDGES = np.array([*EDGES, *(-float(x) for x in EDGES), np.inf, -np.inf, np.nan], "f")
 
 
-def functions(x, y):
-    return {name: getattr(torch, name)(*(x, y)[: 1 + (name in BINARY)]) for name in ULPS}
+def functions(x, y, names=ULPS):
+    return {name: getattr(torch, name)(*(x, y)[: 1 + (name in BINARY)]) for name in names}
 
 
 def operands():
@@ -52,10 +60,15 @@ def operands():
 
 
 def errors(got, exact):
-    """In units in the last place. NaN, infinity and the sign of zero must be PyTorch's."""
+    """In units in the last place."""
     with np.errstate(all="ignore"):
         rounded = exact.astype("f")
         ulps = np.abs(got - exact) / np.spacing(np.minimum(np.abs(rounded), 3e38))
+    return with_edges(ulps, got, rounded, exact)
+
+
+def with_edges(ulps, got, rounded, exact):
+    """NaN, infinity and the sign of zero must be PyTorch's."""
     same = (got == rounded) & (np.signbit(got) == np.signbit(rounded))
     special = ~np.isfinite(rounded) | (exact == 0)
     right = same | (np.isnan(got) & np.isnan(exact))
@@ -68,10 +81,8 @@ def reference(x, y):
         return exact | {"fmod": np.fmod(x.double().numpy(), y.double().numpy())}
 
 
-@pytest.mark.parametrize("target", ["cpu", "x86-64"])  # The second has no fused multiply-add.
+@pytest.mark.parametrize("target", TARGETS)
 def test_errors_are_within_those_stated(target):
-    if target != "cpu" and os.uname().machine != "x86_64":
-        pytest.skip("needs x86")
     example = torch.ones(COUNT), torch.ones(COUNT)
     compiled = roulade.compile(functions, example, target=target, check=False)
     worst = dict.fromkeys(ULPS, (0.0,))
@@ -88,7 +99,70 @@ def test_errors_are_within_those_stated(target):
     assert {name: found for name, found in worst.items() if found[0] > ULPS[name]} == {}
 
 
-def test_whole_results_are_exact():
+@cache
+def double_cases():
+    """Arguments, PyTorch's results, and how far the true ones lie from those, in ulps."""
+    rng, count = np.random.default_rng(0), 4000 if os.environ.get("ALL_FLOATS") else 60
+    edges = [
+        0,
+        5e-324,
+        1e-310,
+        1e-17,
+        1e-8,
+        3e8,
+        0.5,
+        1,
+        2,
+        3,
+        26.9,
+        709.7,
+        710.4,
+        745,
+        2**21,
+        1.7e308,
+    ]
+    parts = [
+        [*edges, *(-float(x) for x in edges), np.inf, -np.inf, np.nan],
+        rng.integers(0, 1 << 64, count, "uint64").view("d"),
+        *(rng.normal(0, scale, count) for scale in (0.5, 2, 12, 300)),
+        1 + rng.normal(0, 1e-3, count),
+        rng.integers(0, 1 << 20, count) // 2 ** rng.integers(0, 20, count) * np.pi / 2,
+    ]
+    x = torch.from_numpy(np.concatenate(parts))
+    y = x[rng.permutation(len(x))]
+    theirs = {name: z.numpy() for name, z in functions(x, y, DOUBLE_ULPS).items()}
+    forms = {"log2": lambda x: mpmath.log(x, 2), "lgamma": lambda x: mpmath.loggamma(x).real}
+    # PyTorch's vectors overflow early, and lose the least denormal number.
+    with np.errstate(all="ignore"):
+        theirs |= {name: getattr(np, name)(x.numpy()) for name in ("sinh", "cosh", "log1p")}
+    misses = {}
+    for name, z in theirs.items():
+        function, misses[name] = forms.get(name) or getattr(mpmath, name), np.zeros(len(z))
+        # mpmath has one zero, and its erfc overflows.
+        for k in np.flatnonzero(np.isfinite(z) & (z != 0) & ((x != 0) & (x.abs() < 1e300)).numpy()):
+            with mpmath.workprec(90):
+                exact = function(*(mpmath.mpf(v[k].item()) for v in (x, y)[: 1 + (name in BINARY)]))
+                misses[name][k] = (exact - z[k]) / np.spacing(abs(z[k]))
+    return x, y, theirs, misses
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_errors_of_float64_are_within_those_stated(target):
+    x, y, theirs, misses = double_cases()
+    model = partial(functions, names=DOUBLE_ULPS)
+    worst = {}
+    for name, got in roulade.compile(model, (x, y), target=target, check=False)(x, y).items():
+        z = theirs[name]
+        with np.errstate(all="ignore"):
+            ulps = np.abs((got.numpy() - z) / np.spacing(np.abs(z)) - misses[name])
+        ulps = with_edges(ulps, got.numpy(), z, z)
+        worst[name] = float(ulps.max()), x[ulps.argmax()].item()
+    assert len(worst) > 20
+    assert {name: found for name, found in worst.items() if found[0] > DOUBLE_ULPS[name]} == {}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_whole_results_are_exact(target):
     n = torch.arange(11.0)
     table = {
         "log2": (lambda x: x[0].log2(), n),
@@ -99,5 +173,17 @@ def test_whole_results_are_exact():
         "cos": (lambda x: (x[2] * 0).cos(), n * 0 + 1),
     }
     x = torch.stack([2 ** n.double(), 10 ** n.double(), n.double()]).float()
-    got = roulade.compile(lambda x: {k: f(x) for k, (f, _) in table.items()}, (x,))(x)
+    got = roulade.compile(lambda x: {k: f(x) for k, (f, _) in table.items()}, (x,), target=target)(
+        x
+    )
     assert [name for name, (_, want) in table.items() if not got[name].equal(want.float())] == []
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_whole_results_of_float64_are_exact(target):
+    def logarithms(x):
+        return x[0].log2(), x[1].log10(), (x[0] * 0).exp() - 1 + x[0].log2()
+
+    n = torch.arange(23, dtype=torch.float64)
+    x = torch.tensor([[float(base**k) for k in range(23)] for base in (2, 10)], dtype=n.dtype)
+    assert all(got.equal(n) for got in roulade.compile(logarithms, (x,), target=target)(x))

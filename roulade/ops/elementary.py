@@ -1,91 +1,107 @@
-"""Logarithms, powers, and the circular and hyperbolic functions of float32, in vectors.
+"""Logarithms, powers, and the circular and hyperbolic functions, in vectors.
 
 Each reduces its argument to a short range, and evaluates a minimax polynomial there. No step needs
 `fma` to be fused. docs/accuracy.md states the errors, and tests/test_accuracy.py measures them.
-float64 goes to the C library, a lane at a time, and a GPU calls its own library.
+A GPU calls its own library.
 """
 
 import math
 from collections.abc import Callable
+from itertools import zip_longest
 
+from . import doubles, scalar
+from .doubles import ROUNDER
+from .precisions import PRECISIONS
 from .scalar import absolute, clamp, exp_reduced, libm, polynomial
-from .terms import Term
+from .terms import Term, bits
 
-# Ascending coefficients.
-# log(1 + f) = f + f^2 P(f), for 1 + f between sqrt(1/2) and sqrt(2).
-_LOG = (
-    *(-0.499999883, 0.333333255, -0.250015848, 0.200019846, -0.166090567),
-    *(0.141816349, -0.132429811, 0.12905503, -0.0762306078),
-)
-# log2((1 + s) / (1 - s)) = s P(s^2) on the same range, to 5e-12.
+# Ascending coefficients, for float32.
+# log2((1 + s) / (1 - s)) = s P(s^2), for a ratio between sqrt(1/2) and sqrt(2), to 5e-12.
 _LOG2 = (2.88539008179015, 0.961796673276303, 0.577083596056036, 0.41167211783, 0.34074029117)
 # 2^f for |f| <= 1/2, to 2e-9.
 _EXP2 = (1.0, 0.693147202878, 0.240226479214, 0.0555033242, 0.009618436, 0.0013398894, 0.0001535387)
 # expm1(r) = r + r^2 P(r), for |r| <= ln(2) / 2.
 _EXPM1 = (0.499999982, 0.16666543, 0.041667196, 0.00836660673, 0.00138830967)
-# sin(r) and atan(r) are r + r^3 P(r^2), for |r| up to pi / 2 and 1.
-_SIN = (-0.166666596, 0.00833306624, -0.000198096027, 2.60578025e-06)
-_ATAN = (
-    *(-0.333331527, 0.199937725, -0.142110524, 0.106659931),
-    *(-0.0755218928, 0.0432115632, -0.0163677439, 0.00292064605),
-)
-# The first part of each is so short that its product with a whole number is exact.
-_PI = 3.1415926218032837, 3.178650954705639e-08
-_LN2 = 0.693359375, -2.12194440e-4
 
-_SQRT_HALF_BITS = 0x3F3504F3
-_ROUNDER = 1.5 * 2.0**52  # Adding it leaves the nearest whole number in a float64's low bits.
-_LONGEST_QUOTIENT = 2.0**26  # Up to here, a remainder can be taken in float64.
+_LONGEST_QUOTIENT = 2.0**26  # Up to here, a remainder of float32 can be taken in float64.
 
 ELEMENTARY: dict[str, Callable[..., Term]] = {}
 
 
 def _elementary(function: Callable[..., Term]) -> Callable[..., Term]:
-    """Registers the float32 form of the C function of that name."""
+    """Registers the CPU's form of the C function of that name."""
 
     def element(x: Term, *others: Term) -> Term:
-        is_ours = x.dtype == "float32" and not x.scope.is_device
-        return (function if is_ours else libm(function.__name__))(x, *others)
+        return (libm(function.__name__) if x.scope.is_device else function)(x, *others)
 
     ELEMENTARY[function.__name__] = element
     return function
 
 
+def _exponential(name: str) -> Callable[[Term], Term]:
+    """A GPU uses our float32 form too."""
+
+    def element(x: Term) -> Term:
+        is_double = x.dtype == "float64" and not x.scope.is_device
+        form: Callable[[Term], Term] = getattr(doubles if is_double else scalar, name)
+        return form(x)
+
+    return element
+
+
+ELEMENTARY |= {name: _exponential(name) for name in ("exp", "tanh", "sigmoid", "erf", "erfc")}
+
+
 @_elementary
 def log(x: Term) -> Term:
-    fraction, exponent = _split(x)
-    return _log_at_edges(x, _log(fraction - 1, exponent))
+    return _logarithm(x, "e")
+
+
+@_elementary
+def log2(x: Term) -> Term:
+    return _logarithm(x, "2")
+
+
+@_elementary
+def log10(x: Term) -> Term:
+    return _logarithm(x, "10")
 
 
 @_elementary
 def log1p(x: Term) -> Term:
     # With 1 + x = 2^n (1 + f), f is x / 2^n + (1 / 2^n - 1), which does not round x away.
-    whole = x + 1
-    n = (whole.view("int32") - _SQRT_HALF_BITS) >> 23
-    scale = ((n.like(129) - n) << 23).view("float32")  # 4 / 2^n, which is never denormal.
+    own, whole = PRECISIONS[x.dtype], x + 1
+    n = (whole.view(own.integer) - own.sqrt_half) >> own.fraction_bits
+    # 4 / 2^n, which is never denormal.
+    scale = ((n.like(own.bias + 2) - n) << own.fraction_bits).view(x.dtype)
     f = (x * scale).fma(0.25, scale.fma(0.25, -1.0))
-    return _with_sign(_log_at_edges(whole, _log(f, n.to("float32"))), x)
+    return _with_sign(_log_at_edges(whole, _log(f, n.to("int32").to(x.dtype))), x)
 
 
 @_elementary
-def log2(x: Term) -> Term:
-    return _log_at_edges(x, _wide_log2(x).to("float32"))
-
-
-@_elementary
-def log10(x: Term) -> Term:
-    return _log_at_edges(x, (_wide_log2(x) * math.log10(2)).to("float32"))
+def lgamma(x: Term) -> Term:
+    """Below 1 it is lgamma(x + 1) - log(x). The three ranges share a logarithm and a division."""
+    own, is_small, is_large = PRECISIONS[x.dtype], x < 1, x > 3
+    logarithm, y = log(x), is_small.pick(x + 1, x)
+    t = is_large.pick(1.0, y - 1.75) / is_large.pick(x, y + 1.75)
+    zeros = (x - 1) * is_small.pick(x, x - 2)
+    near = zeros.fma(polynomial(t, own.near_lgamma), is_small.pick(-logarithm, 0.0))
+    rest = t.fma(polynomial(t * t, own.stirling), (math.log(2 * math.pi) - 1) / 2)
+    usual = is_large.pick((x - 0.5).fma(logarithm - 1, rest), near)
+    return _rarely(x <= 0, usual, lambda: libm("lgamma")(x))
 
 
 @_elementary
 def pow(x: Term, y: Term) -> Term:
     """In float64, so that a power that float32 can hold comes out exactly."""
+    if x.dtype == "float64":
+        return libm("pow")(x, y)
     size = absolute(x)
     logarithm = _wide_log2(size) + _log_at_edges(size, size.like(0)).to("float64")
     t = clamp(logarithm * y.to("float64"), -200.0, 200.0)
-    shifted = t + (_ROUNDER + 1023)
+    shifted = t + (ROUNDER + 1023)
     scale = (shifted.view("uint64") << 52).view("float64")
-    result = (polynomial(t - (shifted - (_ROUNDER + 1023)), _EXP2) * scale).to("float32")
+    result = (polynomial(t - (shifted - (ROUNDER + 1023)), _EXP2) * scale).to("float32")
     is_whole, half = y.intrinsic("floor").equals(y), y * 0.5
     result = (is_whole & (half.intrinsic("floor") < half)).pick(_with_sign(result, x), result)
     result = ((x < 0) & (x > -math.inf) & ~is_whole).pick(math.nan, result)
@@ -95,6 +111,8 @@ def pow(x: Term, y: Term) -> Term:
 
 @_elementary
 def fmod(x: Term, y: Term) -> Term:
+    if x.dtype == "float64":
+        return libm("fmod")(x, y)
     a, b = x.to("float64"), y.to("float64")
     rest = (-(a / b).intrinsic("trunc")).fma(b, a).to("float32")
     is_usual = (absolute(x) < absolute(y) * _LONGEST_QUOTIENT) & (absolute(y) < math.inf)
@@ -103,7 +121,7 @@ def fmod(x: Term, y: Term) -> Term:
 
 @_elementary
 def expm1(x: Term) -> Term:
-    return (absolute(x) < 2.0**-25).pick(x, _half_expm1(x) * 2)
+    return (absolute(x) < _epsilon(x) / 4).pick(x, _half_expm1(x) * 2)
 
 
 @_elementary
@@ -111,7 +129,7 @@ def sinh(x: Term) -> Term:
     half = _half_expm1(absolute(x))
     bounded = (half > 1e30).pick(1e30, half)
     size = (bounded / (bounded + 0.5)).fma(0.5, half)
-    return (absolute(x) < 2.0**-12).pick(x, _with_sign(size, x))
+    return (absolute(x) < math.sqrt(_epsilon(x) / 2)).pick(x, _with_sign(size, x))
 
 
 @_elementary
@@ -151,7 +169,13 @@ def cos(x: Term) -> Term:
 
 @_elementary
 def tan(x: Term) -> Term:
-    return _periodic("tan", x, x.equals(0).pick(x, _sine(x, 0.0) / _sine(x, 0.5)))
+    """A ratio of polynomials, which an odd number of quarter turns stands on its head."""
+    r, sign = _reduced(x, 0.5, 0.0)
+    above, below = _lambert(PRECISIONS[x.dtype].tan_depth)
+    rise, run, is_odd = _odd(r, above[1:]), polynomial(r * r, below), sign < 0
+    return _periodic(
+        "tan", x, x.equals(0).pick(x, is_odd.pick(-run, rise) / is_odd.pick(rise, run))
+    )
 
 
 @_elementary
@@ -161,9 +185,11 @@ def atan2(y: Term, x: Term) -> Term:
     ratio = is_steep.pick(run, rise) / is_steep.pick(rise, run)
     # 0 / 0 and inf / inf.
     ratio = rise.equals(run).pick(rise.equals(0).pick(0.0, rise.like(1)), ratio)
-    angle = _odd(ratio, _ATAN)
+    angle = _odd(ratio, PRECISIONS[x.dtype].atan)
     angle = is_steep.pick(angle.like(math.pi / 2) - angle, angle)
-    return _with_sign((x.view("int32") < 0).pick(angle.like(math.pi) - angle, angle), y)
+    return _with_sign(
+        (x.view(PRECISIONS[x.dtype].integer) < 0).pick(angle.like(math.pi) - angle, angle), y
+    )
 
 
 @_elementary
@@ -181,6 +207,10 @@ def acos(x: Term) -> Term:
     return atan2(_other_side(x), x)
 
 
+def _epsilon(x: Term) -> float:
+    return 2.0 ** -PRECISIONS[x.dtype].fraction_bits
+
+
 def _other_side(x: Term) -> Term:
     return ((x.like(1) - x) * (x + 1)).intrinsic("sqrt")
 
@@ -194,18 +224,38 @@ def _odd(r: Term, coefficients: tuple[float, ...]) -> Term:
     return (r * square).fma(polynomial(square, coefficients), r)
 
 
+def _logarithm(x: Term, base: str) -> Term:
+    fraction, exponent = _split(x)
+    return _log_at_edges(x, _log(fraction - 1, exponent, base))
+
+
 def _split(x: Term) -> tuple[Term, Term]:
     """A positive x as m * 2^n, with m between sqrt(1/2) and sqrt(2)."""
-    is_denormal = x < 2.0**-126
+    own = PRECISIONS[x.dtype]
+    shift, is_denormal = own.fraction_bits, x < 2.0 ** (1 - own.bias)
     # Multiplying only what is denormal lets LLVM use one masked instruction.
-    offset = is_denormal.pick(x * 2.0**23, x).view("int32") - _SQRT_HALF_BITS
-    n = (offset >> 23).to("float32")
-    return ((offset & 0x7FFFFF) + _SQRT_HALF_BITS).view("float32"), is_denormal.pick(n - 23, n)
+    offset = is_denormal.pick(x * 2.0**shift, x).view(own.integer) - own.sqrt_half
+    n = (offset >> shift).to("int32").to(x.dtype)
+    fraction = ((offset & (1 << shift) - 1) + own.sqrt_half).view(x.dtype)
+    return fraction, is_denormal.pick(n - shift, n)
 
 
-def _log(f: Term, n: Term) -> Term:
-    """log((1 + f) * 2^n), with the small terms added first."""
-    return n.fma(_LN2[0], (f * f).fma(polynomial(f, _LOG), n * _LN2[1]) + f)
+def _log(f: Term, n: Term, base: str = "e") -> Term:
+    """The logarithm of (1 + f) * 2^n, with the small terms added first.
+
+    Only the last sum rounds at the size of the result, so one that is a whole number is exact.
+    """
+    own = PRECISIONS[f.dtype]
+    two, two_rest, e, e_rest = own.bases[base]
+    if f.dtype == "float32":
+        tail = f * f, polynomial(f, own.log)
+    else:
+        s = f / (f + 2)  # So 2s = f - sf.
+        tail = s, (s * s).fma(polynomial(s * s, own.log), -f)
+    if base == "e":
+        return n.fma(two, tail[0].fma(tail[1], n * two_rest) + f)
+    least = n.fma(two_rest, f * e_rest) if two_rest else f * e_rest
+    return n.fma(two, f.fma(e, (tail[0] * tail[1]).fma(e, least)))
 
 
 def _wide_log2(x: Term) -> Term:
@@ -223,28 +273,48 @@ def _log_at_edges(x: Term, usual: Term) -> Term:
 def _log1p_or_twice(usual: Term, x: Term) -> Term:
     """log1p(usual), or log(2x) where the squares in `usual` might overflow."""
     is_large = x > 2.0**28
-    return log1p(is_large.pick(x, usual)) + is_large.pick(math.log(2), x.like(0))
+    return log1p(is_large.pick(x - 1, usual)) + is_large.pick(math.log(2), x.like(0))
 
 
 def _half_expm1(x: Term) -> Term:
     """It is finite as long as sinh is. With x = r + n ln 2, expm1(x) = 2^n expm1(r) + 2^n - 1."""
+    if x.dtype == "float64":
+        return doubles.half_expm1(x)
     r, biased = exp_reduced(clamp(x, -20.0, 89.5))
     quarter = ((biased - 2).view("uint32") << 23).view("float32")
     return quarter.fma((r * r).fma(polynomial(r, _EXPM1), r), quarter - 0.25) * 2
 
 
+def _reduced(x: Term, period: float, phase: float) -> tuple[Term, Term]:
+    """x + phase * pi, less the nearest multiple of period * pi, which is taken away in float64.
+
+    Also an integer that has its sign bit alone set if that multiple is odd, and is otherwise 0.
+    """
+    own, r, scale = PRECISIONS[x.dtype], x.to("float64"), 1 / (period * math.pi)
+    shifted = r.fma(scale, phase) + ROUNDER if phase else r.fma(scale, ROUNDER)
+    turns = shifted - ROUNDER - phase if phase else shifted - ROUNDER
+    for part in own.pi:
+        r = turns.fma(-part * period, r)
+    count = shifted.view("uint64").to(f"u{own.integer}")
+    return r.to(x.dtype), (count << bits(x.dtype) - 1).view(own.integer)
+
+
 def _sine(x: Term, phase: float) -> Term:
-    """sin(x + phase * pi). The nearest multiple of pi is taken away in float64."""
-    wide = x.to("float64")
-    shifted = wide.fma(1 / math.pi, phase) + _ROUNDER if phase else wide.fma(1 / math.pi, _ROUNDER)
-    turns = shifted - _ROUNDER - phase if phase else shifted - _ROUNDER
-    r = turns.fma(-_PI[1], turns.fma(-_PI[0], wide)).to("float32")
-    sign = shifted.view("uint64").to("uint32") << 31
-    return clamp((_odd(r, _SIN).view("uint32") ^ sign).view("float32"), -1.0, 1.0)
+    """sin(x + phase * pi)."""
+    r, sign = _reduced(x, 1, phase)
+    return clamp((_odd(r, PRECISIONS[x.dtype].sin).view(sign.dtype) ^ sign).view(x.dtype), -1, 1)
+
+
+def _lambert(depth: int) -> tuple[tuple[float, ...], ...]:
+    """P and Q of tan(r) = r P(r^2) / Q(r^2), from r / (1 - r^2 / (3 - r^2 / (5 - ...)))."""
+    p, q = [1], [2 * depth - 1]
+    for odd in range(2 * depth - 3, 0, -2):
+        p, q = q, [odd * a - b for a, b in zip_longest(q, [0, *p], fillvalue=0)]
+    return tuple(tuple(c / q[0] for c in side) for side in (p, q))
 
 
 def _periodic(name: str, x: Term, usual: Term) -> Term:
-    return _rarely(absolute(x) > _LONGEST_QUOTIENT, usual, lambda: libm(name)(x))
+    return _rarely(absolute(x) > PRECISIONS[x.dtype].longest_angle, usual, lambda: libm(name)(x))
 
 
 def _rarely(condition: Term, usual: Term, otherwise: Callable[[], Term]) -> Term:

@@ -89,13 +89,15 @@ FUNCTIONS = {
     "trunc": Function(_intrinsic("trunc"), np.trunc),
     "round": Function(_intrinsic("roundeven"), np.rint),
     "copysign": Function(_intrinsic("copysign"), np.copysign),
-    "exp": Function(scalar.exp, np.exp, flops=20),
-    "tanh": Function(scalar.tanh, np.tanh, flops=20),
-    "erf": Function(scalar.erf, np.vectorize(math.erf, otypes="d"), flops=24),
-    "erfc": Function(scalar.erfc, np.vectorize(math.erfc, otypes="d"), flops=40),
-    "sigmoid": Function(scalar.sigmoid, lambda x: 1 / (1 + np.exp(-x.astype("d"))), flops=26),
+    "exp": Function(ELEMENTARY["exp"], np.exp, flops=20),
+    "tanh": Function(ELEMENTARY["tanh"], np.tanh, flops=20),
+    "erf": Function(ELEMENTARY["erf"], np.vectorize(math.erf, otypes="d"), flops=24),
+    "erfc": Function(ELEMENTARY["erfc"], np.vectorize(math.erfc, otypes="d"), flops=40),
+    "sigmoid": Function(
+        ELEMENTARY["sigmoid"], lambda x: 1 / (1 + np.exp(-x.astype("d"))), flops=26
+    ),
     "threefry": Function(threefry, None, "u", flops=120),
-    "lgamma": Function(scalar.libm("lgamma"), None, flops=200),
+    "lgamma": Function(ELEMENTARY["lgamma"], None, flops=70),
     **{name: Function(ELEMENTARY[name], fold, flops=36) for name, fold in _FOLDS.items()},
 }
 
