@@ -66,16 +66,16 @@ def compare(
     taken = [feeds for _, feeds in zip(expected.results, again, strict=False)]
     got = original.run_library(model, taken)
     pairs = dict(_paired(got.results, expected.results))
-    wrong = doubted = _apart(pairs.items(), precision)
+    wrong = doubted = _distant(pairs.items(), precision)
     if doubted and (steady := _steady(original, taken, expected.results, precision)) is not None:
         pairs = dict(_paired(got.results, steady))
-        wrong = _unexcused(original, taken, steady, _apart(pairs.items(), precision), precision)
+        wrong = _unexcused(original, taken, steady, _distant(pairs.items(), precision), precision)
     if wrong and start:
         wrong = _not_random(original, start, taken, got.results, wrong, precision)
     if wrong:
         second = dict(_paired(got.results, original.second_opinion(taken).results))
-        agreed = second.keys() - _apart(second.items(), precision)
-        wrong = {key: apart for key, apart in wrong.items() if key not in agreed}
+        agreed = second.keys() - _distant(second.items(), precision)
+        wrong = {key: x for key, x in wrong.items() if key not in agreed}
     results = [
         _compared(*key, *pair, ok=key not in wrong, doubted=key in doubted)
         for key, pair in pairs.items()
@@ -85,8 +85,8 @@ def compare(
     return Comparison(results, taken, len(got.results), got.error, expected.error)
 
 
-def _apart(pairs: Iterable[tuple[Key, Pair]], precision: Precision) -> dict[Key, float]:
-    return {key: apart for key, pair in pairs if (apart := distance(*pair)) > precision.close}
+def _distant(pairs: Iterable[tuple[Key, Pair]], precision: Precision) -> dict[Key, float]:
+    return {key: x for key, pair in pairs if (x := distance(*pair)) > precision.close}
 
 
 def _steady(
@@ -100,7 +100,7 @@ def _steady(
         return results
     for _ in range(2):
         earlier, results = results, original.run(calls).results
-        if not _apart(_paired(results, earlier), precision):
+        if not _distant(_paired(results, earlier), precision):
             return results
     return None
 
@@ -109,19 +109,19 @@ def _unexcused(
     original: Original,
     calls: list[Feeds],
     expected: list[Results],
-    apart: dict[Key, float],
+    distances: dict[Key, float],
     precision: Precision,
 ) -> dict[Key, float]:
     """Without the differences that other rounding, or other random numbers, would make too."""
     end = time.monotonic() + _SECONDS_FOR_JITTER
     for seed, jitter in enumerate(precision.jitters(), 1):
-        if not apart or time.monotonic() > end:
+        if not distances or time.monotonic() > end:
             break
         with suppress(Exception):  # A run that fails excuses nothing.
-            last = max(call for call, _ in apart)
+            last = max(call for call, _ in distances)
             other = original.run(calls[:last], jitter, seed).results
-            apart = _beyond(apart, other, expected, precision)
-    return apart
+            distances = _beyond(distances, other, expected, precision)
+    return distances
 
 
 def _not_random(
@@ -129,7 +129,7 @@ def _not_random(
     start: Model,
     calls: list[Feeds],
     got: list[Results],
-    apart: dict[Key, float],
+    distances: dict[Key, float],
     precision: Precision,
 ) -> dict[Key, float]:
     """Without the differences that the library makes too, under other seeds.
@@ -138,20 +138,20 @@ def _not_random(
     """
     end = time.monotonic() + _SECONDS_FOR_JITTER
     for seed in range(1, _SEEDS + 1):
-        if not apart or time.monotonic() > end:
+        if not distances or time.monotonic() > end:
             break
         (model := start.clone()).seed(seed)
-        apart = _beyond(apart, original.run_library(model, calls).results, got, precision)
-    return apart
+        distances = _beyond(distances, original.run_library(model, calls).results, got, precision)
+    return distances
 
 
 def _beyond(
-    apart: dict[Key, float], some: list[Results], others: list[Results], precision: Precision
+    distances: dict[Key, float], some: list[Results], others: list[Results], precision: Precision
 ) -> dict[Key, float]:
     """Those that are much larger than the differences between two runs."""
     pairs = dict(_paired(some, others))
-    spread = {key: distance(*pairs[key]) if key in pairs else 0 for key in apart}
-    return {key: x for key, x in apart.items() if x > precision.close + _MARGIN * spread[key]}
+    spread = {key: distance(*pairs[key]) if key in pairs else 0 for key in distances}
+    return {key: x for key, x in distances.items() if x > precision.close + _MARGIN * spread[key]}
 
 
 def _paired(got: list[Results], expected: list[Results]) -> Iterator[tuple[Key, Pair]]:

@@ -194,10 +194,8 @@ class _Roller:
             any_index(value.shape), value.shape
         )
         if in_order and value.count == result.count:
-            value, link = (
-                ops.reshape(value, result.shape),
-                StepBefore(link.place, any_index(result.shape)),
-            )
+            value = ops.reshape(value, result.shape)
+            link = StepBefore(link.place, any_index(result.shape))
         start = viewed(value)
         content = (_identity(start.base), start.source) if value.data is None else _identity(value)
         key = link, value.shape, content

@@ -20,7 +20,7 @@ from .groups import kind_of
 from .kernels import Kernel, Task
 
 
-class Operand(NamedTuple):
+class BlockInput(NamedTuple):
     place: int  # Among those of the whole kernel.
     by_rows: bool  # Whether the block gets only its own rows of it.
 
@@ -29,7 +29,7 @@ class Block(NamedTuple):
     """The last two symbols of `task` are the block's first row, and how many it has."""
 
     task: Task
-    operands: list[Operand]
+    operands: list[BlockInput]
 
     def of(self, rows: int) -> Task:
         """The task, to be scheduled for so many rows."""
@@ -66,7 +66,7 @@ class _Restriction:
     def __init__(self, task: Task, extent: Size) -> None:
         self.task, self.extent, self.graph = task, extent, Graph()
         self.first, self.count = (Symbol(f"s{len(task.symbols) + low}", low) for low in (0, 1))
-        self.operands: list[Operand] = []
+        self.operands: list[BlockInput] = []
         self._copies: dict[tuple[Value, int | None], Value] = {}
 
     def block(self) -> Block:
@@ -96,7 +96,7 @@ class _Restriction:
     def _given(self, x: Value, axis: int | None) -> Value:
         if axis not in (None, outermost(x.shape)):
             return self._view(View(x.shape, any_index(x.shape)), x, axis, "")
-        self.operands.append(Operand(self.task.graph.inputs.index(x), axis is not None))
+        self.operands.append(BlockInput(self.task.graph.inputs.index(x), axis is not None))
         self.graph.inputs.append(Value(self._shape(x.shape, axis), x.dtype))
         return self.graph.inputs[-1]
 

@@ -18,8 +18,8 @@ from ..ops.primitive import Kind, Primitive
 from ..ops.views import Copy, base_of
 from .groups import NODE_LIMIT, Group, kind_of
 
-# A map computes a scalar for itself if LLVM can move that out of the loop, which is so for less
-# than a call of a C function, or if doing it for each element takes few operations in all.
+# An elementwise kernel computes a scalar for itself if LLVM can move that out of the loop, as it
+# can less than a call of a C function, or if doing it for each element takes few operations in all.
 _CHEAP_FLOPS, _REPEATED_FLOPS = 100, 1 << 19
 _PARAMETER_LIMIT = min(MOST_PARAMETERS.values())  # On a CPU too, whose kernels lose nothing by it.
 
@@ -62,6 +62,10 @@ def _within_limit(group: Group, needed: set[Value], writes: Writes) -> list[Grou
 
 
 def _fuse_into_producers(nodes: list[Node], writes: Writes) -> nx.DiGraph:
+    """Each node joins the latest group that it reads and that can take it, or starts its own.
+
+    Levels stand in for a search for cycles: a group may rise, but must stay below its readers.
+    """
     graph, owner = nx.DiGraph(), dict[Value, Group]()
     readers = defaultdict[Value, list[Group]](list)
     for node in nodes:
@@ -95,7 +99,7 @@ def _fuse_into_consumers(graph: nx.DiGraph, needed: set[Value]) -> None:
             continue
         (reader,) = graph.successors(group)
         kept = needed & group.values
-        # A map can write another's results beside its own, as an optimiser does with its moments.
+        # One such kernel can write another's results too, as an optimiser does with its moments.
         writable = reader.kind is Kind.ELEMENTWISE and all(x.shape == _shape(reader) for x in kept)
         if (writable or not kept) and _worth_inlining(group, reader):
             reader.nodes += group.nodes

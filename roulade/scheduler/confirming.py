@@ -13,7 +13,7 @@ from typing import TypeAlias
 from ..errors import RouladeError
 from ..schedules import Knobs
 from .inference import Inference
-from .measuring import MARGIN, Comparison
+from .measuring import MARGIN, PairedTimes
 from .progress import total_gain, total_latency
 from .records import Store
 from .task_tuner import TaskTuner
@@ -33,7 +33,7 @@ _TOLERANCE = 1.1  # An estimate within this factor stands.
 log = logging.getLogger("roulade.tuning")
 
 
-class Whole:
+class WholeModel:
     def __init__(
         self, rebuild: Rebuild, tuners: Sequence[TaskTuner], store: Store, budget: Budget
     ) -> None:
@@ -88,10 +88,10 @@ class Whole:
             if not is_slower(result):
                 self._correct(result.speedup)
                 break
-            guilty = changed if last_chance else self._slower(tuned, changed) or changed
-            for tuner in guilty:
+            harmful = changed if last_chance else self._slower(tuned, changed) or changed
+            for tuner in harmful:
                 tuner.revert(result.speedup)
-            dropped, changed = dropped + len(guilty), [t for t in changed if t not in guilty]
+            dropped, changed = dropped + len(harmful), [t for t in changed if t not in harmful]
             if not changed:
                 return f"the model as a whole was slower, so {dropped} schedule(s) are dropped"
         without = f", without {dropped} schedule(s) that made it slower" * bool(dropped)
@@ -127,7 +127,7 @@ class Whole:
                     tuner.calibrate(tuner.history.latency * promised / speedup)
 
 
-def is_slower(result: Comparison) -> bool:
+def is_slower(result: PairedTimes) -> bool:
     """By the margin, and in two pairs of three. A doubt is enough to stay with the defaults."""
     lost = sum(ratio < 1 for ratio in result.ratios)
     return result.speedup * MARGIN < 1 and 3 * lost >= 2 * len(result.ratios)

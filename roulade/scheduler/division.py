@@ -46,5 +46,7 @@ def _gain(effort: Effort, best: float) -> float:
         return _HOPE * effort.promise**2
     start = min(1.0, own[0])  # A first round gains by as much as it beats the default.
     trend = own[-1] / ([start, *own][-1 - min(_WINDOW, len(own))] or 1.0)
+    # Where the trend leads, as a share of the task's best. Above 1 it is a gain. Below, what is
+    # left is the hope of a lucky round, which fades with the distance and with each round.
     reach = own[-1] * max(1.0, trend) / max(best, own[-1])
     return math.log(max(1.0, reach)) / _WINDOW + _HOPE * min(1.0, reach) ** 2 / (1 + len(own))

@@ -28,7 +28,7 @@ _HANG_SECONDS, _HANG_FACTOR = 1.0, 10
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PairedTimes:
     """The seconds of one run, sample by sample."""
 
     incumbent: list[float]
@@ -53,7 +53,7 @@ class Comparison:
 
     @property
     def lost(self) -> bool:
-        return Comparison(self.challenger, self.incumbent).won
+        return PairedTimes(self.challenger, self.incumbent).won
 
 
 def sample(worker: Worker, candidate: Candidate, timeout: float) -> tuple[list[float], bytes]:
@@ -78,7 +78,7 @@ def quick_timing(
     challenger: Candidate,
     latency: float,
     expected: bytes,
-) -> Comparison:
+) -> PairedTimes:
     """Checks a challenger's outputs, and times it briefly. `latency` is the incumbent's."""
     _load(worker, challenger, 1)
     for trip in range(2 if challenger.looped else 1):  # Kernels change direction with the trip.
@@ -89,14 +89,14 @@ def quick_timing(
     if first > _HOPELESS * latency + _FIRST_RUN_SECONDS:
         (second,) = worker.ask(["time 1 0"], _timeout(first, 1))
         if second > _HOPELESS * latency + _FIRST_RUN_SECONDS:
-            return Comparison([latency], [min(first, second)])
+            return PairedTimes([latency], [min(first, second)])
     _load(worker, incumbent, 0)
     return _pairs(worker, 0, 1, 2 if latency > _LONG_RUN else _QUICK_PAIRS, latency)
 
 
 def paired_timing(
     worker: Worker, incumbent: Candidate, challenger: Candidate, latency: float
-) -> Comparison:
+) -> PairedTimes:
     """Times the two again, for longer, and with their places in memory exchanged."""
     _load(worker, incumbent, 1)
     _load(worker, challenger, 0)
@@ -114,7 +114,7 @@ def is_crowded(worker: Worker, threads: int) -> bool:
 
 def _pairs(
     worker: Worker, incumbent: int, challenger: int, count: int, latency: float
-) -> Comparison:
+) -> PairedTimes:
     orders = (incumbent, challenger), (challenger, incumbent)
     slots = [slot for k in range(count) for slot in orders[k % 2]]
     commands = [f"time {slot} {_SAMPLE_SECONDS}" for slot in slots]
@@ -122,7 +122,7 @@ def _pairs(
     answers = worker.ask(commands, _timeout(latency, len(slots)))
     for slot, seconds in zip(slots, answers, strict=True):
         samples[slot].append(seconds)
-    return Comparison(samples[incumbent], samples[challenger])
+    return PairedTimes(samples[incumbent], samples[challenger])
 
 
 def _load(worker: Worker, candidate: Candidate, slot: int) -> None:

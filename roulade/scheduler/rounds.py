@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..schedules import Template, Wavefront
 from .bench import Bench, open_bench
 from .candidates import Candidate
-from .confirming import Rebuild, Whole
+from .confirming import Rebuild, WholeModel
 from .evolution import CostModel
 from .limits import Limits, footprint, require_device
 from .logbook import Logbook
@@ -40,7 +40,7 @@ def tune(
         ]
         histories = [tuner.history for tuner in tuners]
         with Progress(histories, tuning, budget) as progress:
-            whole = Whole(rebuild, tuners, store, budget)
+            whole = WholeModel(rebuild, tuners, store, budget)
             whole.calibrate()
             seconds = whole.trial_seconds or 0.0  # None if the model cannot be timed.
             loops = WholeLoops(groups if seconds else (), rebuild, tuners, store, bench, seconds)
@@ -106,14 +106,14 @@ class _Run:
     def _measure_defaults(self) -> None:
         """Of the tasks that have no latency yet. The largest go first, in case time runs out."""
         waiting = [tuner for tuner in self.tuners if tuner.history.latency is None]
-        waiting.sort(key=lambda c: -c.task.weight * (c.task.flops + 4 * c.task.nbytes))
+        waiting.sort(key=lambda x: -x.task.weight * (x.task.flops + 4 * x.task.nbytes))
         batch = max(2, len(self.bench.pool.workers), len(os.sched_getaffinity(0)))
         for first in range(0, len(waiting), batch):
             self._start(waiting[first : first + batch])
             self.progress.refresh()
 
     def _start(self, tuners: Sequence[TaskTuner]) -> None:
-        built = self.bench.build([c.recipe(c.template.default()) for c in tuners])
+        built = self.bench.build([tuner.recipe(tuner.template.default()) for tuner in tuners])
 
         def sample(worker: Worker, default: Candidate) -> list[float]:
             return tuners[built.index(default)].sample_default(worker, default)

@@ -16,7 +16,7 @@ from .bench import Bench
 from .candidates import KERNEL, Candidate, Recipe
 from .division import Effort, next_search
 from .evolution import CostModel
-from .measuring import MARGIN, Comparison, paired_timing, quick_timing, sample
+from .measuring import MARGIN, PairedTimes, paired_timing, quick_timing, sample
 from .operands import Operands
 from .policy import History
 from .records import METASCHEDULE, TEMPLATE, Record, Store, best_of, family_of, new_record
@@ -88,10 +88,8 @@ class TaskTuner:
         if isinstance(samples, Failure):
             self._set_aside(f"its default schedule failed: {samples}")
         elif samples and isinstance(default, Candidate):
-            self._incumbent, self.history.trial_seconds = (
-                default,
-                default.seconds + _PROPOSING_SECONDS,
-            )
+            self._incumbent = default
+            self.history.trial_seconds = default.seconds + _PROPOSING_SECONDS
             self.history.latency, self.history.speedups = median(samples), [1.0]
             self._store.add(self.task, [self._incumbent_record()])
 
@@ -209,7 +207,7 @@ class TaskTuner:
             if result is None:  # Out of time, so the record stands.
                 self._incumbent = None
                 self.history.latency, self.history.speedups = best.latency, [best.speedup or 1.0]
-            elif isinstance(result, Comparison) and not result.lost:
+            elif isinstance(result, PairedTimes) and not result.lost:
                 assert isinstance(stored, Candidate)
                 self._incumbent, self.history.latency = stored, median(result.challenger)
                 speedup = best.speedup if best.default == self._blank.default else result.speedup
@@ -221,10 +219,10 @@ class TaskTuner:
                 log.warning("dropping a stored schedule of %s: %s", printable(self.task.name), why)
                 self._store.add(self.task, [self._record(best.knobs, result)])
 
-    def _recheck(self, knobs: Knobs) -> tuple[object, Comparison | Failure | None]:
+    def _recheck(self, knobs: Knobs) -> tuple[object, PairedTimes | Failure | None]:
         (stored,) = self._bench.build([self.recipe(knobs)])
         (result,) = self._bench.run(self._quick_timing, [stored])
-        if isinstance(result, Comparison):
+        if isinstance(result, PairedTimes):
             (result,) = self._bench.run(self._paired_timing, [stored])
         return stored, result
 
@@ -235,15 +233,14 @@ class TaskTuner:
         timed = [
             (candidate, result)
             for candidate, result in zip(built, results, strict=True)
-            if isinstance(candidate, Candidate) and isinstance(result, Comparison)
+            if isinstance(candidate, Candidate) and isinstance(result, PairedTimes)
         ]
         pairs = zip(proposals, results, strict=True)
         records = [self._record(knobs, result) for knobs, result in pairs if result is not None]
         if records:
             history.speedups.append(history.speedups[-1])
-            for candidate, result in sorted(timed, key=lambda pair: -pair[1].speedup)[
-                :_PAIRED_TIMINGS
-            ]:
+            timed.sort(key=lambda pair: -pair[1].speedup)
+            for candidate, result in timed[:_PAIRED_TIMINGS]:
                 if result.speedup >= MARGIN and (again := self._challenge(candidate)):
                     records = [again if r.knobs == again.knobs else r for r in records]
             self._store.add(self.task, [*records, self._incumbent_record()])
@@ -256,11 +253,11 @@ class TaskTuner:
 
     def _challenge(self, candidate: Candidate) -> Record | None:
         """A paired timing, whose winner is the incumbent. Gives the challenger's record, if any."""
-        (result,) = self._bench.run(self._final, [candidate])
+        (result,) = self._bench.run(self._timed_and_stressed, [candidate])
         if result is None:
             return None
         record = self._record(candidate.knobs, result)
-        if isinstance(result, Comparison) and result.unfair and not self._bench.crowded:
+        if isinstance(result, PairedTimes) and result.unfair and not self._bench.crowded:
             self._bench.crowded = True
             log.warning(
                 "other programs are using the cores: not taking schedules with fewer threads"
@@ -272,16 +269,16 @@ class TaskTuner:
         self.history.speedups[-1] = record.speedup
         return replace(record, confirmed=True)
 
-    def _quick_timing(self, worker: Worker, candidate: Candidate) -> Comparison:
+    def _quick_timing(self, worker: Worker, candidate: Candidate) -> PairedTimes:
         assert self._incumbent and self.history.latency
         latency = self.history.latency
         return quick_timing(worker, self.task, self._incumbent, candidate, latency, self._expected)
 
-    def _paired_timing(self, worker: Worker, candidate: Candidate) -> Comparison:
+    def _paired_timing(self, worker: Worker, candidate: Candidate) -> PairedTimes:
         assert self._incumbent and self.history.latency
         return paired_timing(worker, self._incumbent, candidate, self.history.latency)
 
-    def _final(self, worker: Worker, candidate: Candidate) -> Comparison:
+    def _timed_and_stressed(self, worker: Worker, candidate: Candidate) -> PairedTimes:
         assert self._incumbent and self.history.latency
         result = self._paired_timing(worker, candidate)
         if result.won and not self.template.target.device:
@@ -289,7 +286,7 @@ class TaskTuner:
             stress(worker, self.template, self._operands, *pair, self.history.latency)
         return result
 
-    def _record(self, knobs: Knobs, result: Comparison | Failure) -> Record:
+    def _record(self, knobs: Knobs, result: PairedTimes | Failure) -> Record:
         """Of a schedule that was compared with the incumbent."""
         record = partial(replace, self._blank, knobs=knobs)
         if isinstance(result, Failure):
@@ -300,12 +297,8 @@ class TaskTuner:
 
     def _incumbent_record(self) -> Record:
         assert self._incumbent
-        knobs, latency, speedup = (
-            self._incumbent.knobs,
-            self.history.latency,
-            self.history.speedups[-1],
-        )
-        return replace(self._blank, knobs=knobs, latency=latency, speedup=speedup, confirmed=True)
+        speedup = self.history.speedups[-1]
+        return replace(self._default_record(), knobs=self._incumbent.knobs, speedup=speedup)
 
     def _set_aside(self, reason: str) -> None:
         self.history.closed = reason

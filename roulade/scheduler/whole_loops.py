@@ -19,11 +19,12 @@ from ..schedules import Knobs, Wavefront
 from .bench import Bench
 from .confirming import Rebuild
 from .inference import Inference
-from .measuring import MARGIN, Comparison, is_crowded
+from .measuring import MARGIN, PairedTimes, is_crowded
 from .operands import first_difference
 from .policy import History
 from .records import Record, Store, best_of, family_of, new_record
 from .task_tuner import TaskTuner
+from .workers import Failure
 from .workload import Workload
 
 _LEAST_SHARE = 0.1  # Of the model's latency. The gain of a smaller group is lost in its noise.
@@ -64,21 +65,21 @@ class GroupTuner:
     def challengers(self) -> list[Knobs]:
         return [x for x in self.template.challengers(self.best) if x not in self._tried]
 
-    def note(self, knobs: Knobs, result: Comparison | str) -> Record:
-        """Stores a trial's outcome, which is its times or else what went wrong."""
+    def note(self, knobs: Knobs, result: PairedTimes | Failure) -> Record:
+        """Stores a trial's outcome."""
         history, template = self.history, self.template
         self._tried.append(knobs)
         history.trials += 1
-        if isinstance(result, str):
+        if isinstance(result, Failure):
             history.failures += 1
-            log.warning("a schedule of %s failed: %s", history.name, printable(result))
-            records = [new_record(template, knobs, error=result)]
+            log.warning("a schedule of %s failed: %s", history.name, printable(str(result)))
+            records = [new_record(template, knobs, error=str(result))]
         else:
             records = self._records(knobs, result)
         self._store.add(template.group, records)
         return records[-1]
 
-    def _records(self, knobs: Knobs, result: Comparison) -> list[Record]:
+    def _records(self, knobs: Knobs, result: PairedTimes) -> list[Record]:
         """Only the best is confirmed. The challenger's record comes last."""
         history, default = self.history, self.template.default()
         latency, before = float(np.median(result.incumbent)), history.speedups[-1]
@@ -142,8 +143,8 @@ class WholeLoops:
             if incumbent is None:
                 with budget.paused():
                     incumbent = self._built({})
-            if isinstance(incumbent, str):
-                log.warning("not tuning loops as a whole: %s", printable(incumbent))
+            if isinstance(incumbent, Failure):
+                log.warning("not tuning loops as a whole: %s", printable(str(incumbent)))
                 return
             group, start = min(waiting, key=lambda x: x.history.trials), budget.elapsed
             with self._bench.doing("whole loops"):
@@ -159,10 +160,10 @@ class WholeLoops:
     ) -> tuple[_Built, Record | None]:
         """Gives the better of the two, and a record unless the timing says nothing."""
         built = self._built({group.history.key: knobs})
-        if isinstance(built, str):
+        if isinstance(built, Failure):
             return incumbent, group.note(knobs, built)
         if wrong := first_difference(incumbent.outputs, built.outputs):
-            return incumbent, group.note(knobs, wrong)
+            return incumbent, group.note(knobs, Failure(wrong))
         result = built.workload.against(incumbent.workload, _QUICK_PAIRS)
         if result.speedup >= MARGIN:
             result = built.workload.against(incumbent.workload, _FULL_PAIRS)
@@ -177,14 +178,13 @@ class WholeLoops:
         time.sleep(_SPINNING_SECONDS)
         return threads > 1 and self._bench.pool.map(is_crowded, [threads]) == [True]
 
-    def _built(self, changes: Mapping[str, Knobs]) -> _Built | str:
-        """Or else what went wrong."""
+    def _built(self, changes: Mapping[str, Knobs]) -> _Built | Failure:
         try:
             inferences = self._rebuild(self._store, changes)
             outputs = [x for inference in inferences for x in _first_outputs(inference)]
             return _Built(Workload(inferences), outputs)
         except RouladeError as error:
-            return str(error)
+            return Failure(str(error))
 
 
 def _first_outputs(inference: Inference) -> list[np.ndarray]:

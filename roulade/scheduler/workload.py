@@ -10,7 +10,7 @@ from roulade_runtime.model import Model
 
 from ..errors import RouladeError
 from .inference import Inference
-from .measuring import Comparison
+from .measuring import PairedTimes
 
 _SAMPLE_SECONDS = 0.02
 _T = TypeVar("_T")
@@ -43,7 +43,7 @@ class Workload:
                 samples[key] += [total / runs[key]] if runs[key] else []
         return {key: (median(samples[key]), count) for key, count in runs.items() if count}
 
-    def against(self, incumbent: "Workload", pairs: int) -> Comparison:
+    def against(self, incumbent: "Workload", pairs: int) -> PairedTimes:
         """The two take turns, from the same state."""
         for each in (*self._inferences, *incumbent._inferences):
             each.model.reset()
@@ -53,7 +53,7 @@ class Workload:
             for side in (incumbent, self) if pair % 2 else (self, incumbent):
                 side._time(1)  # Its weights come back into the cache.
                 samples[side].append(side._time(calls))
-        return Comparison(samples[incumbent], samples[self])
+        return PairedTimes(samples[incumbent], samples[self])
 
     @property
     def pair_seconds(self) -> float:

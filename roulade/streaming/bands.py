@@ -80,6 +80,7 @@ class _Bands:
         return [ops.move_axis(y, -2, axis)]
 
     def _find(self, node: Node, axis: int, function: str) -> Band:
+        """Reads elements at a symbolic row and gap, so that one answer holds for all lengths."""
         x = node.inputs[0]
         length, neutral = x.shape[-1], identity(function, x.dtype)
 

@@ -193,6 +193,7 @@ def existing(clock: Clock, extent: Size) -> Progress:
     """The rows that a growing axis has at least, wherever the stream ends."""
     steady = clock.steady(extent)
     cycle = clock.table(steady, lengths(2 * clock.period(extent)))
+    # An extent may fall, as padding to a multiple does. Rows that it could lose again do not count.
     rows = steady - int((np.maximum.accumulate(cycle) - cycle).max())
     at = lengths(clock.settling(extent))
     (short,) = np.nonzero(np.maximum(clock.table(extent, at), 0) < clock.table(rows, at))

@@ -47,11 +47,7 @@ class _Builder:
         assert offline.time
         self.offline, self.time = offline, offline.time
         self.prepared = prepare(offline.graph, self.time)
-        self.graph, self.clock, least = (
-            self.prepared.graph,
-            self.prepared.clock,
-            self.prepared.least,
-        )
+        self.graph, self.clock, least = self.prepared
         self.inputs = dict(zip(offline.input_names, self.graph.inputs, strict=True))
         self.others = {symbol: n for symbol, n in offline.sizes.items() if symbol != self.time}
         self.analysis = analysis = Analysis(self.clock, {}, least)
@@ -144,7 +140,7 @@ class _Builder:
             copier = Copier({self.time: ledger.age}, {})
             for x, own in zip(self.offline.graph.inputs, self.graph.inputs, strict=True):
                 if stream := self.analysis.stream(own):
-                    rows, axis = writer.windows[own].rows, stream.layout.axis
+                    rows, axis = writer.buffers[own].rows, stream.layout.axis
                     count = copier.size(x.shape[axis])
                     copier.values[x] = cut(rows, axis, rows.shape[axis] - count, count)
                 else:

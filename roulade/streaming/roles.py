@@ -71,13 +71,9 @@ Role: TypeAlias = Stream | Early | Late
 
 
 def name_of(node: Node) -> str:
-    return (
-        repr(str(node.origin))
-        if node.origin
-        else "a branch"
-        if isinstance(node.op, If)
-        else "a step"
-    )
+    if node.origin:
+        return repr(str(node.origin))
+    return "a branch" if isinstance(node.op, If) else "a step"
 
 
 def refuse(node: Node, why: str) -> NoReturn:

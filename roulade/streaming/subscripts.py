@@ -36,7 +36,7 @@ def restate_subscripts(graph: Graph, clock: Clock) -> None:
             case Scatter(combine="add") if clock.grows(node.inputs[1].shape[0]):
                 return _overlap_add(node, clock)
             case Concat(axis=axis) if clock.grows(node.inputs[-1].shape[axis]):
-                return _without_slack(node, axis, readers[node.output], clock)
+                return _with_less_padding(node, axis, readers[node.output], clock)
         return None
 
     rewrite(graph, rule)
@@ -109,7 +109,7 @@ def _overlap_add(node: Node, clock: Clock) -> list[Value] | None:
     return [added if start is not None and not start.any() else table + added]
 
 
-def _without_slack(
+def _with_less_padding(
     node: Node, axis: int, readers: list[Node | None], clock: Clock
 ) -> list[Value] | None:
     """A tensor is padded by a whole length and then cut, to fit it to a length. Less will do."""

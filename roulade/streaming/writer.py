@@ -1,7 +1,7 @@
 """Writes the graph of one call: each node on the rows that the call makes ready.
 
-A stream's rows lie in a window: its tail, which is state, and then the new ones. Views read the
-window directly. The last call, which flushes, differs only in that all rows become ready, and that
+A stream's rows lie in a buffer: its tail, which is state, and then the new ones. Views read the
+buffer directly. The last call, which flushes, differs only in that all rows become ready, and that
 the stream's length is known.
 """
 
@@ -34,7 +34,7 @@ class Span(NamedTuple):
     size: Size
 
 
-class Window(NamedTuple):
+class RowBuffer(NamedTuple):
     rows: Value  # With merged axes split.
     first: Size  # The place in the stream of its first row.
 
@@ -47,7 +47,7 @@ class Writer:
         self.length = ledger.age if chunk is None else self.clock.far
         self.values: dict[Value, Value] = {}
         self.copier = Copier({self.clock.symbol: self.length}, self.values)
-        self.windows: dict[Value, Window] = {}
+        self.buffers: dict[Value, RowBuffer] = {}
         self.heads: dict[Value, Value] = {}
         self._names: dict[str, int] = {}
 
@@ -77,6 +77,7 @@ class Writer:
             return Span(start, count, self.ledger.unknown(count, most))
         count = ready.at(age + self.chunk) - start
         at, (top, bottom) = horizon(ready), ready.rate.as_integer_ratio()
+        # A chunk makes its average of rows ready, plus at most the largest rise over that average.
         lead = ready.table(at) * bottom - at * top
         most = (self.chunk * top + int((lead - np.minimum.accumulate(lead)).max())) // bottom
         return Span(start, count, self.ledger.count(count, most))
@@ -92,9 +93,9 @@ class Writer:
             index = stream.layout.split(index, span.size)
             return with_axis(index, stream.layout.time, index[stream.layout.time] + span.start)
 
-        if x in self.windows:
-            window, time = self.windows[x], layout.time
-            return self._read(window.rows, shape, place, time, window.first)
+        if x in self.buffers:
+            buffer, time = self.buffers[x], layout.time
+            return self._read(buffer.rows, shape, place, time, buffer.first)
         return self._view(x, shape, place)
 
     def _view(self, x: Value, shape: Sequence[Size], place: IndexMap) -> Value:
@@ -107,15 +108,15 @@ class Writer:
 
         if (stream := self.analysis.stream(base)) is None:
             return self._read(self.copier[base], shape, at)
-        window, time = self.windows[base], stream.layout.time
+        buffer, time = self.buffers[base], stream.layout.time
         if x in self.analysis.reaches:
-            return self._read(window.rows, shape, at, time, window.first)
+            return self._read(buffer.rows, shape, at, time, buffer.first)
         if not self.clock.is_in(*reading.steady):
             return self._read(self.heads[base], shape, at)
         # Until the end, the latest rows stand in for the last ones.
-        first = self.copier.size(stream.length) - window.rows.shape[time]
+        first = self.copier.size(stream.length) - buffer.rows.shape[time]
         return self._read(
-            window.rows, shape, at, time, window.first if self.chunk is None else first
+            buffer.rows, shape, at, time, buffer.first if self.chunk is None else first
         )
 
     def _read(
@@ -256,21 +257,19 @@ class Writer:
             self.ledger.next[name] = cut(rows, time, rows.shape[time] - kept, kept)
         else:
             rows = ops.concat(parts, time)
-        self.windows[x] = Window(rows, given + start - kept)
+        self.buffers[x] = RowBuffer(rows, given + start - kept)
         if wanted := self.analysis.heads[x]:
             self._gather_head(x, self._name(origin, "head"), wanted)
 
     def _gather_head(self, x: Value, name: str, wanted: int) -> None:
-        stream, window, ledger = self._stream(x), self.windows[x], self.ledger
+        stream, buffer, ledger = self._stream(x), self.buffers[x], self.ledger
         span, time = self.span(stream), stream.layout.time
         had, has = (sz.minimum(n, wanted) for n in (span.start, span.start + span.number))
-        start, had, has = (
-            ledger.index(had - window.first),
-            *(ledger.count(n, wanted) for n in (had, has)),
-        )
-        shape = with_axis(window.rows.shape, time, wanted)
+        start = ledger.index(had - buffer.first)
+        had, has = ledger.count(had, wanted), ledger.count(has, wanted)
+        shape = with_axis(buffer.rows.shape, time, wanted)
         old, blank = ledger.read(name, shape, x.dtype), ops.full(shape, 0, x.dtype)
-        parts = cut(old, time, 0, had), cut(window.rows, time, start, has - had)
+        parts = cut(old, time, 0, had), cut(buffer.rows, time, start, has - had)
         head = ops.concat([*parts, cut(blank, time, 0, wanted - has)], time)
         self.heads[x] = ledger.next[name] = head
 

@@ -13,7 +13,7 @@ from roulade.ir import Value
 from roulade.scheduler.bench import open_bench
 from roulade.scheduler.candidates import Candidate
 from roulade.scheduler.limits import Limits, footprint
-from roulade.scheduler.measuring import Comparison, paired_timing, sample
+from roulade.scheduler.measuring import PairedTimes, paired_timing, sample
 from roulade.scheduler.operands import Operands, made_up, mismatch
 from roulade.scheduler.records import Store
 from roulade.scheduler.task_tuner import TaskTuner
@@ -65,12 +65,12 @@ def test_constants_are_the_models_own(tmp_path):
     [([0.9] * 8 + [5], True), ([0.99] * 9, False), ([0.5] * 6 + [1.1] * 3, False)],
 )
 def test_a_win_must_be_clear_and_steady(challenger, won):
-    assert Comparison([1.0] * 9, challenger).won == won
+    assert PairedTimes([1.0] * 9, challenger).won == won
 
 
 def test_noise_alone_seldom_wins_a_duel():
     samples = np.random.default_rng(0).lognormal(0, 0.3, (1000, 2, 9))
-    assert sum(Comparison(*map(list, pair)).won for pair in samples) < 40
+    assert sum(PairedTimes(*map(list, pair)).won for pair in samples) < 40
 
 
 def answering(incumbent, challenger, cores=1):

@@ -113,7 +113,7 @@ class Buffers:
         self._free = {pool: [] for pool in Pool}
 
     @contextmanager
-    def apart(self) -> Iterator[None]:
+    def unshared(self) -> Iterator[None]:
         """Within this, no two tensors share a buffer, since threads may use them at once."""
         self.held = held = list[Buffer]()
         yield

@@ -30,13 +30,9 @@ _OPERATORS = {
 }
 
 
-class Bounded(NamedTuple):
+class CheckedSize(NamedTuple):
     text: str
     bound: int  # On the magnitude of all that is computed on the way. Over `_LARGEST`, it may fail.
-
-    @property
-    def may_overflow(self) -> bool:
-        return self.bound > _LARGEST
 
 
 class Arithmetic:
@@ -52,19 +48,19 @@ class Arithmetic:
         """For a size that is within one that has been checked, as an offset in a tensor is."""
         return fold(size, self._text, {name: x.plain.format for name, x in _OPERATORS.items()})
 
-    def checked(self, size: Size, limited: bool = True) -> Bounded:
+    def checked(self, size: Size, limited: bool = True) -> CheckedSize:
         """It is OVERFLOW if any step overflows. Only the steps that can are checked.
 
         With `limited`, the given sizes are known to be within `LIMIT`.
         """
 
-        def leaf(x: int | Symbol) -> Bounded:
+        def leaf(x: int | Symbol) -> CheckedSize:
             if isinstance(x, int):
-                return Bounded(self._text(x), abs(x))
+                return CheckedSize(self._text(x), abs(x))
             high = LIMIT if limited and x in self.given else _LARGEST
             if limited and x.high is not None:
                 high = min(high, self.checked(x.high).bound)
-            return Bounded(self._text(x), high)
+            return CheckedSize(self._text(x), high)
 
         return fold(size, leaf, {name: partial(_apply, x) for name, x in _OPERATORS.items()})
 
@@ -74,7 +70,7 @@ class Arithmetic:
         return self.locals.get(x) or f"ctx->size[{self.places[x]}]"
 
 
-def _apply(operator: _Operator, a: Bounded, b: Bounded) -> Bounded:
+def _apply(operator: _Operator, a: CheckedSize, b: CheckedSize) -> CheckedSize:
     bound = max(operator.bound(a.bound, b.bound), a.bound, b.bound)
     form = operator.plain if bound <= _LARGEST else operator.checked + "({}, {})"
-    return Bounded(form.format(a.text, b.text), bound)
+    return CheckedSize(form.format(a.text, b.text), bound)

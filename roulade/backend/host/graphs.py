@@ -18,7 +18,6 @@ from .loops import LoopLowering
 from .statements import (
     Address,
     Assign,
-    Blocks,
     Branch,
     Buffer,
     Call,
@@ -27,9 +26,10 @@ from .statements import (
     ReadSize,
     Reserve,
     Statement,
+    TensorPart,
 )
 from .strands import StrandLowering
-from .tied import Operand, TiedWeights
+from .tied import KernelInput, TiedWeights
 from .writer import Destination, Writer
 
 
@@ -62,7 +62,7 @@ class GraphLowering:
         read = {*graph.outputs, *(x for node in graph.nodes for x in node.reads())}
         for group, members in groupby(graph.nodes, self._groups.get):
             strands = None if group is None else StrandLowering(out, self.weights, *group)
-            with out.buffers.apart() if strands else nullcontext():
+            with out.buffers.unshared() if strands else nullcontext():
                 for node in members:
                     self._give_memory(node, held, strands.keep_blocks(node) if strands else ())
                     self._node(node, read, strands if strands and node in strands else None)
@@ -157,27 +157,27 @@ class GraphLowering:
         template, knobs, operands = self.weights.call(node, op.task)
         if isinstance(op.task.anchor.op, Update):
             sizes = dict(zip(op.task.symbols, op.arguments, strict=True))
-            out.remember(node.output, self._blocks(node, op.task.anchor, sizes))
+            out.remember(node.output, self._written_part(node, op.task.anchor, sizes))
         tensors = [*map(self._address, operands), *map(out.at, node.outputs)]
         elements = sum(x.count for x in node.outputs)
         out.kernels.setdefault(template.task.digest, (template, knobs))
         arguments = *op.arguments, out.trip
         out.add(Call(template.task, tensors, arguments, elements, out.site(site), done))
 
-    def _address(self, operand: Operand) -> Address:
+    def _address(self, operand: KernelInput) -> Address:
         x, schedule = operand
         if schedule is None or x.data is None:
             return self.out.at(x)
         return self.out.constants.place(x, schedule)
 
-    def _blocks(self, node: Node, inner: Node, sizes: Mapping[Symbol, Size]) -> Blocks:
+    def _written_part(self, node: Node, inner: Node, sizes: Mapping[Symbol, Size]) -> TensorPart:
         """What the `Update` of a kernel writes to, in the sizes of its call site."""
         op, (_, updates, *offsets) = inner.op.substitute(sizes), inner.inputs
         assert isinstance(op, Update)
         number, *extents = (substitute(n, sizes) for n in updates.shape)
         at = self.out.at(operand_of(node, offsets[0])) if offsets else None
         itemsize = np.dtype(updates.dtype).itemsize
-        return Blocks(op.start, at, number, tuple(extents), op.strides, itemsize)
+        return TensorPart(op.start, at, number, tuple(extents), op.strides, itemsize)
 
     def _branch(self, node: Node, op: If, side: int) -> list[Statement]:
         out, ties, body = self.out, self.liveness.ties, node.bodies[side]

@@ -75,10 +75,14 @@ class Liveness:
                 self._loop(node, node.op, {x for x, n in dying.items() if n == 1})
             elif isinstance(node.op, If):
                 self._branch(node, set(dying))
-            elif (x := updated(node)) is not None and _whole(x) in dying and _apart(node):
+            elif (x := updated(node)) is not None and _whole(x) in dying and _only_updates(node):
                 self.ties[node.output] = unaliased(x)
 
     def _loop(self, node: Node, loop: Loop, dying: set[Value]) -> None:
+        """A carried value that each trip hands on in its own memory lives in the loop's result.
+
+        That result takes over the first value's memory, if that is `dying` and read only once.
+        """
         (body,) = node.bodies
         carried = body.inputs[: loop.carried]
         self._analyse(body, set(carried))
@@ -137,7 +141,7 @@ def _whole(x: Value) -> Value | None:
     return base if base.count == x.count else None
 
 
-def _apart(node: Node) -> bool:
+def _only_updates(node: Node) -> bool:
     """Whether a kernel has no other use for the operand that it updates."""
     if not isinstance(node.op, Kernel):
         return True

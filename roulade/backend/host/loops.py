@@ -51,8 +51,8 @@ class LoopLowering:
         scan_outputs = list(
             zip(node.outputs[loop.carried :], body.outputs[loop.carried :], strict=True)
         )
-        rows = [self._stack(*pair) for pair in scan_outputs]
-        # A growing stack may move, so nothing may point into it from one trip to the next.
+        rows = [self._scan_output(*pair) for pair in scan_outputs]
+        # A scan output that grows may move, so nothing may point into it from one trip to the next.
         stacked = {} if loop.conditional else {x: self._row(whole, x) for whole, x in scan_outputs}
         destinations = [self._carry(k, stacked) for k in range(loop.carried)]
 
@@ -83,7 +83,7 @@ class LoopLowering:
     def _row(self, whole: Value, part: Value) -> Address:
         return self.out.at(whole) + self.index * part.nbytes
 
-    def _stack(self, whole: Value, part: Value) -> Address:
+    def _scan_output(self, whole: Value, part: Value) -> Address:
         if self.loop.conditional:
             self.head.append(Reserve(self.out.buffer_of(whole), (self.trip + 1) * part.nbytes))
         return self._row(whole, part)

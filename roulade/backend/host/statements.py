@@ -126,7 +126,7 @@ class Call(NamedTuple):
     done: Size = 0  # Rows that earlier blocks have had. A profile counts them all as one call.
 
 
-class Blocks(NamedTuple):
+class TensorPart(NamedTuple):
     """`number` strided blocks of a tensor, each from `start` plus its int64 in `offsets`, if any.
 
     All of it counts elements.
@@ -146,7 +146,7 @@ class Remember(NamedTuple):
     tensor: int  # Its number among those that outlast the call.
     address: Address
     nbytes: Size
-    part: Blocks | None
+    part: TensorPart | None
 
 
 class Synchronize(NamedTuple):

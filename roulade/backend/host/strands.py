@@ -19,7 +19,7 @@ from .writer import Writer
 _FEWEST_BLOCKS = 4  # Into which a symbolic length is cut, when it is shorter than was expected.
 
 
-class _Blocks(NamedTuple):
+class _Placed(NamedTuple):
     """A strand's statements, and the block that they work on."""
 
     strand: st.Strand
@@ -31,30 +31,30 @@ class StrandLowering:
         self.out, self.weights, self.plan, self.knobs = out, weights, plan, knobs
         self.group, strands = plan.group, plan.strands(knobs["hoisting"])
         self.strands: list[st.Strand] = []
-        self.blocks: dict[Node, _Blocks] = {}
+        self.placed: dict[Node, _Placed] = {}
         for strand, home in zip(strands, plan.homes(knobs), strict=True):
             own = self._strand(strand.sweep, home, strand.after)
             self.strands.append(own.strand)
-            self.blocks |= dict.fromkeys(strand.nodes, own)
+            self.placed |= dict.fromkeys(strand.nodes, own)
         self.loops: list[LoopLowering] = []
 
     def __contains__(self, node: Node) -> bool:
-        return node in self.blocks
+        return node in self.placed
 
-    def _strand(self, sweep: Sweep, home: int, after: list[int]) -> _Blocks:
+    def _strand(self, sweep: Sweep, home: int, after: list[int]) -> _Placed:
         steps: Size = self.knobs["steps"]
         if not isinstance(sweep.trips, int) and self.knobs["teams"] > 1:
             steps = minimum(steps, maximum(ceildiv(sweep.trips, _FEWEST_BLOCKS), 2))
         done, count = self.out.variable(), self.out.variable()
         strand = st.Strand(sweep.trips, steps, done, count, home, after, [])
-        return _Blocks(strand, sweep.trips - done - count if sweep.reverse else done)
+        return _Placed(strand, sweep.trips - done - count if sweep.reverse else done)
 
     def keep_blocks(self, node: Node) -> list[Value]:
         """Gives memory for one block to the results that only their own strand reads."""
         if node not in self or not isinstance(node.op, Kernel):
             return []
-        out, own = self.out, self.blocks[node]
-        others = (x for x in self.blocks if self.blocks[x] is not own)
+        out, own = self.out, self.placed[node]
+        others = (x for x in self.placed if self.placed[x] is not own)
         shared = {*self.group.graph.outputs, *(unaliased(x) for n in others for x in n.inputs)}
         kept = [x for x in node.outputs if x not in shared]
         for x in kept:
@@ -66,7 +66,7 @@ class StrandLowering:
     def kernel(self, node: Node, call: Callable[[Node, Node, Size], None]) -> None:
         """Has `call` write the call for a block of the node's rows."""
         assert isinstance(node.op, Kernel)
-        out, own, block = self.out, self.blocks[node], self.group.blocks[node]
+        out, own, block = self.out, self.placed[node], self.group.blocks[node]
 
         def rows(x: Value) -> Value:
             part = Value((own.strand.rows, *_row(x)), x.dtype)
@@ -85,7 +85,7 @@ class StrandLowering:
             call(replace(node, op=op, inputs=inputs, outputs=outputs), node, own.strand.done)
 
     def loop(self, node: Node, loop: Loop, lower: Lower) -> None:
-        strand = self.blocks[node].strand
+        strand = self.placed[node].strand
         self.loops.append(lowering := LoopLowering(self.out, node, loop))
         with self.weights.for_team(self.plan.team(self.knobs)):
             body = self._reserved(lowering.start(lower))

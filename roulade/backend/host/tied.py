@@ -23,7 +23,7 @@ from ...schedules import Knobs, Template, template_for, within_team
 Schedules = Mapping[Task, tuple[Template, Knobs]]
 
 
-class Operand(NamedTuple):
+class KernelInput(NamedTuple):
     """A value that a kernel reads: as it is, or as a matmul's `schedule` packs it."""
 
     value: Value
@@ -42,16 +42,17 @@ class TiedWeights:
                     self._weights[x] = template, knobs
         self._transposes: dict[Value, Value | None] = {}
 
-    def call(self, node: Node, task: Task) -> tuple[Template, Knobs, list[Operand]]:
+    def call(self, node: Node, task: Task) -> tuple[Template, Knobs, list[KernelInput]]:
         """What a call site runs, and on what."""
         template, knobs = schedule = self._schedule(task)
         task = template.task
         operands = [
-            Operand(x, schedule if k == task.packed else None) for k, x in enumerate(node.inputs)
+            KernelInput(x, schedule if k == task.packed else None)
+            for k, x in enumerate(node.inputs)
         ]
         for k, table in enumerate(node.inputs):
             if _is_looked_up(task, k) and (weight := self._transpose_of(table)) is not None:
-                operands[k] = Operand(weight, self._weights[weight])
+                operands[k] = KernelInput(weight, self._weights[weight])
                 task = _reading_packed(task, k, *self._weights[weight])
                 template = template_for(task, template.target)
                 knobs = knobs if template.valid(knobs) else template.default()

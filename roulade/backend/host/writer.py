@@ -19,7 +19,6 @@ from .statements import (
     LIMIT,
     Address,
     Assign,
-    Blocks,
     Buffer,
     Copy,
     Limit,
@@ -27,6 +26,7 @@ from .statements import (
     Remember,
     Reserve,
     Statement,
+    TensorPart,
 )
 
 # Where a graph leaves an output: at an address; in a buffer, which grows to fit; or where it is.
@@ -148,7 +148,7 @@ class Writer:
         assert isinstance(buffer, Buffer) and not buffer.in_arena, "it has no room to grow"
         return buffer
 
-    def remember(self, x: Value, part: Blocks | None = None) -> None:
+    def remember(self, x: Value, part: TensorPart | None = None) -> None:
         """Comes before a write to the memory of `x`."""
         if (root := self.liveness.root(x)) in self.lasting:
             self.add(Remember(self.lasting[root], self.at(x), x.nbytes, part))

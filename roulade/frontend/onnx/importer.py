@@ -247,11 +247,8 @@ def _definition(
     schema: Schema, opset: int, call: NodeProto, inputs: Sequence[Item]
 ) -> FunctionProto:
     """The standard's body for an operator, which may depend on the call and its inputs' types."""
-    fixed, dependent = (
-        schema.function_opset_versions,
-        schema.context_dependent_function_opset_versions,
-    )
-    versions = dependent or fixed
+    dependent = schema.context_dependent_function_opset_versions
+    versions = dependent or schema.function_opset_versions
     version = max((v for v in versions if v <= opset), default=min(versions))
     if dependent:
         types = [_type_of(item).SerializeToString() for item in inputs]

@@ -155,7 +155,7 @@ class OnnxSource:
                 return known
         while variant.program is None:
             try:
-                self._settle(variant, extents)
+                self._assume(variant, extents)
             except CallNeeded as needed:
                 if feeds is None:
                     raise
@@ -167,7 +167,7 @@ class OnnxSource:
         self._variants.append(variant)
         return variant
 
-    def _settle(self, variant: Variant, extents: Mapping[Axis, int]) -> None:
+    def _assume(self, variant: Variant, extents: Mapping[Axis, int]) -> None:
         """Gives a variant its program, and what that assumes of the symbolic axes."""
         ranks = {
             name: rank or 0 for name, rank in variant.ranks.items() if name not in variant.held

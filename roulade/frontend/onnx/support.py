@@ -71,11 +71,10 @@ class Support:
         found = None if domain else _standard(name, opsets[""])
         if found is None and custom_name in CONVERTERS:
             found = Standard(None, CONVERTERS[custom_name][0])
-        if found is None and domain:
-            self._undefined[custom_name] = None
-            return [custom_name]
         if found is None:
             self._undefined[custom_name] = None
+            if domain:
+                return [custom_name]
             elsewhere = _standard(name, defs.onnx_opset_version())
             return [f"{name} in opset {opsets['']}" if elsewhere else name]
         unknown = [

@@ -7,6 +7,7 @@ from ....errors import ModelError, UnsupportedError
 from ....ir import Value
 from ....ops.quantized import centred, dequantize
 from ..registry import converts, one_of
+from .activations import FUSED
 from .algebra import gemm
 from .layers import layer_normalization
 from .windows import Numbers, conv
@@ -15,24 +16,10 @@ converts("ai.onnx::LayerNormalization")(layer_normalization)
 
 
 def _activated(x: Value, name: str, *given: float) -> Value:
-    function, count = one_of(
-        "activation",
-        name or "Identity",
-        Identity=(lambda x: x, 0),
-        Relu=(ops.relu, 0),
-        Tanh=(ops.tanh, 0),
-        Sigmoid=(ops.sigmoid, 0),
-        Softplus=(ops.softplus, 0),
-        Softsign=(lambda x: x / (1 + ops.absolute(x)), 0),
-        HardSwish=(lambda x: x * ops.hard_sigmoid(x), 0),
-        Elu=(ops.elu, 1),
-        LeakyRelu=(ops.leaky_relu, 1),
-        HardSigmoid=(ops.hard_sigmoid, 2),
-        Clip=(ops.clamp, 2),
-    )
-    if len(given) < count:
+    function, defaults = one_of("activation", name or "Identity", **FUSED)
+    if len(given) < (count := len(defaults)):
         raise ModelError(f"the activation {name} needs {count} parameters, got {len(given)}")
-    return function(x, *given[:count])  # type: ignore[operator]
+    return function(x, *given[:count])
 
 
 @converts("com.microsoft::FusedConv")

@@ -1,6 +1,6 @@
 """LSTM, GRU and RNN."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from .... import ops
@@ -9,21 +9,9 @@ from ....ir import Size, Value
 from ....ops.quantized import dequantize, quantize_dynamically
 from ....ops.recurrent import Activation, Cell, quantized_layer
 from ..registry import converts, one_of
+from .activations import OF_LAYERS
 
-# Each activation, and the defaults of those of its alpha and beta that it has.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
-    "relu": (ops.relu, ()),
-    "tanh": (ops.tanh, ()),
-    "sigmoid": (ops.sigmoid, ()),
-    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
-    "leakyrelu": (ops.leaky_relu, (0.01,)),
-    "thresholdedrelu": (lambda x, alpha: ops.where(x > alpha, x, 0), (1.0,)),
-    "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
-    "hardsigmoid": (ops.hard_sigmoid, (0.2, 0.5)),
-    "elu": (ops.elu, (1.0,)),
-    "softsign": (lambda x: x / (1 + ops.absolute(x)), ()),
-    "softplus": (ops.softplus, ()),
-}
+_ACTIVATIONS = {name.lower(): x for name, x in OF_LAYERS.items()}  # Exporters differ in case.
 
 
 @converts("RNN")
