@@ -16,13 +16,12 @@ from ..ir import sizes as sz
 from ..ir.indexing import flatten, unflatten
 from ..ops.primitive import Primitive
 from ..ops.terms import Term, literal
+from .scratch import ATTRIBUTE
 from .statements import Divergent, Memory, Statements, Variable, sequence, stored_as
 
 
 class Builder(Statements):
     """The `Scope` in which primitives compute."""
-
-    is_device = False
 
     def __init__(self, graph: Graph, symbols: Sequence[Symbol]) -> None:
         super().__init__()
@@ -50,8 +49,9 @@ class Builder(Statements):
     def finish(self, name: str) -> Any:
         (body,) = self.blocks
         parameters = [*self.pointers.values(), *self.scalars]
-        function = tirx.PrimFunc(parameters, sequence(body), ir.PrimType("int32"))
-        return function.with_attr({"global_symbol": name, "tirx.noalias": True})
+        body = sequence(self.scratch.prologue() + body)
+        attributes = {"global_symbol": name, "tirx.noalias": True, ATTRIBUTE: self.scratch.nbytes}
+        return tirx.PrimFunc(parameters, body, ir.PrimType("int32")).with_attr(attributes)
 
     @contextmanager
     def block(self) -> Iterator[list[Any]]:

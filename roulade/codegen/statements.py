@@ -5,16 +5,17 @@ all lanes, or a gather. No alignment is assumed beyond that of the dtype.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, cast
 
-from tvm import tirx
+from tvm import DataType, tirx
 
 from ..ir import Size, Symbol
 from ..ir import sizes as sz
 from ..ops.terms import Scope, Term, literal, vector_type
+from .scratch import Scratch
 
 
 class Divergent(Exception):
@@ -49,6 +50,8 @@ class Variable:
 
 
 class Statements:
+    is_device = False
+
     def __init__(self) -> None:
         self.scope = cast(Scope, self)
         self.blocks: list[list[Any]] = [[]]
@@ -57,6 +60,7 @@ class Statements:
         self.width = 1
         self.gathers = 0  # Loads and stores so far whose lanes are not neighbours.
         self.touched: list[tuple[Memory, Size]] = []  # Where all the others began.
+        self.scratch = Scratch()
         self._serial = count()
 
     def add(self, statement: Any) -> None:
@@ -86,7 +90,7 @@ class Statements:
             return
         variable = tirx.Var("i", "int64")
         bound = self.keep(self.integer(extent)).expr
-        with self.block() as body:
+        with self.block() as body, self.scratch.other_thread(body) if parallel else nullcontext():
             yield self.name(Term(self.scope, variable, "int64"), 0, extent - 1)
         kind = tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL
         self.add(tirx.For(variable, tirx.IntImm("int64", 0), bound, kind, sequence(body)))
@@ -147,8 +151,13 @@ class Statements:
             self.branch(self.integer(a) <= self.integer(b), yes, no)
 
     def stack(self, dtype: str, count: int) -> Memory:
-        buffer = tirx.decl_buffer((count,), stored_as(dtype), "local", layout=None)
-        self.add(tirx.AllocBuffer(buffer))
+        """A thread's own memory, until the block ends. On a CPU, a large tile is in `scratch`."""
+        buffer = tirx.decl_buffer((count,), stored := stored_as(dtype), "local", layout=None)
+        nbytes = count * DataType(stored).itemsize if count > 1 else 0
+        if not self.is_device and self.scratch.takes(nbytes):
+            self.blocks[-1] += self.scratch.place(buffer, stored, nbytes)
+        else:
+            self.add(tirx.AllocBuffer(buffer))
         return Memory(buffer, dtype)
 
     def retyped(self, memory: Memory, dtype: str) -> Memory:

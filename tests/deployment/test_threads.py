@@ -92,10 +92,9 @@ QUOTAS = [  # /proc/self/cgroup, the files under /sys/fs/cgroup, and the threads
 
 
 def test_python_and_c_find_the_same_quota(tmp_path, monkeypatch):
-    source = (
-        '#include "process.h"\nint main(int n, char **a) { printf("%d", within_quotas(64, a[1])); }'
-    )
-    build(tmp_path, source, f"-I{SOURCES}", "-Wno-unused-function")
+    source = '#include "process.h"\nint main(int n, char **a) { return within_quotas(64, a[1]); }'
+    (tmp_path / "main.c").write_text(source)
+    run(tmp_path, "cc", f"-I{SOURCES}", "main.c", "-o", "main")
     monkeypatch.setattr(threads, "cores", lambda: set(range(64)))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for number, (groups, files, expected) in enumerate(QUOTAS):
@@ -104,7 +103,7 @@ def test_python_and_c_find_the_same_quota(tmp_path, monkeypatch):
         for name, text in (texts | {"proc/self/cgroup": groups} if groups else {}).items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_text(f"{text}\n")
-        found = threads.default_threads(root), int(run(tmp_path, "./main", root))
+        found = threads.default_threads(root), subprocess.call([tmp_path / "main", root])
         assert found == (expected, expected), groups
 
 
@@ -144,20 +143,24 @@ def test_a_c_program_that_uses_openmp_and_then_forks(folder, tmp_path):
     ("right", "wrong", "complaint"),
     [
         ("", "", None),
+        ("!defined(__ANDROID__)", "0", None),  # A key for each thread's variables, as on phones.
         ("POSTED, memory_order_release", "POSTED, memory_order_relaxed", "data race"),
         ("IDLE, memory_order_release", "IDLE, memory_order_relaxed", "data race"),
         ("+ 2, memory_order_release", "+ 2, memory_order_relaxed", "data race"),
-        ("fesetenv(&callers)", "0", "FE_UPWARD"),
+        ("(number - 1) * roulade_scratch_bytes()", "0", "data race"),
+        ("set_float_mode(c->float_mode)", "0", "rounds upward"),
     ],
 )
 def test_the_launch_under_thread_sanitizer(tmp_path, right, wrong, complaint):
-    """It must also find each fault that is put in, or its silence would mean nothing."""
-    for name in "runtime.c", "strands.h":
-        (tmp_path / name).write_text((SOURCES / name).read_text().replace(right, wrong))
-    options = "-O1", "-g", "-fsanitize=thread", f"-I{SOURCES}"
-    run(tmp_path, "cc", *options, "-fopenmp", "-c", "runtime.c")
-    sources = HERE / "c/launches.c", HERE / "c/plain_openmp.c", "runtime.o"
-    run(tmp_path, "cc", *options, *sources, "-no-pie", "-lm", "-ldl", "-o", "launches")
+    """It must also find each fault that is put in, or its silence would mean nothing.
+
+    It cannot see into OpenMP, so the threads are our own.
+    """
+    for path in SOURCES.glob("*.[ch]"):
+        (tmp_path / path.name).write_text(path.read_text().replace(right, wrong))
+    options = "-O1", "-g", "-fsanitize=thread", "-I.", "-no-pie", "-Wl,--wrap=pthread_create"
+    run(tmp_path, "cc", *options, "runtime.c", HERE / "c/launches.c", "-lm", "-o", "launches")
     command = "setarch", "-R", "./launches"  # Random addresses may be where the sanitizer's go.
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    stopping = os.environ | {"TSAN_OPTIONS": "halt_on_error=1"}
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=stopping)
     assert complaint in done.stderr if complaint else done.returncode == 0, done.stderr

@@ -53,6 +53,7 @@ static int reserve_all(context *ctx, const int64_t *largest) {
   for (int k = 0; k < LOGGED; k++) log += 2 * logged[k] + sizeof(undo_entry); /* See `remember`. */
   if (!reserve_log(ctx, log)) return 0;
   touch(ctx->undo.data, ctx->undo.bytes);
+  touch(ctx->scratch, roulade_scratch_bytes());
   for (int k = 0; !DEVICE && k < METHODS; k++) touch(ctx->arena[k].data, ctx->arena[k].bytes);
   for (int k = 0; !DEVICE && k < BUFFERS; k++)
     if (arena_of[k] < 0) touch(ctx->buffer[k].data, ctx->buffer[k].bytes);

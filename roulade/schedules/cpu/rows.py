@@ -21,7 +21,7 @@ from ..template import Knobs, Template
 from .loops import Lanes, longest_run, pausing, portion, shared, sweep
 from .totals import Running, Totals
 
-_KEPT_BYTES = 1 << 17  # The most stack for computed rows that a later pass reads again.
+_KEPT_BYTES = 1 << 17  # The most memory for computed rows that a later pass reads again.
 FLOAT32_LENGTH = 256  # The most elements that one lane adds in float32. More take float64.
 _SHARED_LENGTH = 1 << 15  # The shortest row that is worth sharing between threads.
 _SHORTEST_RUN = 8  # Of a part of an axis that is worth vectors of its own.

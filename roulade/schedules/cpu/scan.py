@@ -25,7 +25,7 @@ from ..template import Knobs
 from .loops import Lanes, aligned_stack, portion, shared, sweep
 
 _NEAR_BYTES = 20 << 10  # Of the first-level cache, for a block. The rest is for what streams.
-_STACK_BYTES = 512 << 10
+_SCRATCH_BYTES = 512 << 10
 _BLOCKS = [1 << k for k in range(9)]
 
 
@@ -68,7 +68,7 @@ class ScanRows(ScanTemplate):
     def _can_take_lanes(self, run: range) -> bool:
         values = self.channels.values
         counts = {sum(c in run for c in self.channels.of(x)) for x in values}
-        return counts <= {0, len(run)} and self._bytes(run, self.lanes) <= _STACK_BYTES
+        return counts <= {0, len(run)} and self._bytes(run, self.lanes) <= _SCRATCH_BYTES
 
     def _cost(self, run: range) -> float:
         """Instructions for one trip at one point. A lane that is no neighbour takes two."""
@@ -116,7 +116,7 @@ class ScanRows(ScanTemplate):
     def valid(self, knobs: Knobs) -> bool:
         return super().valid(knobs) and (
             knobs["block"] == knobs["vectors"] == 1
-            or self._bytes(self.run, self.width(knobs)) * knobs["block"] <= _STACK_BYTES
+            or self._bytes(self.run, self.width(knobs)) * knobs["block"] <= _SCRATCH_BYTES
         )
 
     def guess(self) -> Knobs:

@@ -34,8 +34,9 @@ from ...ops.expressions import (
 from ...ops.formulas import Evaluation
 from ...ops.terms import Term
 from ..template import Knobs, Template
+from .loops import LINE
 
-_STACK_BYTES = 1 << 15  # Larger temporaries are on the heap.
+_SCRATCH_BYTES = 1 << 20  # A larger temporary, or one of symbolic size, is allocated on each use.
 _WIDEST = 64  # A longer vectorised loop runs in chunks.
 _UNROLLED = 256  # The most copies of one statement.
 
@@ -188,16 +189,17 @@ class _Writer:
         if code.width > 1:
             raise Divergent
         self.shapes[place], nbytes = shape, sz.maximum(count, 1) * np.dtype(dtype).itemsize
-        if isinstance(count, int) and sz.at_most(nbytes, _STACK_BYTES):
+        if isinstance(count, int) and sz.at_most(nbytes, _SCRATCH_BYTES):
             self.held[place] = code.stack(dtype, max(count, 1)), 0, dtype
             body()
             return
         size, kind = code.integer(nbytes), ir.PointerType(ir.PrimType(stored_as(dtype)))
         pointer = tirx.Var("heap", kind)
-        code.add(tirx.Bind(pointer, tirx.call_extern(kind, "malloc", size.expr)))
+        lines = code.integer(sz.ceildiv(nbytes, LINE) * LINE)
+        code.add(tirx.Bind(pointer, tirx.call_extern(kind, "roulade_allocate", lines.expr)))
         buffer = tirx.decl_buffer((1 << 30,), stored_as(dtype), "temporary", layout=None)
         code.add(tirx.DeclBuffer(buffer, data=pointer))
         self.held[place] = Memory(buffer, dtype), 0, dtype
         failed = Term(code, tirx.isnullptr(pointer), "bool")
         code.branch(failed, lambda: scalar.fail(size, Fault.MEMORY, size, size), body)
-        code.add(tirx.Evaluate(tirx.call_extern("void", "free", pointer)))
+        code.add(tirx.Evaluate(tirx.call_extern("void", "roulade_release", pointer)))

@@ -19,7 +19,7 @@ from ...ops.expressions import implied
 from ...ops.reductions import SHORT
 from .stages import Axis, Declined, Output, Reduction, Stage, Stages
 
-_STACK_BYTES = 1 << 19  # For all temporaries. A kernel never allocates.
+_SCRATCH_BYTES = 1 << 19  # For all temporaries. A kernel never allocates.
 
 
 class Access(NamedTuple):
@@ -92,7 +92,7 @@ def nest_of(stages: Stages, module: Any) -> Loop:
     reader = _Reader(stages)
     root = Loop(Symbol("root", 0, 0), 1, False, reader.read(module["main"].body.block.body))
     temporaries = _allocate(root, reader.reads)
-    if sum(np.prod(x.shape) * np.dtype(x.dtype).itemsize for x in temporaries) > _STACK_BYTES:
+    if sum(np.prod(x.shape) * np.dtype(x.dtype).itemsize for x in temporaries) > _SCRATCH_BYTES:
         raise Declined("its temporaries are too large")
     return root
 

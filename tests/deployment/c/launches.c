@@ -1,10 +1,12 @@
 /* Kernels in C, which ThreadSanitizer can see into, shaped like those of schedules/cpu/loops.py.
  * Each reads what all slices of the one before wrote, with nothing but the launch between them. */
 #include <assert.h>
+#include <errno.h>
 #include <fenv.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <unistd.h>
 
 #include "runtime.h"
 
@@ -16,7 +18,16 @@ typedef struct {
 } launch_env;
 extern int (*__TVMBackendParallelLaunch)(int (*)(int, launch_env *, void *), void *, int);
 extern int64_t roulade_take(int64_t *);
-extern int granted;
+extern char *roulade_scratch(void);
+int64_t roulade_scratch_bytes(void) { return 64; }
+
+/* The system may have fewer threads to give than are asked for. Link with --wrap=pthread_create. */
+static int granted;
+static __thread int started;
+__typeof__(pthread_create) __real_pthread_create;
+int __wrap_pthread_create(pthread_t *t, const pthread_attr_t *a, void *(*f)(void *), void *x) {
+  return ++started >= granted ? EAGAIN : __real_pthread_create(t, a, f, x);
+}
 
 typedef struct {
   int64_t *from, *to, counters[THREADS / 2 * GAP];
@@ -44,7 +55,9 @@ static void share(kernel *k, int thread) {
  * member has taken one; any other mostly takes them back. */
 static int slice(int number, launch_env *env, void *closure) {
   kernel *k = closure;
-  assert(fegetround() == FE_UPWARD); /* The same register says whether to flush denormals. */
+  volatile float tiny = 1e-30f;
+  assert(1 + tiny > 1 && "rounds upward"); /* The same register says whether to flush denormals. */
+  roulade_scratch()[0] = roulade_scratch()[63] = number; /* No two threads may have the same. */
   if (!pthread_equal(pthread_self(), k->caller))
     atomic_store_explicit(&k->helped, 1, memory_order_relaxed);
   while (k->patient && env->slices > 1 && !atomic_load_explicit(&k->helped, memory_order_relaxed))
@@ -102,17 +115,22 @@ static int stacked(void *unused) {
 
 static void *caller(void *unused) {
   roulade_fault fault;
-  fesetround(FE_UPWARD);
-  assert(roulade_with_team(THREADS, &fault, model, &fault) == 7);
-  assert(roulade_with_team_if_free(THREADS, &fault, model, &fault) == 7);
-  roulade_with_team(THREADS, &fault, stacked, 0);
+  char scratch[64];
+  assert(roulade_attach());
+  fesetround(FE_TONEAREST), roulade_prepare_team(THREADS), fesetround(FE_UPWARD);
+  assert(roulade_with_team(THREADS, &fault, scratch, model, &fault) == 7);
+  usleep(50000); /* The members fall asleep, and a patient caller needs them to wake. */
+  assert(roulade_with_team_if_free(THREADS, &fault, scratch, model, &fault) == 7);
+  roulade_with_team(THREADS, &fault, scratch, stacked, 0);
+  roulade_detach();
   return unused;
 }
 
 int main(void) {
   for (granted = 1; granted <= THREADS; granted++) {
     pthread_t other;
-    pthread_create(&other, 0, caller, 0);
+    __real_pthread_create(&other, 0, caller, 0);
+    started = 0;
     caller(0);
     pthread_join(other, 0);
   }

@@ -17,7 +17,7 @@ from ...template import Knobs, Template
 from .narrow import Narrow
 from .wide import Wide
 
-_STACK_BYTES = 3 << 17  # For the blocks of one unit.
+_SCRATCH_BYTES = 3 << 17  # For the blocks of one unit.
 _MOST_HEADS = 8
 _UNITS_A_THREAD = 6  # With fewer, the last one keeps the other threads waiting for too long.
 
@@ -96,7 +96,7 @@ class Attend(Template):
         queries = max(knobs["panels"] * vectors, knobs["heads"]) * self.lanes
         return (rows + 1) * vectors + 1 <= self.target.registers and (
             queries + knobs["keys"]
-        ) * self.head_bytes <= _STACK_BYTES
+        ) * self.head_bytes <= _SCRATCH_BYTES
 
     def write(self, code: Builder, knobs: Knobs) -> None:
         wide, narrow = (form(self.found, code, knobs, self.lanes) for form in (Wide, Narrow))

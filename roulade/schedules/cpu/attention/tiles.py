@@ -1,4 +1,4 @@
-"""Copies a small matrix between a tensor and the stack, whichever of its axes lies in vectors."""
+"""Copies a small matrix between a tensor and a tile, whichever of its axes lies in vectors."""
 
 from collections.abc import Callable
 from functools import partial

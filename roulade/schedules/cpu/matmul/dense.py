@@ -3,7 +3,7 @@
 The columns are cut into panels. A panel has `vectors` vectors from each of the task's parts, so it
 holds all four gates of some cells of an LSTM, and a constant weight is packed panel by panel. One
 unit of work is a panel times a `block` of rows. It is summed in registers, `rows` at a time, into
-a tile on the stack, which the epilogue then reads. `k` is the reduction axis, and the knob `depth`
+a tile of its own, which the epilogue then reads. `k` is the reduction axis, and the knob `depth`
 is kc, the length of its blocks, or 0 for none.
 
 A panel may be stored as several `streams`, since a core reads faster from a few places than from
@@ -27,7 +27,7 @@ from ...template import Knobs
 from .dense_tiles import NEAR, Tiles
 from .geometry import Geometry
 
-STACK_BYTES = 3 << 18  # The most stack that any form of a matmul takes.
+SCRATCH_BYTES = 3 << 18  # The most scratch memory that any form of a matmul takes.
 _WORTH_BALANCE = 2e5  # Operations in a unit, beside which an atomic addition is nothing.
 _FEW_ROWS = 4
 _TILE_BYTES = 1 << 17  # The most that a dense one does.

@@ -1,7 +1,7 @@
 """The templates for matmuls with quantised weights. See dense.py for the words.
 
 A unit of work is a `block` of rows and one of `pieces` shares of the panels. Its rows are first
-copied to the stack, whatever view they come through, in the form that the sums want. A weight is
+copied to a tile, whatever view they come through, in the form that the sums want. A weight is
 packed in strips of one vector of columns, with a word of codes in each lane. That layout depends
 on no knob, so all kernels that read a weight share one copy of it.
 """
@@ -23,7 +23,7 @@ from .dense import CACHE_BYTES, Matmul
 from .dots import Dots
 from .quantized_tiles import MANY_ROWS, ByteTiles, DecodedTiles, FloatTiles, RoundedTiles, Strips
 
-_STAGED_BYTES = 1 << 18  # The most that a block of rows takes on the stack.
+_STAGED_BYTES = 1 << 18  # The most that a block of rows takes in its tile.
 _WORTH_THREADS = 2e5  # Operations of floats, with a weight that stays in one core's cache.
 _DECODING = 4  # Cycles for a vector of weights: shift, mask, subtract and scale.
 _WORTH_BALANCE = 8e5  # Operations in a unit.
@@ -42,7 +42,7 @@ class Quantized(Matmul):
 
     @property
     def row_bytes(self) -> int:
-        """Of a row on the stack."""
+        """Of a row in its tile."""
         raise NotImplementedError
 
     def spare_registers(self, vectors: int) -> int:

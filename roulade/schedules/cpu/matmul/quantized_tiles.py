@@ -45,7 +45,7 @@ class Strips(Panels):
         self.height = self.knobs["rows"] * self.knobs["block"]
 
     def make_room(self) -> None:
-        """On the stack, for a block of rows."""
+        """In a tile, for a block of rows."""
         raise NotImplementedError
 
     def stage(self, batch: Size, row: Size, place: Size) -> None:

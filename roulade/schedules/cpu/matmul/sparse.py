@@ -6,7 +6,7 @@ columns are summed at once, in steps of one k from each of their chains. The sho
 padded with a k that reads a row of zeros, so padding never touches the other operand.
 
 A unit of work is `rows` vectors of rows times one of `pieces` shares of the panels. It copies a
-block of k (`depth` long) of those rows to the stack, transposed, so that each k is whole vectors.
+block of k (`depth` long) of those rows to a tile, transposed, so that each k is whole vectors.
 A single row has its vectors along the columns instead, and gathers its elements. With a `window` it
 picks them from so many neighbouring vectors, which takes more steps but far fewer loads.
 """
@@ -23,7 +23,7 @@ from ....ops.terms import is_float
 from ...template import Knobs
 from ..loops import LINE
 from ..shuffles import pick_widths
-from .dense import CACHE_BYTES, STACK_BYTES, Matmul
+from .dense import CACHE_BYTES, SCRATCH_BYTES, Matmul
 from .sparse_packing import SparseSteps, chained, windowed
 from .sparse_tiles import Blocking, SparseTiles
 
@@ -83,7 +83,7 @@ class Sparse(Matmul):
             and kc >= self.lanes * max(1, knobs["window"])
             and (not knobs["window"] or (knobs["sparse"], knobs["together"]) == (1, self.lanes))
             and copied <= np.iinfo("uint16").max
-            and (copied + sums) * self.itemsize + sums * 8 * self._long <= STACK_BYTES
+            and (copied + sums) * self.itemsize + sums * 8 * self._long <= SCRATCH_BYTES
             and (kc <= SHORT or not self._long)
         )
 

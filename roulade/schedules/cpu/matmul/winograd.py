@@ -21,7 +21,7 @@ from ....ir.sizes import at_most, ceildiv
 from ....ops.reductions import SHORT
 from ....ops.views import position
 from ...template import Knobs
-from .dense import STACK_BYTES, Matmul
+from .dense import SCRATCH_BYTES, Matmul
 from .winograd_tiles import Image, WinogradTiles
 from .winograd_transforms import POINTS, transforms
 
@@ -79,7 +79,7 @@ class Winograd(Matmul):
         held = (knobs["winograd"] + 2) ** 2 * rows * knobs["block"]
         return (
             rows * vectors + min(rows, vectors) + 1 <= self.target.registers
-            and held * (self.pitch + vectors * self.lanes) * self.itemsize <= STACK_BYTES
+            and held * (self.pitch + vectors * self.lanes) * self.itemsize <= SCRATCH_BYTES
             and (knobs["block"] - 1) * rows < self._squares(knobs)
             and knobs["pieces"] <= self.panels(knobs)
         )

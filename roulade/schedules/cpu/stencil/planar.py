@@ -1,7 +1,7 @@
 """A stencil whose channels are planes in memory. Its vectors lie along a line of one plane.
 
-A unit of work is a band of lines, or a block of one long line. What it reads is first staged on the
-stack, in about `staged` KiB: with its padding, so the sum has no branch, and with each line split
+A unit of work is a band of lines, or a block of one long line. What it reads is first staged in a
+buffer of about `staged` KiB: with its padding, so the sum has no branch, and with each line split
 into the phases of its stride, so each tap is one load. A tile is `rows` lines of `vectors` vectors,
 for so many output `channels` that read the same inputs. With `unroll`, the taps along a line are no
 loop. With `along_first`, some channels are done for the whole width before the next. A tile may
@@ -25,7 +25,7 @@ from ..loops import Lanes, aligned_stack, portion, sweep
 from .geometry import Stencil, moved
 from .staging import Stage
 
-_STACK_BYTES = 1 << 19
+_SCRATCH_BYTES = 1 << 19
 _LONGEST_UNROLL = 8
 _ENOUGH_UNITS = 8  # For each thread, so that one more than another has matters little.
 
@@ -90,7 +90,7 @@ class Planar(Stencil):
         sums = knobs["channels"] * knobs["rows"] * knobs["vectors"]
         held = knobs["channels"] * self._typical(self._unrolled(knobs))
         fits = sums + held + 1 <= self.target.registers
-        return fits and self._stage(knobs).nbytes <= _STACK_BYTES
+        return fits and self._stage(knobs).nbytes <= _SCRATCH_BYTES
 
     @property
     def _least(self) -> Knobs:

@@ -1,4 +1,4 @@
-"""The part of a planar stencil's input that one unit of work reads, laid out on the stack."""
+"""The part of a planar stencil's input that one unit of work reads, laid out in a tile."""
 
 import math
 from collections.abc import Iterator, Mapping
