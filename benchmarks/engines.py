@@ -109,7 +109,9 @@ def open_engine(inputs, kind, model, threads=THREADS):
         options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": int(threads)}
         request = openvino.Core().compile_model(model, "CPU", options).create_infer_request()
         return lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
-    if kind != "roulade":
+    if kind.startswith("x86-64"):  # Roulade, at no higher a level.
+        os.environ["ROULADE_MAX_LEVEL"] = kind
+    elif kind != "roulade":
         sys.path.insert(0, kind)
     import roulade
 
