@@ -47,7 +47,10 @@ def test_integers_and_floats_take_an_int8_weight_from_each_other(tmp_path):
 @pytest.mark.parametrize("sides", [(0, 2, 4), (4, 0, 2)])
 def test_each_level_has_its_own_winograd(sides, tmp_path):
     weight, x = normal(70, 67, 3, 3) / 25, normal(1, 67, 9, 10)
-    window, side = ops.Window((3, 3), (1, 1), [(1, 1)] * 2, (1, 1)), dict(zip(LEVELS, sides))
+    window, side = (
+        ops.Window((3, 3), (1, 1), [(1, 1)] * 2, (1, 1)),
+        dict(zip([V4, V3, V2], sides, strict=True)),
+    )
 
     def knobs(template):
         forms = (x for x in template.seeds() if x["winograd"] == side[template.target.level])
