@@ -31,7 +31,7 @@ def test_all_that_is_unsupported_is_listed_at_once():
 @pytest.mark.parametrize(
     ("body", "opset", "message"),
     [
-        ("y = Cast <to = 16> (x)", 18, "tensors of bfloat16"),
+        ("y = Cast <to = 17> (x)", 19, "tensors of float8e4m3fn"),
         ('y = Constant <value_string = "a"> ()', 18, "the attribute 'value_string' of Constant"),
         ('y = Gelu <approximate = "sigmoid"> (x)', 20, "approximate='sigmoid'"),
         ("y = Squeeze <axes = [0]> (x)", 18, "the attribute 'axes' of Squeeze"),

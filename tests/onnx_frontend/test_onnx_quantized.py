@@ -162,6 +162,50 @@ def test_the_fused_dynamic_matmul():
     check(parse(text, 18, MICROSOFT, bias=normal(17), **tensors), {"x": normal(4, 30)})
 
 
+@pytest.mark.parametrize("has_segments", [True, False])
+def test_quantised_embeddings_with_their_norm(has_segments):
+    kinds, table, scale, zero = ("kinds", "S", "s", "sz") if has_segments else ('""',) * 4
+    text = f"""g (int32[2, T] ids, int32[2, T] kinds, int32[2, T] mask)
+        => (float[2, T, 8] y, int32[2] lengths) {{
+        y, lengths = com.microsoft.QEmbedLayerNormalization <epsilon = 0.01>
+            (ids, {kinds}, E, P, {table}, G, B, mask, e, p, {scale}, g, b, ez, pz, {zero}, gz, bz)
+    }}"""
+    tensors = {"E": random_bytes(9, 8), "P": random_bytes(6, 8), "S": random_bytes(2, 8)}
+    tensors |= dict(zip("GB", random_bytes(3, 8), strict=False))
+    for k, name in enumerate("epsgb"):
+        tensors |= {name: np.float32(0.01 + k / 300), f"{name}z": np.uint8(100 + 9 * k)}
+    mask = np.int32([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
+    feeds = {"ids": np.int32([[3, 8, 0, 1, 1], [5, 2, 7, 0, 0]]), "kinds": 1 - mask, "mask": mask}
+    check(parse(text, 18, MICROSOFT, **tensors), feeds)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_quantised_choice(dtype):
+    text = f"""g (bool[4, 1] c, {dtype}[4, 64] a, {dtype}[64] b) => ({dtype}[4, 64] y) {{
+        y = com.microsoft.QLinearWhere (c, a, sa, za, b, sb, zb, sy, zy)
+    }}"""
+    scales = {"sa": np.float32(0.031), "sb": np.float32(0.017), "sy": np.float32(0.023)}
+    zeros = {name: np.array(n, dtype) for name, n in (("za", 90), ("zb", 3), ("zy", 41))}
+    a, b = random_bytes(4, 64).view(dtype), random_bytes(64).view(dtype)
+    feeds = {"c": np.array([[True], [False], [False], [True]]), "a": a, "b": b}
+    check(parse(text, 18, MICROSOFT, **scales, **zeros), feeds)
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_bfloat16_computes_in_float32(is_external, tmp_path):
+    text = """g (bfloat16[T, 40] x, float[T, 30] b) => (bfloat16[T, 30] y) {
+        rounded = Cast <to = 16> (b)
+        z = MatMul(x, W)
+        y = Add(z, rounded)
+    }"""
+    brain = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
+    weight, x, b = normal(40, 30).astype(brain), normal(3, 40), normal(3, 30)
+    onnx.save(parse(text, W=weight), tmp_path / "m.onnx", save_as_external_data=is_external)
+    got = roulade.compile(tmp_path / "m.onnx")(x, b)
+    assert got.dtype == "float32"
+    np.testing.assert_allclose(got, x @ weight.astype("f") + b.astype(brain).astype("f"), atol=1e-5)
+
+
 def test_rounding_to_four_bits_is_refused():
     text = """g (float[4] x) => (float[4] y) {
         q = QuantizeLinear(x, s, z)

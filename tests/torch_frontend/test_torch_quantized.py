@@ -47,6 +47,31 @@ def test_dynamically_quantised_layers(config, kind):
         torch.testing.assert_close(compiled(x), model(x), atol=1e-4, rtol=1e-4)
 
 
+class Cells(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.tanh = nn.GRUCell(4, 7), nn.RNNCell(7, 6)
+        self.relu = nn.RNNCell(6, 5, nonlinearity="relu")
+
+    def forward(self, x, g, h):
+        g = self.gru(x, g)
+        h = self.tanh(g, h)
+        return g, h, self.relu(h)
+
+
+def test_dynamically_quantised_cells():
+    torch.manual_seed(0)
+    model = quantization.quantize_dynamic(Cells().eval())
+    assert all("quantized" in type(cell).__module__ for cell in model.children())
+    state = torch.randn(3, 7), torch.randn(3, 6)
+    compiled = roulade.compile(model, (torch.randn(3, 4), *state))
+    assert matmuls(compiled) == {"int8_"}
+    for x in torch.randn(4, 3, 4):
+        want = model(x, *state)
+        torch.testing.assert_close(compiled(x, *state), want, atol=1e-4, rtol=1e-4)
+        state = want[:2]
+
+
 @pytest.mark.parametrize("version", [0, 1], ids=["plain", "fused"])
 def test_a_model_that_was_trained_with_fake_quantisation(version):
     torch.manual_seed(1)

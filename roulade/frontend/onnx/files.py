@@ -74,6 +74,7 @@ def _load_external(tensor: TensorProto, model_path: Path) -> None:
 def _bytes_of(tensor: TensorProto) -> int:
     """A length need not be stored. Types that Roulade lacks are left to be refused later."""
     sizes = {code: np.dtype(dtype).itemsize for dtype, code in CODES.items()}
+    sizes[TensorProto.BFLOAT16] = 2
     return max(0, math.prod(tensor.dims)) * sizes.get(tensor.data_type, 0)
 
 

@@ -12,11 +12,12 @@ from ..sparse import filled, invalid
 CODES: dict[str, int] = {
     dtype: helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in DTYPES
 }
-_DTYPES = {code: dtype for dtype, code in CODES.items()}
+_DTYPES = {code: dtype for dtype, code in CODES.items()} | {TensorProto.BFLOAT16: "float32"}
 _NIBBLES = TensorProto.INT4, TensorProto.UINT4
 
 
 def dtype_of(code: int) -> str:
+    """The graph holds a bfloat16 as a float32."""
     if code in _DTYPES:
         return _DTYPES[code]
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
@@ -41,8 +42,8 @@ def nibbles_of(tensor: TensorProto | SparseTensorProto) -> np.ndarray | None:
 
 
 def _dense(tensor: TensorProto) -> np.ndarray:
-    dtype_of(tensor.data_type)
-    return _stored(tensor)
+    dtype = dtype_of(tensor.data_type)
+    return _stored(tensor).astype(dtype, copy=False)
 
 
 def _stored(tensor: TensorProto) -> np.ndarray:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
+from onnx import TensorProto
 
 from .... import ops
-from ....errors import ModelError
+from ....errors import ModelError, UnsupportedError
 from ....ir import Value
-from ....ops.bits import bit_cast
+from ....ops.bits import bit_cast, round_to_bfloat16
 from ..registry import Anything, converts, one_of
 from ..tensors import dtype_of
 
@@ -70,7 +71,8 @@ def dropout_with_mask_of_numbers(data: Value, *, ratio: float = 0.5) -> tuple[Va
 
 @converts("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return ops.cast(x, dtype_of(to))  # The other attributes concern only 8-bit floats.
+    y = ops.cast(x, dtype_of(to))  # The other attributes concern only 8-bit floats.
+    return round_to_bfloat16(y) if to == TensorProto.BFLOAT16 else y
 
 
 @converts("CastLike")
@@ -80,6 +82,8 @@ def cast_like(x: Value, target: Value, *, saturate: int = 1, round_mode: str = "
 
 @converts("BitCast")
 def reinterpret(x: Value, *, to: int) -> Value:
+    if to == TensorProto.BFLOAT16:
+        raise UnsupportedError("reading bits as bfloat16 is not supported")
     return bit_cast(x, dtype_of(to))
 
 

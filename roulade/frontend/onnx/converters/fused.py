@@ -191,14 +191,25 @@ def quantized_embed_layer_norm(
     gamma: Value | None = None,
     beta: Value | None = None,
     mask: Value | None = None,
-    *parameters: Value | None,
+    word_scale: Value | None = None,
+    position_scale: Value | None = None,
+    segment_scale: Value | None = None,
+    gamma_scale: Value | None = None,
+    beta_scale: Value | None = None,
+    word_zero: Value | None = None,
+    position_zero: Value | None = None,
+    segment_zero: Value | None = None,
+    gamma_zero: Value | None = None,
+    beta_zero: Value | None = None,
+    *,
     epsilon: float = 1e-12,
 ) -> tuple[Value, Value]:
-    """The five tensors' scales follow, and then their zero points."""
     tensors = word_table, position_table, segment_table, gamma, beta
+    scales = word_scale, position_scale, segment_scale, gamma_scale, beta_scale
+    zeros = word_zero, position_zero, segment_zero, gamma_zero, beta_zero
     words, places, kinds, gain, shift = (
         None if x is None or scale is None else dequantize(x, scale, zero)
-        for x, scale, zero in zip(tensors, parameters[:5], parameters[5:], strict=True)
+        for x, scale, zero in zip(tensors, scales, zeros, strict=True)
     )
     wide = words, places, kinds, gain, shift
     return embed_layer_norm(ids, segments, *wide, mask, epsilon=epsilon)[:2]
