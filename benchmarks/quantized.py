@@ -18,6 +18,7 @@ import numpy as np
 import onnx
 import platformdirs
 import results
+import segments
 import torch
 from engines import first_output, open_engine, ratio, side_by_side, write_case
 from huggingface_hub import hf_hub_download
@@ -91,13 +92,22 @@ class Case(NamedTuple):
     quantize: Callable | None
     target: float = 1.0
     # Of the norm. A sum that is rounded the other way moves all that follows, by about a step.
+    # Where two runs of ONNX Runtime end far apart, the segments between roundings are compared.
     tolerance: float = 0.1
     feeds: Callable = feeds_of
+    cuts: tuple[str, ...] | None = None  # Where else than at roundings a segment ends.
 
 
 CASES = {
-    "minilm-int8": Case("Xenova/all-MiniLM-L6-v2", None, feeds=sentence),
-    "kokoro-int8": Case("onnx-community/Kokoro-82M-v1.0-ONNX", None, 1.0, 0.3, phonemes),
+    "minilm-int8": Case("Xenova/all-MiniLM-L6-v2", None, 1.0, segments.TOLERANCE, sentence, ()),
+    "kokoro-int8": Case(
+        "onnx-community/Kokoro-82M-v1.0-ONNX",
+        None,
+        1.0,
+        segments.TOLERANCE,
+        phonemes,
+        segments.KOKORO,
+    ),
     "resnet-50-qdq": Case("resnet-50", statically),
     "minilm-int4": Case("minilm", in_four_bits, tolerance=1e-3),
     "minilm-int4-int8": Case("minilm", partial(in_four_bits, level=4)),
@@ -107,11 +117,7 @@ CASES = {
 }
 
 
-def distance(name, got, want):
-    """Kokoro's waveform depends on the phase of rounding noise, so its loudness is compared."""
-    if name.startswith("kokoro"):
-        frames = min(got.size, want.size) // 1200
-        got, want = (x.ravel()[: frames * 1200].reshape(frames, -1).std(1) for x in (got, want))
+def distance(got, want):
     return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
 
@@ -135,14 +141,20 @@ def against_onnxruntime(name, scratch, options):
             return None
         case.quantize(source, path.with_suffix(".partial.onnx"))
         path.with_suffix(".partial.onnx").replace(path)
-    inputs = list(case.feeds(path).values())
+    feeds = case.feeds(path)
+    inputs = list(feeds.values())
     compiled = roulade.compile(path, tuple(inputs), check=False)
     compiled.export(library := scratch / "model.so")
     want, got = (
         first_output(open_engine(inputs, "onnxruntime", path)()),
         first_output(compiled(*inputs)),
     )
-    error = distance(name, got, want)
+    if case.cuts is None:
+        error = distance(got, want)
+    else:
+        error = max(segments.errors(path, feeds, case.cuts).values())
+        # The library that is timed gives fewer tensors, so it is held to the level of its output.
+        assert 0.5 < got.std() / want.std() < 2, f"{name} has another level than ONNX Runtime's"
     assert error <= case.tolerance, f"{name} differs from ONNX Runtime by {error:.2g}"
     if options.profile:
         print(f"\n{name}\n{compiled.profile(*inputs)}")
@@ -165,7 +177,7 @@ def against_float32(name, scratch, options):
         compiled.export(library := scratch / f"{weights}.so")
         engines[weights] = case, "roulade", library
         outputs.append(first_output(compiled(x)))
-    error = distance(name, *outputs[::-1])
+    error = distance(*outputs[::-1])
     assert error <= 0.2, f"{name} differs from float32 by {error:.2g}"
     size = engines["int4"][2].stat().st_size / engines[None][2].stat().st_size
     row = {"Model": name, "Error": f"{error:.1g}", "Size": f"{size:.2f}x"}
