@@ -26,9 +26,9 @@ from .forms import Either
 from .functions import is_followed, twin_of
 from .refusals import Conflict, Refusal
 from .regions import require
-from .replacements import FUNCTIONS
+from .replacements import FUNCTIONS, OWN
 from .runs import has_runs, is_listlike
-from .sequences import all_whole, check_stream, whole
+from .sequences import all_whole, check_iterator, whole
 from .session import absence, current, running
 from .snapshots import Snapshot
 from .symbols import is_open, negation, shape_env
@@ -107,10 +107,10 @@ def _replaced(substitute: Any, original: Any, /, *args: Any, **kwargs: Any) -> A
     ):
         return method()
     try:
-        result = NotImplemented if "out" in kwargs else substitute(*args, **kwargs)
+        result = OWN if "out" in kwargs else substitute(*args, **kwargs)
     except Conflict as conflict:
         return original(*all_whole(args, conflict.reason), **kwargs)
-    if result is not NotImplemented:
+    if result is not OWN:
         return result
     return (
         original(*args, **kwargs) if original in (len, type) else opaque(original, *args, **kwargs)
@@ -118,11 +118,8 @@ def _replaced(substitute: Any, original: Any, /, *args: Any, **kwargs: Any) -> A
 
 
 def _construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    made = (
-        kind.__new__(kind)
-        if kind.__new__ is object.__new__
-        else kind.__new__(kind, *args, **kwargs)
-    )
+    is_plain = kind.__new__ is object.__new__
+    made = kind.__new__(kind) if is_plain else kind.__new__(kind, *args, **kwargs)
     if isinstance(made, kind):
         callee(type(made).__init__)(made, *args, **kwargs)
     return made
@@ -134,7 +131,7 @@ def opaque(f: Any, /, *args: Any, **kwargs: Any) -> Any:
     if session.regions and isinstance(owner, _RANDOM):
         raise Refusal("it draws random numbers from Python or NumPy")
     for x in (owner, *args, *kwargs.values()) if session.regions or session.optional else ():
-        check_stream(present(x))
+        check_iterator(present(x))
     if session.has_runs:
         why = f"a list that it makes is given to {getattr(f, '__name__', type(f).__name__)}()"
         if has_runs(owner):

@@ -15,13 +15,14 @@ from torch import Tensor
 
 from ..mutation.holders import Fields, Holder, holders_of
 from . import markers, sharing
+from .columns import column_specs, columns_of
 from .refusals import Conflict, Refusal
-from .runs import Run, Slots, Spec, Table, has_runs, length_of, nearby
+from .runs import Run, Spec, Supply, Table, has_runs, length_of, nearby
+from .scope import Scope
 from .session import absence, current
-from .snapshots import MISSING, Snapshot
+from .snapshots import MISSING
 from .symbols import (
     NUMBERS,
-    SYMBOLIC,
     Int,
     is_open,
     open_symbols,
@@ -34,30 +35,6 @@ from .values import can_open, described, is_int, kind_of, same, scalar, truth_of
 
 _KINDS = (torch.bool, torch.int64, torch.float64)  # Of Python's numbers. Each holds those before.
 _SEQUENCES = (list, tuple, deque)
-
-
-@dataclass
-class Scope:
-    """A loop or a branch, as far as forms need to know it."""
-
-    before: Snapshot
-    older_symbols: set[Any]
-    index: Int = None  # Of a loop.
-    is_branch: bool = False
-    is_item: bool = False  # Of a list, in which every tensor and symbolic number has a column.
-    promotes: bool = True  # Whether None, or a number, may be kept in a tensor's place.
-    opened: set[int] = field(default_factory=set)  # The older containers that forms look into.
-
-    def is_older(self, x: Any) -> bool:
-        if self.is_item and isinstance(x, (Tensor, *SYMBOLIC)):
-            return False
-        if isinstance(x, torch.SymInt) and absence(x) is False:
-            return open_symbols(x) <= self.older_symbols
-        return x in self.before or x is MISSING or not can_open(x)
-
-    def apart(self) -> "Scope":
-        """For values that do not follow one another from trip to trip."""
-        return replace(self, index=None, is_branch=False)
 
 
 class Form:
@@ -77,7 +54,7 @@ class Form:
     def specs(self) -> list[Spec]:
         return []
 
-    def build(self, slots: Slots) -> Any:
+    def build(self, supply: Supply) -> Any:
         raise NotImplementedError
 
     def _join(self, value: Any, scope: Scope) -> "Form":
@@ -97,7 +74,7 @@ class Fixed(Form):
 
     value: Any
 
-    def build(self, slots: Slots) -> Any:
+    def build(self, supply: Supply) -> Any:
         return retraced(self.value) if is_int(self.value) else self.value
 
     def _join(self, value: Any, scope: Scope) -> Form:
@@ -106,7 +83,7 @@ class Fixed(Form):
         if self.value is MISSING:
             return outline(value, scope)
         if self.value is None and (scope.promotes or is_open(absence(value))):
-            return Maybe(_contents(value, scope.apart()))
+            return Maybe(_contents(value, scope.unrelated()))
         if scope.is_branch and callable(self.value) and callable(value):
             return Callee([self.value, value])
         may_count = scope.index is not None and is_int(self.value) and is_int(value)
@@ -129,8 +106,8 @@ class Counter(Form):
     start: Int
     step: Int
 
-    def build(self, slots: Slots) -> Any:
-        return settled(retraced(self.start) + retraced(self.step) * slots.index)
+    def build(self, supply: Supply) -> Any:
+        return settled(retraced(self.start) + retraced(self.step) * supply.index)
 
     def _join(self, value: Any, scope: Scope) -> Form:
         if is_int(value) and same_number(value, self.start + self.step * (scope.index + 1)):
@@ -145,8 +122,8 @@ class Number(Form):
     def specs(self) -> list[Spec]:
         return [Spec(self.dtype)]
 
-    def build(self, slots: Slots) -> Any:
-        x = slots.take(Spec(self.dtype))
+    def build(self, supply: Supply) -> Any:
+        x = supply.take(Spec(self.dtype))
         return truth_of(x) if self.dtype == torch.bool else x.item()
 
     def _join(self, value: Any, scope: Scope) -> Form:
@@ -168,8 +145,8 @@ class Array(Form):
     def specs(self) -> list[Spec]:
         return [self.spec]
 
-    def build(self, slots: Slots) -> Any:
-        return slots.take(self.spec)
+    def build(self, supply: Supply) -> Any:
+        return supply.take(self.spec)
 
     def _join(self, value: Any, scope: Scope) -> Form:
         dtype, shape = self.spec.dtype, self.spec.shape
@@ -199,13 +176,13 @@ class Maybe(Form):
     def specs(self) -> list[Spec]:
         return [Spec(torch.bool), *self.present.specs()]
 
-    def build(self, slots: Slots) -> Any:
-        absent, value = Number(torch.bool).build(slots), self.present.build(slots)
+    def build(self, supply: Supply) -> Any:
+        absent, value = Number(torch.bool).build(supply), self.present.build(supply)
         current().optional[id(value)] = value, absent
         return value
 
     def _join(self, value: Any, scope: Scope) -> Form:
-        present = self.present if value is None else self.present._join(value, scope.apart())
+        present = self.present if value is None else self.present._join(value, scope.unrelated())
         return self if present is self.present else Maybe(present)
 
     def _flatten(self, value: Any) -> list[Tensor]:
@@ -231,8 +208,8 @@ class Callee(Form):
 
     chosen: list[Any]  # By the two probes, and then by the two sides as they are recorded.
 
-    def build(self, slots: Slots) -> Any:
-        return Either(slots.condition, *self.chosen[-2:])
+    def build(self, supply: Supply) -> Any:
+        return Either(supply.condition, *self.chosen[-2:])
 
     def _flatten(self, value: Any) -> list[Tensor]:
         if not current().probes:
@@ -251,8 +228,8 @@ class Record(Form):
     def specs(self) -> list[Spec]:
         return [spec for part in self.parts for spec in part.specs()]
 
-    def build(self, slots: Slots) -> Any:
-        values = iter([part.build(slots) for part in self.parts])
+    def build(self, supply: Supply) -> Any:
+        values = iter([part.build(supply) for part in self.parts])
         if isinstance(self.model, tuple):
             return Fields(self.model, "").rebuilt(dict(enumerate(values)))
         made = copy.copy(self.model)
@@ -264,7 +241,9 @@ class Record(Form):
         if type(value) is not type(self.model):
             raise self._conflict(value)
         contents = [holder.contents for holder in holders_of(value, "")]
-        if list(map(list, contents)) != self.keys or (has_runs(value) and not self._holds(value)):
+        if list(map(list, contents)) != self.keys or (
+            has_runs(value) and not self._has_same_runs(value)
+        ):
             if type(value) not in _SEQUENCES:
                 raise Conflict(f"is {described(value)} whose keys change")
             return _stretch(self.build(Samples(scope.index)), value, scope)
@@ -274,7 +253,7 @@ class Record(Form):
         parts = [part.join(x, scope) for part, x in zip(self.parts, values, strict=True)]
         return self if parts == self.parts else replace(self, parts=parts)
 
-    def _holds(self, items: Sequence[Any]) -> bool:
+    def _has_same_runs(self, items: Sequence[Any]) -> bool:
         """Whether the runs among the items are the same as ever."""
         pairs = zip(self.parts, items, strict=True)
         return all(isinstance(p, Fixed) and p.value is x for p, x in pairs if type(x) is Run)
@@ -297,17 +276,15 @@ class Stretch(Form):
     ends: dict[int, Form] = field(default_factory=dict)  # See `Run.ends`.
 
     def specs(self) -> list[Spec]:
-        return [*self._columns(), *(spec for end in self.ends.values() for spec in end.specs())]
+        ends = (spec for end in self.ends.values() for spec in end.specs())
+        return [*column_specs(self.item), *ends]
 
-    def _columns(self) -> list[Spec]:
-        return [column for spec in self.item.specs() for column in spec.columns()]
-
-    def build(self, slots: Slots) -> Any:
-        count = None if isinstance(self.count, Number) else self.count.build(slots)
-        rows = count if slots.is_exact or isinstance(self.count, Fixed) else None
-        columns = [slots.take(x) for spec in self.item.specs() for x in spec.columns(rows)]
-        run = Table(self.item, columns).run(count if slots.is_head else rows)
-        run.ends = {key: end.build(slots) for key, end in self.ends.items()}
+    def build(self, supply: Supply) -> Any:
+        count = None if isinstance(self.count, Number) else self.count.build(supply)
+        rows = count if supply.is_exact or isinstance(self.count, Fixed) else None
+        columns = list(map(supply.take, column_specs(self.item, rows)))
+        run = Table(self.item, columns).run(count if supply.is_head else rows)
+        run.ends = {key: end.build(supply) for key, end in self.ends.items()}
         run.neighbours = self.last or self.first[::-1]
         return sharing.rebuilt(self, self.kind([*self.first, run, *self.last]))
 
@@ -349,7 +326,7 @@ class Stretch(Form):
         return [*columns_of(middle, self.item), *flat]
 
 
-class Samples(Slots):
+class Samples(Supply):
     """Makes up tensors, so that one form can be joined with a value that stands for another."""
 
     def __init__(self, index: Int = None) -> None:
@@ -388,7 +365,7 @@ def _contents(value: Any, scope: Scope, as_before: bool = False) -> Form:
         holders = scope.before.holders.get(id(value), holders) if as_before else holders
     items = [x for holder in holders for x in holder.contents.values()]
     if any(type(x) is Run and not scope.is_older(x) for x in items):
-        return _stretch(value, value, scope.apart())
+        return _stretch(value, value, scope.unrelated())
     model = value if isinstance(value, tuple) else copy.copy(value)
     return Record(model, [list(h.contents) for h in holders], [outline(x, scope) for x in items])
 
@@ -419,58 +396,8 @@ def covering(items: Sequence[Any], scope: Scope, form: Form | None = None) -> Fo
     distinct = {id(x): x for x in items}.values()
     samples = [x.pack().form.build(Samples()) if type(x) is Run else x for x in distinct]
     for x in sorted(samples, key=lambda x: x is None):
-        inner = replace(scope.apart(), is_item=True, promotes=scope.promotes or x is None)
+        inner = replace(scope.unrelated(), is_item=True, promotes=scope.promotes or x is None)
         form = form.join(x, inner) if form else _opened(x, inner)
     if not form or not form.specs():
         raise Conflict("is a list that holds no tensors or numbers")
     return form
-
-
-def copies(item: Any, count: Int) -> Run:
-    return Run(count, lambda _: item, lambda: Table(Fixed(item), []))
-
-
-def columns_of(items: Sequence[Any], form: Form) -> list[Tensor]:
-    specs = [column for spec in form.specs() for column in spec.columns()]
-    if len(items) > 1 and all(x is None for x in items):  # Made to be filled in.
-        items = [copies(None, len(items))]
-    parts = [_recast(x, form) if type(x) is Run else _row(x, form) for x in items]
-    if len(parts) < 2:
-        return parts[0] if parts else [spec.blank() for spec in specs]
-    pairs = zip(specs, zip(*parts, strict=True), strict=True)
-    return [current().memory.link(torch.cat(xs, spec.ragged[0]), xs) for spec, xs in pairs]
-
-
-def _row(item: Any, form: Form) -> list[Tensor]:
-    columns = []
-    for spec, x in zip(form.specs(), form.flatten(item), strict=True):
-        lengths = [scalar(x.shape[axis], torch.int64)[None] for axis in spec.ragged]
-        columns += [*lengths, x] if lengths else [x[None]]
-    return columns
-
-
-def _recast(run: Run, form: Form) -> list[Tensor]:
-    """The run's columns, for a form that is at least as wide as its own."""
-    table = run.pack()
-    if isinstance(table.form, Fixed):
-        if any(spec.ragged for spec in form.specs()):
-            raise Conflict("a list repeats an item, and the shapes of the others vary")
-        return [x.expand(run.count, *x.shape[1:]) for x in _row(table.form.value, form)]
-    if len(table.form.specs()) != len(form.specs()):
-        raise Conflict("the items of a list are not all alike")
-    given, columns = iter(table.columns), []
-    for own, spec in zip(table.form.specs(), form.specs(), strict=True):
-        if own.ragged:
-            columns += [next(given), next(given)]
-        elif spec.ragged:
-            x, (axis,) = next(given), spec.ragged
-            lengths = torch.full(x.shape[:1], x.shape[axis + 1], dtype=torch.int64)
-            columns += [lengths, current().memory.link(joined(x, axis), [x])]
-        else:
-            columns.append(next(given).to(spec.dtype))
-    return columns
-
-
-def joined(stacked: Tensor, axis: int) -> Tensor:
-    """The rows, concatenated along one of their axes."""
-    return stacked.movedim(0, axis).flatten(axis, axis + 1)

@@ -74,8 +74,7 @@ def unpacked(x: Any, depth: int) -> Any:
 
 def spread(x: Any) -> Any:
     """For `*x`, which leaves a run as it is."""
-    items = iteration.list_(x) if running() else NotImplemented
-    return x if items is NotImplemented else items
+    return iteration.with_runs(x) if running() else x
 
 
 def operand(x: Any) -> Any:

@@ -147,6 +147,11 @@ def list_(x: Any = ()) -> Any:
     return [run_of(x)] if count_of(x) is not None and _is_lazy(x) and type(x) is not range else OWN
 
 
+def with_runs(x: Any) -> Any:
+    """As a list that holds runs, if `list` would make it one. Otherwise as it is."""
+    return x if (items := list_(x)) is OWN else items
+
+
 @replaces(tuple)
 def tuple_(x: Any = ()) -> Any:
     return OWN if (items := list_(x)) is OWN else tuple(items)
@@ -208,7 +213,7 @@ def chain_(*parts: Any) -> Any:
 def product_(*parts: Any, repeat: int = 1) -> Any:
     if not any(map(_is_lazy, parts)) or repeat < 1:
         return OWN
-    lists = [list(x) if (items := list_(x)) is OWN else items for x in parts]
+    lists = [list(with_runs(x)) for x in parts]
     return followed(library.product_)(*lists * repeat)
 
 
@@ -239,7 +244,7 @@ def extreme(original: Any, *args: Any, **kwargs: Any) -> Any:
         return OWN
     items = args if len(args) > 1 else args[0]
     if isinstance(items, Deferred):
-        items = list(items) if (found := list_(items)) is OWN else found
+        items = list(with_runs(items))
     if not is_listlike(items):
         return OWN
     if not has_runs(items) and not any(isinstance(x, Tensor) or is_open(x) for x in items):
@@ -262,7 +267,7 @@ def _promoted(x: Tensor, number: Any) -> torch.dtype:
 
 @replaces(list.extend, deque.extend)
 def extend(items: Any, more: Any) -> Any:
-    more = more if (found := list_(more)) is OWN else found
+    more = with_runs(more)
     return items.extend(whole(more) if getattr(items, "maxlen", None) else more)
 
 

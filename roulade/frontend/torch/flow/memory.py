@@ -31,6 +31,7 @@ _VIEWS_OR_COPIES |= {Tensor.ravel, torch.reshape, torch.flatten, torch.ravel}
 _CASTS = {Tensor.to, Tensor.type, Tensor.float}
 _RESHAPING = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "set_"}
 _RESHAPING |= {"resize_", "resize_as_", "as_strided_", "__set__"}
+_IN_SLICE = object()  # Stands for a tensor in a slice, which would not be replaced by its value.
 STALE = "a tensor is used that may be the same as one that was written in place: clone one of them"
 
 
@@ -197,11 +198,13 @@ def _leaves(nest: Any) -> Iterator[Any]:
     if isinstance(nest, list | tuple | dict):
         for part in nest.values() if isinstance(nest, dict) else nest:
             yield from _leaves(part)
-    elif isinstance(nest, slice):  # A tensor in there would not be replaced by its value.
-        yield from (_leaves if isinstance(x, Tensor) else x for x in (nest.start, nest.stop))
+    elif isinstance(nest, slice):
+        bounds = nest.start, nest.stop, nest.step
+        yield from (_IN_SLICE if isinstance(x, Tensor) else x for x in bounds)
     else:
         yield nest
 
 
 def _is_fixed(leaf: Any) -> bool:
-    return not callable(leaf) and not isinstance(leaf, (*SYMBOLIC, torch.Generator))
+    varies = leaf is _IN_SLICE or isinstance(leaf, (*SYMBOLIC, torch.Generator))
+    return not varies and not callable(leaf)

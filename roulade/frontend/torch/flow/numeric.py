@@ -43,11 +43,8 @@ def int_(x: Any = 0, *base: Any) -> Any:
 @replaces(float)
 def float_(x: Any = 0.0) -> Any:
     x = number_in(x)
-    return (
-        torch.sym_float(int_(x) if isinstance(x, torch.SymBool) else x)
-        if is_open(x) or isinstance(x, SYMBOLIC)
-        else float(x)
-    )
+    x = int_(x) if isinstance(x, torch.SymBool) else x
+    return torch.sym_float(x) if isinstance(x, SYMBOLIC) else float(x)
 
 
 def truth(x: Any) -> Bool:

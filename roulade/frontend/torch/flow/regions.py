@@ -15,10 +15,12 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from ..diagnostics.lines import users_line
 from . import markers, sharing
-from .forms import Form, Scope, columns_of, covering, outline
+from .columns import columns_of
+from .forms import Form, covering, outline
 from .memory import Accesses, Origin, Storage
 from .refusals import Conflict, Refusal
-from .runs import Run, Slots, Spec, Table
+from .runs import Run, Spec, Supply, Table
+from .scope import Scope
 from .session import current
 from .snapshots import Place, Snapshot
 from .symbols import Bool, Facts, Int, fake_mode, is_open, number_of, settled, shape_env
@@ -108,12 +110,12 @@ class Region:
                 tensors += form.flatten(place.read())
         return tensors
 
-    def build(self, slots: Slots) -> None:
+    def build(self, supply: Supply) -> None:
         for place, form in self.forms.items():
-            place.write(form.build(slots))
+            place.write(form.build(supply))
 
 
-class Outputs(Slots):
+class Outputs(Supply):
     """The tensors that a marker's token stands for. `sources` has what each may be, in Python."""
 
     def __init__(self, token: Tensor, sources: Sequence[Sequence[Tensor | Origin]]) -> None:

@@ -43,9 +43,9 @@ def finished(result: Any, arguments: Any, model: Any) -> Any:
     if not session.has_runs and not session.optional:
         return result
     seen: dict[int, Any] = {}
-    result = _settled(result, seen, _returned)
-    _settled(arguments, seen, lambda run: whole([run], "it grows an argument"))
-    _settled(model, seen, lambda run: [UNKEPT])
+    result = _without_runs(result, seen, _returned)
+    _without_runs(arguments, seen, lambda run: whole([run], "it grows an argument"))
+    _without_runs(model, seen, lambda run: [UNKEPT])
     return result
 
 
@@ -82,7 +82,7 @@ def _parts(x: Any) -> dict[Any, Any]:
     return x if type(x) is dict else dict(enumerate(x)) if type(x) in (list, tuple) else {}
 
 
-def _settled(x: Any, seen: dict[int, Any], replace: Any) -> Any:
+def _without_runs(x: Any, seen: dict[int, Any], replace: Any) -> Any:
     if not isinstance(absence(x), bool):
         raise Refusal("whether a result or an attribute is None depends on data")
     if (
@@ -94,7 +94,7 @@ def _settled(x: Any, seen: dict[int, Any], replace: Any) -> Any:
     seen[id(x)] = x, x
     cells = getattr(x, "__closure__", None) or ()
     for holder in [*holders_of(x, ""), *(next(holders_of(cell, "")) for cell in cells)]:
-        contents = {k: _settled(item, seen, replace) for k, item in holder.contents.items()}
+        contents = {k: _without_runs(item, seen, replace) for k, item in holder.contents.items()}
         if isinstance(holder, Elements | Fields) and has_runs(x):
             contents = dict(enumerate(_spliced(contents.values(), replace)))
         if list(map(id, contents.values())) == list(map(id, holder.contents.values())):

@@ -103,7 +103,7 @@ class Table:
                 tensors.append(_narrowed(next(columns), spec.ragged[0], start, length))
             else:
                 tensors.append(column[index])
-        return self.form.build(Slots(tensors))
+        return self.form.build(Supply(tensors))
 
     def take(self, start: Int, count: Int, step: int) -> "Table":
         if any(spec.ragged for spec in self.form.specs()):
@@ -117,7 +117,7 @@ class Table:
         return Table(self.form, [current().memory.link(x[rows], [x]) for x in parts])
 
 
-class Slots:
+class Supply:
     """Hands a form its tensors, in order."""
 
     index: Int = None  # How many trips have been made.

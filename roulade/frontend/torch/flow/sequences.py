@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .forms import Array, Number, Record, copies
+from .forms import Array, Fixed, Number, Record
 from .loops import SHORT
 from .refusals import Refusal
 from .regions import table_of
@@ -72,7 +72,7 @@ def _resumed() -> Any:
     raise Refusal("an iterator is used again after a loop over it was left")
 
 
-def check_stream(x: Any) -> None:
+def check_iterator(x: Any) -> None:
     """An iterator cannot be wound back after a probe, nor carried by a loop."""
     session = running()
     if session and isinstance(x, Iterator) and any(x in r.before for r in session.regions):
@@ -130,7 +130,7 @@ def _numbers(values: Sequence[Any]) -> Run:
 
 
 def repeated(item: Any, count: Int) -> Run:
-    run = copies(item, count)
+    run = Run(count, lambda _: item, lambda: Table(Fixed(item), []))
     return run if item is None else table_of([run], item).run(count)
 
 
@@ -186,7 +186,7 @@ def fixed(count: Int, refusal: Refusal) -> int:
 
 def whole(x: Any, why: str = "its items are needed one by one") -> Any:
     """The same sequence, with no runs in it. A list is changed in place."""
-    check_stream(x)
+    check_iterator(x)
     session = running()
     if not session or not session.has_runs or not has_runs(x):
         return x

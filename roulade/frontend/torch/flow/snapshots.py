@@ -16,7 +16,7 @@ from torch import Tensor
 from ..diagnostics.lines import is_users
 from ..mutation.heap import ATOMS, is_library, is_machinery, names_in, same_contents
 from ..mutation.holders import Cell, Elements, Fields, Holder, Items, Name, Slots, holders_of
-from ..mutation.iterators import is_stream
+from ..mutation.iterators import is_iterator
 from .refusals import Conflict
 from .session import running
 from .symbols import SYMBOLIC
@@ -143,7 +143,7 @@ def is_transparent(x: Any) -> bool:
     kind = type(x)
     if kind in ATOMS or issubclass(kind, (Tensor, *SYMBOLIC, type, ModuleType, torch.Size)):
         return False
-    return issubclass(kind, Reachable) or not (is_machinery(kind) or is_stream(kind))
+    return issubclass(kind, Reachable) or not (is_machinery(kind) or is_iterator(kind))
 
 
 def _is_space(x: Any) -> bool:

@@ -9,7 +9,8 @@ from torch._subclasses import FakeTensor
 
 from . import library
 from .branches import tensor_truth
-from .forms import Array, Maybe, Number, joined
+from .columns import joined
+from .forms import Array, Maybe, Number
 from .functions import followed
 from .refusals import Conflict
 from .regions import require, table_of

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..mutation.heap import ATOMS
-from ..mutation.holders import Elements, Fields, Items, holders_of
-from ..mutation.holders import Slots as SlotHolder
+from ..mutation.holders import Elements, Fields, Items, Slots, holders_of
 from .runs import Run
 from .session import absence
 from .snapshots import is_transparent
@@ -73,6 +72,4 @@ def can_open(x: Any) -> bool:
     if not is_transparent(x) or isinstance(x, nn.Module | FunctionType):
         return False
     holders = list(holders_of(x, ""))
-    return bool(holders) and all(
-        isinstance(h, Elements | Fields | Items | SlotHolder) for h in holders
-    )
+    return bool(holders) and all(isinstance(h, Elements | Fields | Items | Slots) for h in holders)

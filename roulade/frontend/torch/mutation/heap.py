@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .holders import Fields, Holder, Name, Namespace, Wrapped, holders_of
-from .iterators import is_stream, position, spare
+from .iterators import is_iterator, position, spare
 
 TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 ATOMS = {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device}
@@ -113,7 +113,7 @@ class _Walk:
             heap.traced[path] = x
         elif kind in ATOMS or issubclass(kind, np.generic) or (kind is tuple and not x):
             heap.values[path] = _atom(x)
-        elif is_stream(kind):
+        elif is_iterator(kind):
             heap._iterators[path], heap.values[path] = x, position(x)
         elif id(x) in self.first_paths:
             heap.values[path] = self.first_paths[id(x)]

@@ -38,7 +38,7 @@ class _Spare:
         return next(self.original)
 
 
-def is_stream(kind: type) -> bool:
+def is_iterator(kind: type) -> bool:
     if issubclass(kind, (*_RANDOM, _Spare)):
         return True
     native = kind.__module__ in ("builtins", "itertools") and not issubclass(kind, io.IOBase)
