@@ -92,9 +92,10 @@ class Matmul(Geometry):
             cycles = [self.features(option)["cycles"] for option in valid]
             return next(o for o, c in zip(valid, cycles, strict=True) if c <= 1.01 * min(cycles))
 
-        knobs = best(
-            {"rows": r, "vectors": v} for v in space["vectors"][::-1] for r in space["rows"]
-        )
+        widths = space["vectors"][::-1]
+        if "simd128" in self.target.features:  # Five would often just fit, but make one stream.
+            widths = [v for v in widths if v != 5] or widths
+        knobs = best({"rows": r, "vectors": v} for v in widths for r in space["rows"])
         # The smaller operand is the one to read again and again, and never one that is scattered.
         knobs["rows_first"] = int(m > n * self.task.parts or (m > 1 and self.rows_are_neighbours))
         reused, most = m >= 2 * knobs["rows"], 16
