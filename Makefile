@@ -22,7 +22,7 @@ slow: $(VENV)/installed
 	$(BIN)/pytest -q -n 2 --dist worksteal $(SLOW)
 
 # Libraries for other systems and static ones, under wine, QEMU, node and a browser.
-systems: $(VENV)/installed
+systems: $(VENV)/installed $(if $(shell command -v npm),node_modules/installed)
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/systems
 
 lint: $(VENV)/installed
@@ -75,7 +75,7 @@ package: $(VENV)/installed
 # All of docs/performance.md's comparisons, one after another. `make bench-NAME ARGS=...` runs one
 # script of benchmarks/, and `make bench ARGS=...` is `make bench-speed`.
 BENCHMARKS := speed operators tensor_expressions scans small_loops release published scheduler \
-	streams calling generation quantized tail levels
+	streams calling generation quantized tail levels webassembly
 bench: $(addprefix bench-,$(if $(ARGS),speed,$(BENCHMARKS)))
 .NOTPARALLEL:
 
@@ -84,9 +84,14 @@ bench-%: $(VENV)/installed-bench
 
 bench-scans bench-small_loops bench-release: $(VENV)/release
 bench-scans bench-small_loops bench-release: OWN = $(VENV)/release
-bench-published bench-quantized: OWN = --folder $(MODELS)
+bench-webassembly: node_modules/installed
+bench-published bench-quantized bench-webassembly: OWN = --folder $(MODELS)
 bench-scheduler: OWN = $(wildcard $(MODELS)/gtcrn_simple.onnx) mobilenet-v2 resnet-50
 bench-calling: OWN = $(wildcard $(MODELS)/dtln[12].onnx)
+
+node_modules/installed: package.json
+	npm install --silent --no-package-lock --ignore-scripts
+	touch $@
 
 $(VENV)/release:
 	mkdir -p $@ && git archive a2040fa roulade | tar -x -C $@
