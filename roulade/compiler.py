@@ -169,7 +169,7 @@ class _Recipe:
         twins = [replace(x, machine=x.machine.on_linux or x.machine) for x in levels]
         budgets, choices = budgets_for([x.machine for x in twins], self.tuning), []
         for machine, x, budget in zip(machines, twins, budgets, strict=True):
-            planned = machine if machine.platform == WASM else x.machine  # It has fewer registers.
+            planned = machine.for_schedules
             choices.append(choose_schedules(x.tasks, planned, budget, self.cache_dir, x.inferences))
         with stage(f"building {sum(len(x.tasks) for x in levels)} kernel(s)"):
             model = twin = _build(levels, choices)

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..errors import InputError
+from ..linker import SYSTEMS
 
 _EPILOG = """examples:
   roulade inspect model.onnx --html graph.html
   roulade compile model.onnx -o model.so --shape x=1,T,40 --size T=316 --tune 60
+  roulade compile model.onnx -o model.dll --system windows
   roulade verify model.onnx model.so
   roulade verify model.so
   roulade run model.so --inputs in.npz -o out.npz
@@ -21,7 +23,8 @@ _EPILOG = """examples:
 exit codes: 0 done, 1 results differ, 2 wrong arguments or inputs, 3 broken file,
 4 unsupported model, 5 other failure"""
 _FLAGS = {"shapes=": "--shape", "sizes=": "--size", "constants=": "--constant"}
-_FLAGS |= {"state=": "--state", "stream=": "--stream"}
+_FLAGS |= {"state=": "--state", "stream=": "--stream", "system=": "--system "}
+_FLAGS |= {"static=True": "--static"}
 _FLAGS |= {"roulade.verify(model, compiled, args)": "`roulade verify`"}
 _MODEL = "an .onnx or .pt2 file"
 _EITHER = f"a library, or {_MODEL} to compile first"
@@ -60,8 +63,9 @@ def parser() -> ArgumentParser:
     )
     add("--html", type=Path, nargs="?", const=True, metavar="PAGE", help="draw the graph")
 
-    add = command("commands:compile", "write a library, and its C header", _MODEL)
+    add = command("commands:compile", "write a library, with its files for C", _MODEL)
     add("-o", "--output", type=Path, required=True, metavar="OUT.so")
+    add("--static", action="store_true", help="write an archive, to link into a program")
     add("--tune", type=_number(float, 0), metavar="SECONDS", help="search for faster schedules")
     add("--trials", type=_number(int, 0), metavar="N", help="tune, for at most so many trials")
     add("--log-dir", type=Path, metavar="FOLDER", help="for the logs of tuning")
@@ -119,8 +123,10 @@ def _add_model_options(own: ArgumentParser) -> None:
     add(
         "--target",
         type=_target,
-        help="cpu (default), cuda, opencl, a TVM target as JSON, or levels: x86-64-v2,x86-64-v3",
+        help="cpu (default), wasm32, cuda, opencl, a TVM target as JSON, or levels such as "
+        "x86-64-v2,x86-64-v3",
     )
+    add("--system", choices=SYSTEMS, help="default: linux. The others need roulade[cross]")
     add("--executor", choices=("auto", "graph", "vm"))
     add(
         "--weights",

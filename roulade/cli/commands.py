@@ -13,20 +13,23 @@ from ..checking.streams import as_offline
 from ..errors import InputError
 from .arrays import listed, specs_of, write_arrays
 from .models import check_output, compile_file, feeds_for, open_file
-from .outcome import Outcome, facts_of
+from .outcome import Outcome, facts_of, platform_facts
 
 
 def compile(options: Namespace) -> Outcome:
     path, tuning = options.output, None
     check_output(path, options)
+    if options.static and options.target in ("cuda", "opencl", "wasm32"):
+        raise InputError(f"--static is for a CPU's library, not for --target {options.target}")
     if options.tune is not None or options.trials is not None:
         budget = options.trials, options.tune
         tuning = roulade.Tuning(*budget, log_dir=options.log_dir, rpc=options.rpc)
     elif options.log_dir or options.rpc:
         raise InputError("--log-dir and --rpc are for tuning: add --tune SECONDS")
     compiled = compile_file(options, tuning)
-    compiled.export(path)
+    compiled.export(path, static=options.static)
     facts = {"output": str(path), "bytes": path.stat().st_size, **facts_of(compiled.report)}
+    facts |= platform_facts(path)
     text = f"{compiled.report}\nWrote {printable(str(path))} ({facts['bytes']:,} bytes)"
     return Outcome(facts, text)
 

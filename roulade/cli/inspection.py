@@ -23,7 +23,7 @@ from .models import (
     refuse_compiling,
 )
 from .originals import declared_inputs, likely_state
-from .outcome import Exit, Outcome, facts_of
+from .outcome import Exit, Outcome, facts_of, platform_facts
 
 
 def inspect(options: Namespace) -> Outcome:
@@ -53,7 +53,8 @@ def _of_model(options: Namespace, page: Path | None) -> Outcome:
     from ..streaming import streamed
     from .page import draw
 
-    target, sizes = make_targets(options.target or "cpu", options.threads)[0], dict(options.size)
+    target = make_targets(options.target or "cpu", options.threads, options.system or "linux")[0]
+    sizes = dict(options.size)
     source = open_model(options.file, example_of(options), sizes, **frontend_options(options))
     if source.missing and page:
         raise InputError(needs(source.missing))
@@ -69,7 +70,7 @@ def _of_model(options: Namespace, page: Path | None) -> Outcome:
     )
     tasks = pipeline.lower(program, options.weights, target)
     executor = choose_executor(program, options.executor or "auto")
-    choices = choose_schedules(tasks, target, None, options.cache_dir)
+    choices = choose_schedules(tasks, target.for_schedules, None, options.cache_dir)
     report, graph = pipeline.report_of(program, choices, executor), program.graph
     inputs, outputs = (
         [spec(name, x.dtype, x.shape) for name, x in zip(names, values, strict=False)]
@@ -126,7 +127,8 @@ def _of_library(options: Namespace) -> Outcome:
     facts, text, _ = _outcome(report, inputs, outputs, typical)
     shown = f"Methods: {', '.join(methods)}. This is {name or 'the plain call'}."
     return Outcome(
-        facts | {"methods": methods}, f"{printable(shown)}\n\n{text}" if methods else text
+        facts | {"methods": methods} | platform_facts(options.file),
+        f"{printable(shown)}\n\n{text}" if methods else text,
     )
 
 

@@ -39,6 +39,7 @@ def compile_file(options: Namespace, tuning: Any = None) -> Any:
         kwargs,
         sizes=dict(options.size),
         target=options.target or "cpu",
+        system=options.system or "linux",
         executor=options.executor or "auto",
         tune=tuning,
         weights=options.weights,
@@ -59,12 +60,14 @@ def needs(missing: str) -> str:
 def open_file(options: Namespace) -> Model:
     if not is_model(options.file):
         return open_library(options.file, options)
+    if options.system not in (None, "linux"):
+        raise InputError(f"a library for {options.system} cannot run here: leave out --system")
     compiled = compile_file(options)
     return compiled if isinstance(compiled, Model) else compiled.latest
 
 
 def refuse_compiling(path: Path, options: Namespace, allowed: tuple[str, ...] = ()) -> None:
-    for name in "shape", "constant", "state", "stream", "target", "executor", "weights":
+    for name in "shape", "constant", "state", "stream", "target", "system", "executor", "weights":
         if getattr(options, name) and name not in allowed:
             raise InputError(f"--{name} is for compiling, but {str(path)!r} is already a library")
 

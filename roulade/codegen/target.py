@@ -24,7 +24,7 @@ _PORTABLE = {
         for level in ("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4")
     },
 }
-_APPLE_SILICON = _PORTABLE["aarch64"] | {"mcpu": "apple-m1"}  # No Mac has an older one.
+_APPLE_SILICON = _PORTABLE["aarch64"] | {"mcpu": "apple-a14"}  # LLVM's name for the M1.
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,11 @@ class Target:
     @property
     def platform(self) -> Platform:
         return Platform(self.system, self.architecture)
+
+    @property
+    def for_schedules(self) -> "Target":
+        """Whose records and defaults it takes. wasm32 has fewer registers than its twin."""
+        return self if self.platform == WASM else self.on_linux or self
 
     @cached_property
     def features(self) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""Renames the symbols of an object file in place: ELF, COFF or Mach-O, 64-bit and little-endian.
+"""Renames and hides the symbols of an object file in place: 64-bit ELF, COFF or Mach-O.
 
 New names go behind the table of names, so nothing else moves. This is `objcopy --redefine-syms`,
 which zig lacks.
@@ -6,7 +6,7 @@ which zig lacks.
 
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -28,6 +28,9 @@ class _Object:
         self.file = file
 
     def globals(self) -> Iterator[_Symbol]:
+        raise NotImplementedError
+
+    def hide(self, symbols: list[_Symbol]) -> None:
         raise NotImplementedError
 
     def point(self, symbol: _Symbol, offset: int) -> None:
@@ -69,6 +72,11 @@ class _Elf(_Object):
             if info >> 4:  # Not STB_LOCAL
                 yield _Symbol(self.name_at(name), place, section != 0)
 
+    def hide(self, symbols: list[_Symbol]) -> None:
+        for symbol in symbols:
+            (other,) = self.read("B", symbol.place + 5)
+            self.write("B", symbol.place + 5, other & ~3 | 2)  # STV_HIDDEN
+
     def store(self, names: bytes) -> None:
         end = self.file.seek(0, os.SEEK_END)
         self.write(f"{len(names)}s", end, names)
@@ -93,6 +101,13 @@ class _Coff(_Object):
                 name = long or short.rstrip(b"\0").decode("latin-1")
                 yield _Symbol(name, place, section != 0 or storage == 105)
             place += 18 * (1 + auxiliary)
+
+    def hide(self, symbols: list[_Symbol]) -> None:
+        """Blanks the directives to the linker, in which TVM exports every kernel by name."""
+        for k in range(*self.read("<H", 2)):
+            name, size, start = self.read("<8s8xII", 20 + 40 * k)
+            if name == b".drectve":
+                self.write(f"{size}s", start, b" " * size)
 
     def point(self, symbol: _Symbol, offset: int) -> None:
         self.write("<II", symbol.place, 0, offset)
@@ -120,6 +135,10 @@ class _MachO(_Object):
             if kind & 1 and not kind & 0xE0:  # N_EXT, and no N_STAB
                 yield _Symbol(self.name_at(name).removeprefix("_"), place, kind & 0xE != 0)
 
+    def hide(self, symbols: list[_Symbol]) -> None:
+        for symbol in (x for x in symbols if x.is_defined):
+            self.write("B", symbol.place + 4, self.read("B", symbol.place + 4)[0] | 0x10)  # N_PEXT
+
     def store(self, names: bytes) -> None:
         length = len(names) + -len(names) % 8
         self.write(f"{length}s", self.start, names)
@@ -136,6 +155,13 @@ def rename_symbols(path: Path, new: Mapping[str, str]) -> None:
     """Both where they are defined and where they are used."""
     with path.open("r+b") as file:
         _open(file).rename(new)
+
+
+def hide_symbols(path: Path, names: Collection[str]) -> None:
+    """Other object files still see them, but no shared library exports them."""
+    with path.open("r+b") as file:
+        found = _open(file)
+        found.hide([symbol for symbol in found.globals() if symbol.name in names])
 
 
 def _open(file: BinaryIO) -> _Object:

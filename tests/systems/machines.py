@@ -18,4 +18,5 @@ needs_zig = pytest.mark.skipif(
 
 
 def zig_cc(triple):
-    return *ZIG, "cc", "-target", triple
+    """With the options of an export, since zig builds its C library anew for others."""
+    return *ZIG, "cc", "-target", triple, "-O2", "-s"

@@ -25,7 +25,7 @@ from .header import header, verbs
 from .methods import EntryPoint
 from .vm import Machine, import_tvm
 
-_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result's type, and then the arguments'.
+FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result's type, and then the arguments'.
     "missing_feature": (c_char_p,),
     "create_context": (c_void_p,),
     "reset_context": (None, c_void_p),
@@ -69,7 +69,7 @@ class Library:
         self.native = loaded
         weakref.finalize(self, native.unload, loaded._handle).atexit = False
         names = _OLD_NAMES.get(self.description["format"], {})
-        for name, (result, *arguments) in _FUNCTIONS.items():
+        for name, (result, *arguments) in FUNCTIONS.items():
             if (stored := names.get(name, name)) is None:
                 continue
             if not hasattr(loaded, f"roulade_{stored}"):
