@@ -209,6 +209,16 @@ def test_a_small_grouped_matmul_in_a_loop_stays_in_integers():
         h = np.trunc(y / 512).astype("int64").astype("uint8")
 
 
+@pytest.mark.parametrize(
+    ("function", "rows", "stored"), [("sin", T, 1), ("sin", 4, 0), ("abs", T, 0)]
+)
+def test_a_costly_tensor_is_computed_once_to_be_quantised(function, rows, stored):
+    program = program_of(lambda x: quantize_dynamically(ops.apply(function, x) * x), (rows, 64))
+    names = [task.name for task in pipeline.lower(program, None, make_target())]
+    assert sum(function in name for name in names) == 1
+    assert len(names) == 1 + 2 * stored
+
+
 def test_merged_heads_are_quantised_in_vectors():
     def function(heads):
         return quantize_dynamically(ops.reshape(ops.swap_axes(heads, 0, 1), (T, 96)))

@@ -1,6 +1,6 @@
 """Decides which nodes share a kernel, in time linear in their number."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import networkx as nx
@@ -21,6 +21,8 @@ from .groups import NODE_LIMIT, Group, kind_of
 # An elementwise kernel computes a scalar for itself if LLVM can move that out of the loop, as it
 # can less than a call of a C function, or if doing it for each element takes few operations in all.
 _CHEAP_FLOPS, _REPEATED_FLOPS = 100, 1 << 19
+_SMALL_TENSOR = 1 << 14  # Elements, which a kernel keeps between its passes.
+_STORING_FLOPS = 32  # Storing an element and loading it again takes about as long as so many.
 _PARAMETER_LIMIT = min(MOST_PARAMETERS.values())  # On a CPU too, whose kernels lose nothing by it.
 
 Writes = Mapping[Node, Sequence[Value]]
@@ -68,6 +70,7 @@ def _fuse_into_producers(nodes: list[Node], writes: Writes) -> nx.DiGraph:
     """
     graph, owner = nx.DiGraph(), dict[Value, Group]()
     readers = defaultdict[Value, list[Group]](list)
+    uses = Counter(x for node in nodes for x in set(map(base_of, node.reads())))
     for node in nodes:
         bases = list(map(base_of, node.reads()))
         read = dict.fromkeys(owner[x] for x in bases if x in owner)
@@ -75,7 +78,7 @@ def _fuse_into_producers(nodes: list[Node], writes: Writes) -> nx.DiGraph:
         producers = sorted(read, key=lambda group: (-group.level, group.kind is Kind.ELEMENTWISE))
         for group in producers:
             level = max((other.level + 1 for other in producers if other is not group), default=0)
-            if level < group.ceiling and group.take(node):
+            if level < group.ceiling and not _recomputes(group, node, uses) and group.take(node):
                 break
         else:
             group = Group.start(node)
@@ -90,6 +93,20 @@ def _fuse_into_producers(nodes: list[Node], writes: Writes) -> nx.DiGraph:
         for x in bases:
             readers[x].append(group)
     return graph
+
+
+def _recomputes(group: Group, node: Node, uses: Mapping[Value, int]) -> bool:
+    """Whether a reduction of a whole large tensor would have its other readers compute it again.
+
+    Each of them goes through all of it anyway, so a costly one is better stored.
+    """
+    if group.kind is not Kind.ELEMENTWISE or kind_of(node) is not Kind.REDUCE:
+        return False
+    x = base_of(node.inputs[0])
+    if node.output.count != 1 or x not in group.values or at_most(x.count, _SMALL_TENSOR):
+        return False
+    flops = sum(n.op.flops(n) for n in group.nodes if isinstance(n.op, Primitive))
+    return at_most(_STORING_FLOPS * x.count, flops * (uses[x] - 1))
 
 
 def _fuse_into_consumers(graph: nx.DiGraph, needed: set[Value]) -> None:
