@@ -152,9 +152,10 @@ def against_onnxruntime(name, scratch, options):
     if case.cuts is None:
         error = distance(got, want)
     else:
-        error = max(segments.errors(path, feeds, case.cuts).values())
-        # The library that is timed gives fewer tensors, so it is held to the level of its output.
-        assert 0.5 < got.std() / want.std() < 2, f"{name} has another level than ONNX Runtime's"
+        errors, checked = segments.errors(path, feeds, case.cuts)
+        error = max(errors.values())
+        # The library that is timed gives fewer tensors, so it may fuse and round otherwise.
+        assert 0.5 < got.std() / checked.std() < 2, f"{name} has another level than when checked"
     assert error <= case.tolerance, f"{name} differs from ONNX Runtime by {error:.2g}"
     if options.profile:
         print(f"\n{name}\n{compiled.profile(*inputs)}")

@@ -23,7 +23,10 @@ KOKORO = tuple(
 
 
 def errors(path, feeds, also=()):
-    """For each output, each tensor that is rounded, and `also` these: its error over its norm."""
+    """For each output, each tensor that is rounded, and `also` these: its error over its norm.
+
+    The library's first output comes with them.
+    """
     model = onnx.load(path)
     graph = model.graph
     rounded = (node.input[0] for node in graph.node if node.op_type in ROUNDING)
@@ -39,7 +42,8 @@ def errors(path, feeds, also=()):
     options.intra_op_num_threads = 1  # Each thread would quantise its own rows of an LSTM's state.
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     wanted = session.run(list(got), feeds | {given: got[name] for name, given in cuts.items()})
-    return {name: _error(got[name], want) for name, want in zip(got, wanted, strict=True)}
+    found = {name: _error(got[name], want) for name, want in zip(got, wanted, strict=True)}
+    return found, got[graph.output[0].name]
 
 
 def _error(got, want):

@@ -44,7 +44,7 @@ def phonemes():
 
 
 def test_minilm_agrees_between_its_roundings(segments):
-    errors = segments.errors(int8(MINILM), sentences())
+    errors, _ = segments.errors(int8(MINILM), sentences())
     assert len(errors) == 25 and max(errors.values()) < 2e-6
 
 
@@ -58,7 +58,7 @@ def test_minilm_is_as_near_to_the_float_model_as_onnx_runtime_is():
 
 
 def test_kokoro_agrees_between_its_roundings(segments):
-    errors = segments.errors(int8(KOKORO), phonemes(), segments.KOKORO)
+    errors, _ = segments.errors(int8(KOKORO), phonemes(), segments.KOKORO)
     assert len(errors) > 140 and max(errors.values()) < segments.TOLERANCE
 
 
