@@ -33,8 +33,13 @@ class Bounded(Pointwise):
         (given,) = terms
         extent = given.scope.integer(self.extent)
         i = (given < 0).pick(given + extent, given) if self.wrap else given
-        inside = (i >= 0) & (i < extent)
-        return i.scope.choose(inside, lambda: i, lambda: scalar.fail(i, Fault.INDEX, given, extent))
+        outside = (i < 0) | (i >= extent)
+
+        def failed() -> Term:
+            culprit = outside.pick(given, 2**63 - 1).across_lanes("smin")
+            return outside.pick(scalar.fail(i, Fault.INDEX, culprit, extent), i)
+
+        return i.scope.choose(outside.in_any_lane(), failed, lambda: i)
 
     def fold(self, node: Node, *arrays: np.ndarray) -> np.ndarray | None:
         assert isinstance(self.extent, int)

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 from ..ir import Node, Size, Type, Value, emit
 from ..ir.sizes import ceildiv, minimum, product
+from .bits import bit_cast
 from .checks import axis_of, require
 from .concatenation import pad, stack
-from .elementwise import apply, arange, as_value, cast, clamp, fmod, where
+from .elementwise import apply, arange, as_value, cast, clamp, fmod, is_nan, where
 from .flow import data_dim
 from .lookups import Gather, take_along
 from .loops import while_loop
 from .primitive import Kind, Primitive
-from .reductions import reduce, sum_of
+from .reductions import identity, reduce, sum_of, widened
 from .terms import is_float
 from .views import copy, full, move_axis, narrow, reshape, unsqueeze
 
@@ -73,25 +74,40 @@ def sort(x: Value, axis: int, descending: bool = False) -> tuple[Value, Value]:
 def top_k(x: Value, k: Size, axis: int, largest: bool = True) -> tuple[Value, Value]:
     """The first `k` of `sort`, in time linear in the length.
 
-    The k largest lie in the k blocks with the largest maxima, which are found in vectors.
+    The k largest lie in the k blocks with the largest maxima, which are found in vectors. So do the
+    least, with minima.
     """
     rows = move_axis(x, axis, -1)
     *batch, count = rows.shape
     require(k, count, f"{k} elements cannot be taken from {count}")
     is_few = isinstance(k, int) and k > 0 and (not isinstance(count, int) or k * _FEW_OF <= count)
-    if not (is_few and largest and is_float(x.dtype)):
+    if not is_few or x.dtype == "bool":
         return _first(x, k, axis, largest)
     assert isinstance(k, int)
     width = 1 << math.isqrt(count // k).bit_length() - 1 if isinstance(count, int) else _BLOCK
     number = ceildiv(count, width)
     kept = minimum(k, number)
-    padded = pad(rows, [*((0, 0) for _ in batch), (0, number * width - count)], fill=-math.inf)
+    last = identity("max", x.dtype) if largest else _greatest(x.dtype)
+    padded = pad(rows, [*((0, 0) for _ in batch), (0, number * width - count)], fill=last)
     padded = narrow(padded, -1, 0, number * width)
-    maxima = reduce("max", reshape(padded, (*batch, number, width)), -1)
-    blocks = sort(_first(maxima, kept, -1, True)[1], -1)[0]  # In their order, which settles ties.
+    keys = _ranks(padded) if is_float(x.dtype) and not largest else padded
+    best = reduce("max" if largest else "min", reshape(keys, (*batch, number, width)), -1)
+    blocks = sort(_first(best, kept, -1, largest)[1], -1)[0]  # In their order, which settles ties.
     places = reshape(unsqueeze(blocks, -1) * width + arange(width), (*batch, kept * width))
-    values, order = _first(take_along(padded, places, -1), k, -1, True)
+    values, order = _first(take_along(padded, places, -1), k, -1, largest)
     return move_axis(values, -1, axis), move_axis(take_along(places, order, -1), -1, axis)
+
+
+def _greatest(dtype: str) -> float:
+    return math.nan if is_float(dtype) else identity("min", dtype)
+
+
+def _ranks(x: Value) -> Value:
+    """Integers that sort as the floats do. A minimum of floats would be NaN, which sorts last."""
+    wide = widened(x)
+    pattern = bit_cast(wide, wide.dtype.replace("float", "int"))
+    top = identity("min", pattern.dtype)
+    return where(is_nan(wide), top, where(pattern < 0, -(pattern & top), pattern))
 
 
 def _first(x: Value, k: Size, axis: int, descending: bool) -> tuple[Value, Value]:

@@ -16,13 +16,17 @@ from .views import (
     move_axis,
     narrow,
     select,
+    split,
     swap_axes,
     unsqueeze,
     view,
 )
 
 _BLOCK = 16  # The most rows of a triangle for one loop. Between blocks, a matmul does the work.
-_MOST_BLOCKS = 8
+_BLOCKS, _LARGE = (
+    8,
+    512,
+)  # Each block has kernels to compile. A large triangle is worth twice as many.
 
 
 def solve_triangular(a: Value, b: Value, upper: bool, unit: bool = False) -> Value:
@@ -36,14 +40,24 @@ def solve_triangular(a: Value, b: Value, upper: bool, unit: bool = False) -> Val
         return flip(solve_triangular(flip(flip(a, -1), -2), flip(b, -2), False, unit), -2)
     if not isinstance(n, int):
         return _substitute(a, b, unit)
-    width, solved = max(_BLOCK, -(-n // _MOST_BLOCKS)), list[Value]()
-    for start in range(0, n, width):
-        count = min(width, n - start)
-        rows, rest = narrow(a, -2, start, count), narrow(b, -2, start, count)
-        if start:
-            rest = rest - matmul(narrow(rows, -1, 0, start), concat(solved, -2))
-        solved.append(_substitute(narrow(rows, -1, start, count), rest, unit))
-    return concat(solved, -2)
+    blocks = _BLOCKS * (2 if n >= _LARGE else 1)
+    return concat(_by_halves(a, b, unit, max(_BLOCK, -(-n // blocks))), -2)
+
+
+def _by_halves(a: Value, b: Value, unit: bool, width: int) -> list[Value]:
+    """The solution, in blocks of `width` rows. The upper half's is taken from the lower half."""
+    n = a.shape[-1]
+    assert isinstance(n, int)
+    if n <= width:
+        return [_substitute(a, b, unit)]
+    half = -(-n // (2 * width)) * width
+    top, bottom = split(a, -2, [half, n - half])
+    (first, rest), (left, right) = (
+        split(b, -2, [half, n - half]),
+        split(bottom, -1, [half, n - half]),
+    )
+    solved = _by_halves(narrow(top, -1, 0, half), first, unit, width)
+    return solved + _by_halves(right, rest - matmul(left, concat(solved, -2)), unit, width)
 
 
 def _substitute(a: Value, b: Value, unit: bool) -> Value:

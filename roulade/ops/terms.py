@@ -129,11 +129,15 @@ class Term:
         assert isinstance(typed, Term)
         return self.apply(tirx.Select, typed.like(yes), typed.like(no), dtype=typed.dtype)
 
-    def in_any_lane(self) -> Term:
+    def across_lanes(self, reduction: str) -> Term:
+        """By LLVM's name for the reduction."""
         if self.lanes == 1:
             return self
-        expr = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", self.expr)
-        return Term(self.scope, expr, "bool", 1, self.nodes + 1)
+        expr = tirx.call_llvm_pure_intrin(self.dtype, f"llvm.vector.reduce.{reduction}", self.expr)
+        return Term(self.scope, expr, self.dtype, 1, self.nodes + 1)
+
+    def in_any_lane(self) -> Term:
+        return self.across_lanes("or")
 
     def equals(self, other: TermLike) -> Term:
         if self.dtype == "bool":  # TVM compares bools as if they were floats.

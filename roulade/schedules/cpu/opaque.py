@@ -1,7 +1,8 @@
 """The templates for operators that have a kernel to themselves."""
 
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, reduce
+from operator import and_
 
 import numpy as np
 from tvm import tirx
@@ -18,7 +19,7 @@ from ...ops.ordering import ArgSort, Compact
 from ...ops.terms import Term
 from ...ops.updates import Update
 from ..template import Knobs, Template
-from .loops import Lanes, shared, sweep
+from .loops import Lanes, portion, shared, sweep
 
 _STRETCH = 32  # So many elements of a mask are passed over at once, if all are false.
 
@@ -30,6 +31,19 @@ def _combine(code: Builder, how: str, x: Value, position: Size, new: Term, at: L
         new = Elementwise(how).compute(old, new)
         new = new if at.fresh is None else at.fresh.pick(new, old)
     code.store(code.memory[x], position, new)
+
+
+def _span(code: Builder, rows: Value, share: Size, shares: int) -> list[Term]:
+    """The least and the greatest of one thread's share of some indices."""
+    low, high = Variable(code, "int64"), Variable(code, "int64")
+    low.set(code.integer(2**63 - 1))
+    high.set(code.integer(0))
+    begin, count = portion(code, rows.count, share, shares)
+    with code.loop(count) as i:
+        row = code.keep(code.read(rows, (code.name(begin + i, 0, rows.count - 1),)))
+        low.set(scalar.minimum(low.get(), row))
+        high.set(scalar.maximum(high.get(), row))
+    return [low.get(), high.get()]
 
 
 class InPlace(Template):
@@ -79,15 +93,26 @@ class Opaque(Template):
         def copy(at: Lanes) -> None:
             code.store(result, at.column, code.read_flat(table, at.column))
 
-        def update(at: Lanes) -> None:
+        def update(at: Lanes, k: Size, row: Size) -> None:
             position, new = row * width + at.column, code.read(updates, (k, at.column))
             _combine(code, op.combine, node.output, position, new, at)
 
+        def apply(shares: int) -> None:
+            with shared(code, rows.count, shares) as k:  # In order, as a row may be named twice.
+                row = inside(code.read(rows, (k,)), height)
+                sweep(code, width, lanes, partial(update, k=k, row=row))
+
+        spans = code.stack("int64", 2 * threads)
         with shared(code, threads, threads) as share:
             sweep(code, table.count, lanes, copy, (share, threads))
-        with code.loop(rows.count) as k:  # In order, since a row may be named twice.
-            row = inside(code.read(rows, (k,)), height)
-            sweep(code, width, lanes, update)
+            for end, row in enumerate(_span(code, rows, share, threads) if threads > 1 else ()):
+                code.store(spans, 2 * share + end, code.integer(inside(row, height)))
+        if threads == 1:
+            return apply(1)
+        # Threads share the updates if each then has rows of its own, as in a batch of scatters.
+        gaps = (code.load(spans, 2 * k - 1) < code.load(spans, 2 * k) for k in range(1, threads))
+        are_apart = reduce(and_, gaps, code.integer(rows.count) >= threads)
+        code.branch(are_apart, partial(apply, threads), partial(apply, 1))
 
     def _compact(self, code: Builder, op: Compact) -> None:
         """Every position is stored, and only a true one moves the slot on: no branch to guess."""
