@@ -8,8 +8,11 @@ from typing import Any
 
 import tvm
 
+from roulade_runtime.destination import identifier
+
 from ..linker.linking import SOURCES as SOURCES
 from ..linker.linking import link_for_linux
+from ..linker.symbols import defined_symbols, rename_symbols
 from .devices import write_launches
 from .scratch import scratch_source
 from .target import Target
@@ -29,15 +32,23 @@ def link(
     """
     others = [kernel for own, _ in lower_levels for kernel in own]
     (folder / "entry.c").write_text(source + scratch_source([*kernels, *others]))
-    for own, level in (x for x in lower_levels if x[0]):
-        write_kernels(folder / f"{level.level}.o", own, level)
-    if target.device:
+    if lower_levels:
+        for own, level in (x for x in [(kernels, target), *lower_levels] if x[0]):
+            _write_level(folder / f"{level.level}.o", own, level)
+    elif target.device:
         write_launches(folder, kernels, target.device, target.tvm.attrs.get("arch"))
     elif kernels:
         write_kernels(folder / "kernels.o", kernels, target)
     if target.system == "linux":
         link_for_linux(folder, target.platform)
     return folder / "library.so"
+
+
+def _write_level(path: Path, kernels: Sequence[Any], target: Target) -> None:
+    """TVM adds weak functions, such as __extendhfsf2, of which all levels would get one level's."""
+    write_kernels(path, kernels, target)
+    helpers = (x for x in defined_symbols(path) if not x.startswith(("kernel_", "__TVM")))
+    rename_symbols(path, {name: f"{name}_{identifier(target.level)}" for name in helpers})
 
 
 def write_kernels(path: Path, kernels: Sequence[Any], target: Target) -> None:

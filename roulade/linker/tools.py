@@ -41,9 +41,11 @@ def compiler(platform: Platform) -> Compiler:
         package = f"Debian's gcc-{architecture.replace('_', '-')}-linux-gnu"
         which = f" for {architecture}"
     named = shlex.split(os.environ.get(variable, ""))
+    # Some systems' gcc assumes a later level, but our C asks the CPU what it has.
+    oldest = ["-march=x86-64"] if architecture == "x86_64" else []
     for command in [named] if named else [[name] for name in usual]:
         if shutil.which(command[0]):
-            return Compiler((*command, "-std=gnu11", "-fPIC"), is_zig=False)
+            return Compiler((*command, *oldest, "-std=gnu11", "-fPIC"), is_zig=False)
     if not named and (program := _find_zig()):
         return _zig_cc(platform, program)
     tried = f"{variable} is {named[0]!r}" if named else f"tried {', '.join(usual)}"
