@@ -3,12 +3,12 @@
 import hashlib
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 from .binary import Covered, Image, Span, string_at
 from .errors import ModelError
 
-_DESCRIPTION = "__TEXT", "__roulade"
+_DESCRIPTION = "__TEXT,__roulade"
 _SECTION = struct.Struct("<16s16sQQI12xI12x")
 _ZERO_FILLED = 0x1, 0xC, 0x12  # Types of sections.
 _LC_LOAD_DYLIB, _LC_SEGMENT_64, _LC_CODE_SIGNATURE = 0xC, 0x19, 0x1D
@@ -16,6 +16,14 @@ _LC_LOAD_DYLIB, _LC_SEGMENT_64, _LC_CODE_SIGNATURE = 0xC, 0x19, 0x1D
 _DYLD_TABLES = {0x22: 5, 0x80000022: 5, 0x80000033: 1, 0x80000034: 1}
 _CODE_DIRECTORY = 0xFADE0C02
 _HASHES = {1: "sha1", 2: "sha256", 3: "sha256", 4: "sha384"}
+
+
+class Section(NamedTuple):
+    name: str
+    address: int
+    size: int
+    flags: int
+    content: Span | None  # None if it is all zeros.
 
 
 class MachO(Image):
@@ -30,18 +38,20 @@ class MachO(Image):
             place += max(length, 8)
         for segment in self._all(_LC_SEGMENT_64):
             span.part(*segment.unpack("<40xQQ"))  # It may be cut off.
-            for names, _, content in self._sections(segment):
-                if names == _DESCRIPTION:
-                    self.description = content
+            for section in self._sections(segment):
+                if section.name == _DESCRIPTION:
+                    self.description = section.content
 
     def covered(self) -> Iterator[Covered]:
         """Without the install name and the search paths, which users set."""
         yield self._span.unpack("<IIII8xI")
         for kind, command in self._commands:
             if kind == _LC_SEGMENT_64 and (sections := list(self._sections(command))):
-                yield command.unpack("<24xQQQQII4xI")  # Its places, sizes and rights.
-                for _, facts, content in sections:
-                    yield facts
+                base, room, offset, stored, *rights = command.unpack("<24xQQQQII4xI")
+                yield base, offset, *rights  # Tools round its sizes up.
+                for section in sections:
+                    end, content = section.address + section.size - base, section.content
+                    yield *section[:4], end <= room, content is None or end <= stored
                     if content and content != self.description:
                         yield content
             elif kind == _LC_LOAD_DYLIB:
@@ -76,9 +86,8 @@ class MachO(Image):
     def _all(self, kind: int) -> list[Span]:
         return [command for own, command in self._commands if own == kind]
 
-    def _sections(self, segment: Span) -> Iterator[tuple[tuple[str, str], Any, Span | None]]:
-        """Each one's names, its facts, and its content unless that is all zeros."""
+    def _sections(self, segment: Span) -> Iterator[Section]:
         table = segment.part(72, segment.unpack("<64xI")[0] * _SECTION.size).read()
         for name, home, address, size, offset, flags in _SECTION.iter_unpack(table):
             content = None if flags & 0xFF in _ZERO_FILLED else self._span.part(offset, size)
-            yield (string_at(home), string_at(name)), (address, size, flags), content
+            yield Section(f"{string_at(home)},{string_at(name)}", address, size, flags, content)
