@@ -14,15 +14,16 @@ from roulade_runtime.library import checksums
 
 pytestmark = [needs_zig, needs("llvm-strip", "llvm-objdump", "strip", "ranlib")]
 
+ARM = {"kind": "llvm", "mtriple": "aarch64-linux-gnu"}
 WINDOWS = {"system": "windows", "target": "x86-64"}
 KINDS = {  # How each is compiled, and why Linux does not load it.
     "net.dll": (WINDOWS, "for windows, and this system is linux"),
     "intel.dylib": ({"system": "macos", "target": "x86-64"}, "for macos"),
-    "arm.dylib": ({"system": "macos", "target": "aarch64"}, "for macos"),
+    "arm.dylib": ({"system": "macos", "target": ARM}, "for macos"),
     "net.wasm": ({"target": "wasm32"}, "WebAssembly"),
     "linux.a": ({}, "static library"),
     "windows.a": (WINDOWS, "static library"),
-    "ios.a": ({"system": "ios", "target": "aarch64"}, "static library"),
+    "ios.a": ({"system": "ios", "target": ARM}, "static library"),
 }
 
 

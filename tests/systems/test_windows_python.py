@@ -45,6 +45,7 @@ def python(tmp_path):
     source = "--override-channels", "-c", "conda-forge", "--platform", "win-64"
     places = "--root-prefix", tmp_path / "mamba", "--prefix", home
     run(tmp_path, "micromamba", "create", "-qy", *places, *source, f"python={PYTHON}")
+    shutil.rmtree(home / "lib", ignore_errors=True)  # Unix's place for pip. It would hide `Lib`.
     packages = home / "Lib/site-packages"
     wheel = "--platform=win_amd64", f"--python-version={PYTHON}", "--only-binary=:all:"
     wheel += ("--ignore-requires-python",)  # An older pip compares that with its own Python.

@@ -39,7 +39,7 @@ class Archive(Image):
     obstacle = "it is a static library, which only a linker takes; export it without static=True"
 
     def __init__(self, span: Span) -> None:
-        self._members, place = [], 8
+        self._members, place = [], span.part(0, 8).size
         while place < span.size:
             name, size, end = span.unpack("16s32x10s2s", place)
             # BSD's format puts a long name in front of the content.

@@ -43,14 +43,15 @@ def open_native(file: BinaryIO, path: Path) -> ctypes.CDLL:
             return _through_alias(file)
     path, status = path.resolve(), os.fstat(file.fileno())
     identity = status.st_dev, status.st_ino
-    if _loaded.setdefault(path, identity) == identity and _is_at(path, status):
+    is_literal = sys.platform != "win32" or path.suffix  # Windows would load NAME.dll for NAME.
+    if is_literal and _loaded.setdefault(path, identity) == identity and _is_at(path, status):
         native = _load(path)
         if _is_at(path, status):
             return native
         unload(native._handle)
         _loaded[path] = 0, 0  # It was replaced meanwhile, and the loader may keep either.
     with temporary_folder() as folder:
-        with (folder / f"copy{path.suffix}").open("wb") as copy:
+        with (folder / "copy.library").open("wb") as copy:
             copy.writelines(Span.whole(file).chunks())
         return _load(Path(copy.name))
 
@@ -82,9 +83,7 @@ def _is_at(path: Path, status: os.stat_result) -> bool:
 
 
 def _load(path: Path) -> ctypes.CDLL:
-    # Windows would add ".dll" to a name with no suffix, unless it ends with a dot.
-    name = f"{path}." if sys.platform == "win32" and not path.suffix else str(path)
     try:
-        return ctypes.CDLL(name)
+        return ctypes.CDLL(str(path))
     except OSError as error:
-        raise ModelError(str(error).replace(f"{name}: ", "")) from error
+        raise ModelError(str(error).replace(f"{path}: ", "")) from error
