@@ -112,7 +112,7 @@ def _function(verb: str, number: int, description: dict[str, Any]) -> str:
         f"n{n}" if (n := c_size(description, k)) in c_sizes(description) else str(size["low"])
         for k, size in enumerate(description["sizes"])
     ]
-    arguments += (f"(intptr_t)t{k}" for k in range(inputs))
+    arguments += (f"(uintptr_t)t{k}" for k in range(inputs))
     *firsts, _ = accumulate((spec["rank"] for spec in outputs), initial=0)
     owned = []
     for k, (spec, first) in enumerate(zip(outputs, firsts, strict=True), inputs):
@@ -124,7 +124,7 @@ def _function(verb: str, number: int, description: dict[str, Any]) -> str:
             owned.append(f"{{{k}, {first}, t{k}, shape{k}}}")
         else:
             parameters.append(f"void *t{k}")
-            arguments.append(f"(intptr_t)t{k}")
+            arguments.append(f"(uintptr_t)t{k}")
     return (
         f"int {_PREFIX}_{verb}({', '.join(['handle *h', *parameters])}) {{\n"
         f"  int64_t arguments[] = {{{number}, {listed(arguments)}}};\n"

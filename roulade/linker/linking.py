@@ -83,9 +83,10 @@ def _exporting(folder: Path, platform: Platform, name: str) -> tuple[list[str], 
 def _objects(folder: Path, platform: Platform) -> list[str]:
     """Compiles the C files, with the system's own threads."""
     cc = compiler(platform)
+    options = _ANY_LIBC + ("-mno-outline-atomics",) * (platform.architecture == "aarch64")
     for source in _files(folder, "*.c"):
-        cc.run(folder, *_ANY_LIBC, "-O1", *_INCLUDES, "-c", source, "-o", f"{source[:-2]}.o")
-    (folder / "runtime.o").write_bytes(_runtime(cc, _ANY_LIBC))
+        cc.run(folder, *options, "-O1", *_INCLUDES, "-c", source, "-o", f"{source[:-2]}.o")
+    (folder / "runtime.o").write_bytes(_runtime(cc, options))
     return _files(folder, "*.o")
 
 

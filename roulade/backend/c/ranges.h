@@ -5,6 +5,7 @@ typedef struct {
   double low, high;
 } range;
 
+#define BOUND __attribute__((unused)) const range /* A variable. */
 #define RANGE static __attribute__((noinline, unused)) range
 
 RANGE between(double low, double high) { return (range){low, fmax(low, high)}; }

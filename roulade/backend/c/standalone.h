@@ -154,7 +154,7 @@ static int make_call(handle *h, int64_t *arguments, int64_t *bytes, int (*driver
 }
 
 /* The body of NAME_run, and of each method's function. `owned` ends with a tensor of -1. */
-static int call_method(handle *h, int64_t *arguments, const owned_place *owned) {
+static __attribute__((unused)) int call_method(handle *h, int64_t *arguments, const owned_place *owned) {
   if (!h) return FAULT_ARGUMENT;
   int64_t bytes[TENSORS + 1], all[RESULT_EXTENTS + 1];
   *h->error = 0;

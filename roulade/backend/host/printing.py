@@ -84,7 +84,7 @@ def _choice(hosts: Sequence[st.HostLibrary], targets: Sequence[Target]) -> Itera
     rows = ""
     for k, (host, target) in enumerate(zip(hosts, targets, strict=True)):
         own = host.repacking
-        head = f"static void repack_{k}(char *scratch) {{\n  char *to;"
+        head = f"static void repack_{k}(char *scratch) {{\n  __attribute__((unused)) char *to;"
         yield "\n  ".join([head, *own.lines]) + "\n}"
         rows += f'{{"{target.level}", repack_{k}, {own.nbytes}, {own.scratch_bytes}}}, '
     yield f"static const level_entry levels[] = {{{rows}}};"
@@ -306,7 +306,7 @@ class _Printer(Arithmetic):
     def _call(self, x: st.Call) -> str:
         arguments = ", ".join([*map(self.address, x.tensors), *map(self.plain, x.sizes)])
         guard = "" if at_most(1, x.elements) else f"if ({self.plain(x.elements)} > 0) "
-        check = f" CHECK({x.site});" if x.task.fallible else ""
+        check = f"\nCHECK({x.site});" if x.task.fallible else ""
         counts = "1" if x.done == 0 else f"!{self.plain(x.done)}"
         kernel = kernel_name(x.task, self.level)
         return f"{guard}CALL({x.site}, {counts}, {kernel}({arguments}));{check}"

@@ -91,5 +91,5 @@ class _Ranges:
 
     def _name(self, size: Size, text: str) -> str:
         self._names[size] = f"r{len(self.lines)}"
-        self.lines.append(f"range {self._names[size]} = {text};")
+        self.lines.append(f"BOUND {self._names[size]} = {text};")
         return self._names[size]

@@ -1,5 +1,7 @@
 /* The clock, memory and threads of Windows. See runtime.c, and on_posix.h for what each does. */
 #define WIN32_LEAN_AND_MEAN
+#undef _CRTIMP
+#define _CRTIMP /* The program may link its C library statically. */
 #include <malloc.h>
 #include <windows.h>
 

@@ -20,6 +20,7 @@
 #else
 #include "on_posix.h"
 #endif
+#include "builtins.h"
 #include "cpu.h"
 #include "sort.h"
 
