@@ -70,6 +70,20 @@ def any_knobs(rng):
     return pick
 
 
+def any_knobs_where(seed, name, accepts):
+    """Of a template that has this knob, only values that it `accepts`. `drawn` has them."""
+    draw = any_knobs(np.random.default_rng(seed))
+
+    def pick(template):
+        while name in (knobs := draw(template)) and not accepts(knobs[name]):
+            pass
+        pick.drawn.append(knobs.get(name))
+        return knobs
+
+    pick.drawn = []
+    return pick
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype("float32")
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from graphs import T, any_knobs, close, compiled, normal, program_of
+from graphs import T, any_knobs_where, close, compiled, normal, program_of
 from test_schedules import TARGETS, gated, gated_in_numpy
 from torch.nn import functional as F
 
@@ -18,16 +18,7 @@ def pruned(*shape, density, seed=0, block=1):
 
 
 def any_sparse(seed):
-    draw = any_knobs(np.random.default_rng(seed))
-
-    def pick(template):
-        while (knobs := draw(template)).get("sparse") == 0:
-            pass
-        drawn.append(knobs.get("sparse"))
-        return knobs
-
-    drawn = pick.drawn = []
-    return pick
+    return any_knobs_where(seed, "sparse", bool)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)

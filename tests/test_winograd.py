@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from graphs import B, T, any_knobs, close, compiled, normal
+from graphs import B, T, any_knobs_where, close, compiled, normal
 from test_schedules import TARGETS
 from torch.nn import functional as F
 
@@ -13,16 +13,7 @@ SAME = ops.Window((3, 3), (1, 1), [(1, 1), (1, 1)], (1, 1))
 
 
 def with_side(side, seed):
-    draw = any_knobs(np.random.default_rng(seed))
-
-    def pick(template):
-        while (knobs := draw(template)).get("winograd", side) != side:
-            pass
-        drawn.append(knobs.get("winograd"))
-        return knobs
-
-    drawn = pick.drawn = []
-    return pick
+    return any_knobs_where(seed, "winograd", lambda drawn: drawn == side)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)

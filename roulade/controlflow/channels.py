@@ -144,7 +144,7 @@ class Channels:
                 self._numbers[x, axis] = number
 
 
-class Stages:
+class KeptValues:
     """Which values a trip keeps, at one point of the channels. It computes the others when read."""
 
     def __init__(self, node: Node) -> None:
@@ -163,12 +163,9 @@ class Stages:
         # For each value, the kept ones that it is computed from, and whether at its own index.
         self._sources = {x: {(x, True)} for x in body.inputs}
         self._needs: dict[Value, set[tuple[Value, bool]]] = {}
-        assert isinstance(node.op, Loop)
-        moving, self.recurrent = set(body.inputs), set(body.inputs)
+        moving, self.recurrent = moving_in(node), set(body.inputs)
         for inner in body.nodes:
             x = inner.output
-            if node.op.index in sz.symbols(*inner.op.sizes()) or moving.intersection(inner.inputs):
-                moving.add(x)
             if self.recurrent.intersection(inner.inputs):
                 self.recurrent.add(x)
             self._add(inner, reads[x], x in moving)
@@ -213,6 +210,17 @@ class Stages:
         """The memory that one point of the channels takes."""
         held = [*self._after, *(x for x in self.kept if x not in self.in_place)]
         return sum(Value(channels.inner(x), x.dtype).nbytes for x in held)
+
+
+def moving_in(node: Node) -> set[Value]:
+    """The values of a loop's body that may differ from trip to trip."""
+    assert isinstance(node.op, Loop)
+    (body,) = node.bodies
+    moving = set(body.inputs)
+    for inner in body.nodes:
+        if node.op.index in sz.symbols(*inner.op.sizes()) or moving.intersection(inner.inputs):
+            moving.add(inner.output)
+    return moving
 
 
 def _is_free(node: Node) -> bool:

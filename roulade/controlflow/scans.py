@@ -14,7 +14,7 @@ from .. import ops
 from ..codegen import Target
 from ..ir import Graph, Index, Loop, Node, Shape, Size, Value, building, emit
 from ..ir import sizes as sz
-from ..ir.graph import append, inline, originating
+from ..ir.graph import emit_as_is, inline, originating
 from ..ir.indexing import any_index, axis_symbols, broadcast_index, flatten, map_index, strides
 from ..ir.rewrite import rewrite
 from ..ops.concatenation import Concat
@@ -26,7 +26,7 @@ from ..ops.quantized import QuantizedMatmul
 from ..ops.reductions import Reduce
 from ..ops.views import Copy, View, base_of, readers_in, source_of
 from ..simplify import remove_dead
-from .channels import Channels, Scan, Stages, guessed, stacked
+from .channels import Channels, KeptValues, Scan, guessed, moving_in, stacked
 from .readouts import absorb_readouts, last_state
 
 _MOST_NODES = 160  # That compute, in a body. It bounds the time to compile one kernel.
@@ -88,12 +88,8 @@ def is_candidate(node: Node) -> bool:
 
 def _has_no_shared_weight(node: Node) -> bool:
     """A matmul by one matrix for all trips is a cell's, and `Matmul` does that better."""
-    assert isinstance(node.op, Loop)
-    (body,) = node.bodies
-    moving = set(body.inputs)
-    for inner in body.nodes:
-        if node.op.index in sz.symbols(*inner.op.sizes()) or moving.intersection(inner.inputs):
-            moving.add(inner.output)
+    moving = moving_in(node)
+    for inner in node.bodies[0].nodes:
         if isinstance(inner.op, Contract) and not moving.issuperset(inner.inputs):
             heads, _, k, n = inner.op.extents(inner)
             if sz.product(heads) == 1 or not sz.at_most(sz.product(k) * n, _MOST_WEIGHTS):
@@ -243,7 +239,7 @@ class _Replay:
             all(isinstance(n, int) and n <= _MOST_WORK for n in work)
             and sum(not isinstance(n.op, View) for n in body.nodes) <= _MOST_NODES
             and len(operands) + len(body.outputs) <= _MOST_OPERANDS
-            and sz.at_most(Stages(self._node).nbytes(channels), room)
+            and sz.at_most(KeptValues(self._node).nbytes(channels), room)
         )
 
     def is_wide(self) -> bool:
@@ -302,12 +298,8 @@ class _Replay:
         return ops.reshape(total, op.infer(node)[0].shape)
 
     def _copy(self, x: Value) -> Value:
-        """One that no rule simplifies away."""
-        node = Node(Copy(), [x])
-        node.outputs = [Value(*x.type, node)]
-        append(node)
-        self._own.add(node.output)
-        return node.output
+        self._own.add(copy := emit_as_is(Copy(), [x]))
+        return copy
 
     def _operand(self, x: Value) -> Value:
         if base_of(x) in self._own:

@@ -255,6 +255,14 @@ def inline(graph: Graph) -> list[Value]:
     return list(graph.outputs)
 
 
+def emit_as_is(op: Op, inputs: Sequence[Value]) -> Value:
+    """Appends a node of one result, even if it would fold or simplify away."""
+    node = Node(op, list(inputs))
+    node.outputs = [Value(*type_, node) for type_ in op.infer(node)]
+    append(node)
+    return node.output
+
+
 def emit(op: Op, inputs: Sequence[Value], bodies: Sequence[Graph] = ()) -> list[Value]:
     """Appends a node to the graph being built, unless it simplifies away. Returns its results."""
     node = Node(op, list(inputs), list(bodies), origin=_origin.get())

@@ -23,7 +23,7 @@ from .concatenation import Concat, stack
 from .elementwise import Cast, Elementwise, Iota, as_value
 from .lookups import Gather, Scatter
 from .primitive import constant, static
-from .reductions import Reduce
+from .reductions import STEPS, Reduce
 from .terms import is_float
 from .views import Copy, View, reshape
 
@@ -157,7 +157,6 @@ _FUNCTIONS = {
     **dict.fromkeys(_INTEGERS, _ON_INTEGERS),
     **dict.fromkeys(_REALS, _ON_REALS),
 }
-_STEPS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
 class Arithmetic:
@@ -263,10 +262,7 @@ def races(size: Size, dtype: str) -> bool:
         symbol: int(min(symbol.interval[1], _MANY_TRIPS[dtype])) if is_index(symbol) else 1
         for symbol in sz.symbols(size)
     }
-    try:
-        return abs(sz.evaluate(size, late)) > np.iinfo(dtype).max
-    except ZeroDivisionError:
-        return True
+    return abs(sz.evaluate(size, late)) > np.iinfo(dtype).max
 
 
 def known_size(x: Value) -> Size | None:
@@ -303,7 +299,7 @@ def _interpret(node: Node, tables: list[np.ndarray]) -> np.ndarray | None:
             columns = (table.flat for table in np.broadcast_arrays(*tables))
             return _objects(list(map(function, *columns)), shape)
         case Reduce():
-            step = function_on_sizes(_STEPS[op.function], node.output.dtype)
+            step = function_on_sizes(STEPS[op.function], node.output.dtype)
             return _objects(
                 [reduce(step, r) for r in tables[0].reshape(math.prod(static(shape)), -1)], shape
             )

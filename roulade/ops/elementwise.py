@@ -284,3 +284,14 @@ exp, log, erf = partial(apply, "exp"), partial(apply, "log"), partial(apply, "er
 tanh, sigmoid = partial(apply, "tanh"), partial(apply, "sigmoid")
 
 OPERATORS.update({name: partial(apply, name) for name in FUNCTIONS}, full=full)
+
+
+# For `sizes.fold`, to work a size out on tensors.
+ON_VALUES: dict[str, Callable[..., Value]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "//": floor_divide,
+    "%": remainder,
+    "min": minimum,
+    "max": maximum,
+}

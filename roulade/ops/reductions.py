@@ -24,6 +24,10 @@ Axes: TypeAlias = int | Sequence[int] | None  # None means all of them.
 # they are all alike, its roundings add up to 6e-5.
 SHORT = 4608
 
+# The elementwise function that each reduction repeats, and the other way round.
+STEPS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+REDUCTIONS = {step: function for function, step in STEPS.items()}
+
 COMBINE: dict[str, Callable[[Term, Term], Term]] = {
     "sum": operator.add,
     "prod": operator.mul,

@@ -3,11 +3,9 @@
 from ..ir import Value
 from .elementwise import apply, cast
 from .loops import scan
-from .reductions import identity, running_dtype, widened
+from .reductions import STEPS, identity, running_dtype, widened
 from .terms import is_float
 from .views import full, move_axis
-
-_STEPS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
 def cumulative(
@@ -20,7 +18,7 @@ def cumulative(
         dtype = "float64"  # As in PyTorch.
 
     def step(total: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
-        after = apply(_STEPS[function], total[0], cast(row[0], dtype))
+        after = apply(STEPS[function], total[0], cast(row[0], dtype))
         return [after], [cast(total[0] if exclusive else after, x.dtype)]
 
     start = full(rows.shape[1:], identity(function, dtype), dtype)

@@ -10,14 +10,13 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from ..errors import ModelError
 from ..ir import Size, Value
 from ..ir.indexing import with_axis
 from ..ir.sizes import at_most, ceildiv, maximum, product
 from .checks import require, require_equal
 from .concatenation import concat, pad
 from .views import broadcast_to, full, move_axis, narrow, reshape, transpose, unsqueeze, view
-from .windows import Window, conv
+from .windows import Window, check_weight, conv
 
 _FEW_PHASES = 16  # As many as may each have a kernel.
 
@@ -40,14 +39,12 @@ def conv_transpose(
 
     To add to the result's end, as `output_padding` does, give that end less padding.
     """
-    message = f"a weight {weight.type} in {groups} groups does not fit an input {x.type}"
-    if x.rank != weight.rank or x.rank < 3 or groups < 1 or tuple(window.size) != weight.shape[2:]:
-        raise ModelError(message)
+    message = check_weight(x, weight, window, groups)
     require_equal(weight.shape[0], x.shape[1], message)
     require_equal(weight.shape[0] % groups, 0, message)
     window.steps([n + 2**30 for n in x.shape[2:]])  # Checks the window alone.
     # Within a group, phases would come between its channels and the next group's.
-    apart = groups > 1 and at_most(product(window.stride), _FEW_PHASES)
+    one_by_one = groups > 1 and at_most(product(window.stride), _FEW_PHASES)
     x, axes, rows, crops = move_axis(x, 1, -1), [], [], []
     for k, (size, stride) in enumerate(zip(window.size, window.stride, strict=True)):
         if not (isinstance(size, int) and isinstance(stride, int)):
@@ -59,7 +56,7 @@ def conv_transpose(
         first, end = before // stride, ceildiv(before + length, stride)
         front, back = maximum(reach // stride - first, 0), maximum(end - extent, 0)
         x = pad(x, [(0, 0)] * (k + 1) + [(front, back)])
-        axes.append(_phases(size, stride, window.dilation[k], apart))
+        axes.append(_phases(size, stride, window.dilation[k], one_by_one))
         rows.append((front + first, end - first))
         crops.append((before % stride, length))
 
@@ -78,7 +75,7 @@ def conv_transpose(
     return move_axis(y, -1, 1)
 
 
-def _phases(size: Size, stride: int, dilation: int, apart: bool) -> list[Phases]:
+def _phases(size: Size, stride: int, dilation: int, one_by_one: bool) -> list[Phases]:
     if not isinstance(size, int):
         return [Phases(1, size, size - 1, 1, (size - 1) * dilation, dilation)]
     common = math.gcd(stride, dilation)
@@ -87,7 +84,7 @@ def _phases(size: Size, stride: int, dilation: int, apart: bool) -> list[Phases]
         taps = range(first, size, step)
         lag, phase = divmod(taps[-1] * dilation, stride)
         each[phase] = Phases(1, len(taps), taps[-1], step, lag, dilation // common)
-    if apart:
+    if one_by_one:
         return each
     runs = groupby(enumerate(each), lambda x: x[1].taps and (x[1].last - x[0], x[1].taps, x[1].lag))
     alike = ([phase for _, phase in run] for _, run in runs)

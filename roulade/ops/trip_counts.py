@@ -4,7 +4,6 @@ The condition is taken apart into tests that must all pass. Each compares two in
 changes by the same amount on every trip, so the trip on which it first fails is a quotient.
 """
 
-import operator
 from functools import reduce
 from typing import NamedTuple
 
@@ -13,15 +12,14 @@ from ..ir import sizes as sz
 from .arithmetic import Arithmetic, Ratio, equal, less
 from .counters import Induction
 from .elementwise import (
+    ON_VALUES,
     Cast,
     Elementwise,
     as_value,
     cast,
     clamp,
-    floor_divide,
     maximum,
     minimum,
-    remainder,
     where,
 )
 from .terms import is_float
@@ -29,9 +27,6 @@ from .views import Copy, View
 
 # More trips than any loop runs to the end. Exporters write "no limit" as the largest integer.
 ENDLESS = 1 << 40
-
-_ON_VALUES = {"+": operator.add, "*": operator.mul, "//": floor_divide, "%": remainder}
-_ON_VALUES |= {"min": minimum, "max": maximum}
 
 
 class _NotNegative(NamedTuple):
@@ -99,7 +94,7 @@ def _computed(limit: Size, induction: Induction) -> Value:
         def leaf(x: int | sz.Symbol) -> Value:
             return as_value(x, dtype) if isinstance(x, int) else cast(induction.outside(x), dtype)
 
-        return sz.fold(limit, leaf, _ON_VALUES)
+        return sz.fold(limit, leaf, ON_VALUES)
 
     if all(abs(end) < 2**63 for end in sz.interval(limit)) or "%(" in sz.key(limit):
         return computed("int64")

@@ -64,11 +64,17 @@ def patches(x: Value, window: Window, fill: float = 0) -> Value:
     return view(padded, (x.shape[0], *(n for n, _ in steps), *window.size, x.shape[1]), source)
 
 
-def conv(x: Value, weight: Value, bias: Value | None, window: Window, groups: int = 1) -> Value:
-    """The weight is [out, in / groups, *window.size]."""
+def check_weight(x: Value, weight: Value, window: Window, groups: int) -> str:
+    """Of a convolution, transposed or not. Gives the message for the checks of its channels."""
     message = f"a weight {weight.type} in {groups} groups does not fit an input {x.type}"
     if x.rank != weight.rank or x.rank < 3 or groups < 1 or tuple(window.size) != weight.shape[2:]:
         raise ModelError(message)
+    return message
+
+
+def conv(x: Value, weight: Value, bias: Value | None, window: Window, groups: int = 1) -> Value:
+    """The weight is [out, in / groups, *window.size]."""
+    message = check_weight(x, weight, window, groups)
     outputs, inputs = weight.shape[:2]
     require_equal(inputs * groups, x.shape[1], message)
     require_equal(outputs % groups, 0, message)

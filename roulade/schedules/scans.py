@@ -1,7 +1,7 @@
 """What the kernel of a scan does on any machine, at the points of the channels that it is given.
 
-The state and what a trip keeps (see `Stages`) lie in small buffers. A trip fills those one after
-another, and then writes its rows. A subclass says how the elements of one value are gone through.
+The state and what a trip keeps (see `KeptValues`) lie in small buffers. A trip fills those in
+order, and then writes its rows. A subclass says how the elements of one value are gone through.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from functools import cached_property
 
 from ..codegen import Builder
 from ..codegen.statements import Memory, Variable
-from ..controlflow.channels import Channels, Scan, Stages, stacked
+from ..controlflow.channels import Channels, KeptValues, Scan, stacked
 from ..ir import Index, Node, Size, Value
 from ..ir.indexing import broadcast_index, flatten
 from ..ir.sizes import product
@@ -41,12 +41,12 @@ class ScanTemplate(Template):
         return Channels(self.node)
 
     @cached_property
-    def stages(self) -> Stages:
-        return Stages(self.node)
+    def values(self) -> KeptValues:
+        return KeptValues(self.node)
 
     @cached_property
     def point_bytes(self) -> int:
-        return self.task.typical(self.stages.nbytes(self.channels))
+        return self.task.typical(self.values.nbytes(self.channels))
 
     def inner(self, x: Value) -> tuple[int, ...]:
         return static(self.channels.inner(x))
@@ -55,7 +55,7 @@ class ScanTemplate(Template):
 class Steps:
     def __init__(self, template: ScanTemplate, code: Builder) -> None:
         self.template, self.code = template, code
-        self.channels, self.stages = template.channels, template.stages
+        self.channels, self.values = template.channels, template.values
         self.node, self.body = template.node, template.node.bodies[0]
         self.point: Index = ()  # Where in the channels the code is: the first point, of a vector.
         self.buffers: dict[Value, Memory] = {}
@@ -72,8 +72,8 @@ class Steps:
         raise NotImplementedError
 
     def reserve(self) -> None:
-        for x in (*self.body.inputs, *self.stages.kept):
-            shared = self.stages.in_place.get(x)
+        for x in (*self.body.inputs, *self.values.kept):
+            shared = self.values.in_place.get(x)
             self.buffers[x] = self.allocate(x) if shared is None else self.buffers[shared]
 
     def start(self) -> None:
@@ -87,15 +87,15 @@ class Steps:
         t = code.name(loop.trips - 1 - count if loop.reverse else count, 0, loop.trips - 1)
         if loop.index:
             code.symbols[loop.index] = code.integer(t)
-        for x in self.stages.kept:
+        for x in self.values.kept:
             code.held.pop(x, None)
-        for x in self.stages.kept:
+        for x in self.values.kept:
             self.compute(x)
-        for row, whole in zip(self.stages.rows, self.node.outputs[len(carried) :], strict=True):
+        for row, whole in zip(self.values.rows, self.node.outputs[len(carried) :], strict=True):
             if writes:
                 self._write(row, whole, t)
         for x, after in zip(carried, self.body.outputs, strict=False):
-            if after not in self.stages.in_place:
+            if after not in self.values.in_place:
                 self.fill(x, after)
 
     def finish(self) -> None:
@@ -113,7 +113,7 @@ class Steps:
 
         def store(index: Index, fresh: Term | None) -> None:
             term = element(index) if element else self.code.read(source, index)
-            if fresh is not None and x in self.stages.in_place:
+            if fresh is not None and x in self.values.in_place:
                 term = fresh.pick(term, self.load(x, index))
             self.code.store(self.buffers[x], self.position(x, index), term)
 

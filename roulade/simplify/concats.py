@@ -1,7 +1,7 @@
 """Undoes concatenations of pieces that already lie side by side.
 
 A Python loop collects its results by `stack`, by `cat` onto the results so far, or by writing them
-into a buffer. Once the loop is rolled, each of these comes down to one view of its stack.
+into a buffer. Once the loop is rolled, each of these comes down to one view of a scan output.
 """
 
 from itertools import accumulate

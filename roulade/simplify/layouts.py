@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 
 from .. import ops
-from ..ir import Graph, Node, Size, Type, Value, emit
-from ..ir.graph import append
+from ..ir import Graph, Node, Size, Value, emit
+from ..ir.graph import emit_as_is
 from ..ir.indexing import any_index, dense_order, inverse, strides
 from ..ir.rewrite import rewrite
 from ..ir.sizes import at_most, interval
@@ -39,10 +39,10 @@ def choose_layouts(graph: Graph) -> None:
         _sink_transpose,
         partial(choose_form, wanted_planar=wanted_planar),
         _order_rows,
-        _order_terms,
+        _order_reduced_axes,
     )
     rewrite(graph, lambda node: next(filter(None, (rule(node) for rule in rules)), None))
-    rewrite(graph, _straighten_product)
+    rewrite(graph, _straighten_matmul)
     rewrite(graph, _unfold_margins)
     rewrite(graph, _unfold_positions)
 
@@ -141,7 +141,7 @@ def _order_rows(node: Node) -> list[Value] | None:
     return [ops.transpose(result, inverse(order))]
 
 
-def _order_terms(node: Node) -> list[Value] | None:
+def _order_reduced_axes(node: Node) -> list[Value] | None:
     """A reduction over several axes takes them in the order of memory."""
     if not isinstance(node.op, Reduce):
         return None
@@ -153,10 +153,10 @@ def _order_terms(node: Node) -> list[Value] | None:
     return emit(node.op, [ops.transpose(x, [*range(kept), *summed])])
 
 
-def _straighten_product(node: Node) -> list[Value] | None:
+def _straighten_matmul(node: Node) -> list[Value] | None:
     """A matmul reads its right operand in vectors, so its columns must be neighbours.
 
-    It reads the left one term by term, and again for each few columns. Where that would touch a new
+    It reads the left one along `k`, and again for each few columns. Where that would touch a new
     page each time, a copy is cheaper. A sparse matmul makes its own.
     """
     if not isinstance(node.op, Contract):
@@ -174,7 +174,7 @@ def _unfold_margins(node: Node) -> None:
     """A filled margin has been folded to a constant, which would be stored whole and loaded."""
     for k, x in enumerate(node.inputs if is_padding(node) else ()):
         if x.data is not None and x.data.size > 1 and not any(x.data.squeeze().strides):
-            node.inputs[k] = _unfolded(View(x.shape, ()), [ops.constant(x.data.flat[0])], x.type)
+            node.inputs[k] = emit_as_is(View(x.shape, ()), [ops.constant(x.data.flat[0])])
 
 
 def _unfold_positions(node: Node) -> None:
@@ -184,15 +184,7 @@ def _unfold_positions(node: Node) -> None:
         if x.data is None or x.dtype != "int64" or (count := x.data.size) < _PAGE:
             continue
         if count in x.shape and np.array_equal(x.data.ravel(), np.arange(count)):
-            row = _unfolded(Iota(count), [], Type((count,), "int64"))
-            node.inputs[k] = ops.reshape(row, x.shape)
-
-
-def _unfolded(op: View | Iota, operands: list[Value], type_: Type) -> Value:
-    node = Node(op, operands)
-    node.outputs.append(Value(*type_, node))
-    append(node)
-    return node.output
+            node.inputs[k] = ops.reshape(emit_as_is(Iota(count), []), x.shape)
 
 
 def _last_stride(x: Value) -> Size | None:

@@ -15,7 +15,7 @@ _LONGEST_EPILOGUE = 8
 
 
 def narrow_matmuls(graph: Graph) -> None:
-    graphs = [graph, *(body for node in graph.walk() for body in node.bodies)]
+    graphs = graph.with_bodies()
     readers = Counter(x for node in graph.walk() for x in set(node.inputs))
     readers.update(x for inner in graphs for x in inner.outputs)
     # A view in a loop's body reads another row at each trip.

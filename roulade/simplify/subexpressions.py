@@ -50,12 +50,7 @@ def share_constants(graphs: Sequence[Graph]) -> None:
         digest = xxhash.xxh3_128_digest(np.ascontiguousarray(x.data).data)
         return by_content.setdefault((x.type, digest), x)
 
-    def visit(graph: Graph) -> None:
+    for graph in (inner for outer in graphs for inner in outer.with_bodies()):
         graph.outputs = list(map(canonical, graph.outputs))
         for node in graph.nodes:
             node.inputs = list(map(canonical, node.inputs))
-            for body in node.bodies:
-                visit(body)
-
-    for graph in graphs:
-        visit(graph)

@@ -16,7 +16,7 @@ from ..ir import sizes as sz
 from ..ir.indexing import any_index, axis_symbols, broadcast_index, is_axis, with_axis
 from ..ir.rewrite import rewrite
 from ..ops.contraction import Contract
-from ..ops.elementwise import Pointwise
+from ..ops.elementwise import ON_VALUES, Pointwise
 from ..ops.lookups import Gather
 from ..ops.reductions import Reduce, identity
 from ..ops.views import Copy, View
@@ -220,9 +220,7 @@ class _Bands:
                 return ops.as_value(n, "int64")
             return leaves[n] if n in leaves else ops.as_value(n.size, "int64")
 
-        algebra = {"+": lambda a, b: a + b, "*": lambda a, b: a * b, "//": ops.floor_divide}
-        algebra |= {"%": ops.remainder, "min": ops.minimum, "max": ops.maximum}
-        places = [ops.broadcast_to(sz.fold(n, leaf, algebra), i.shape) for n in index]
+        places = [ops.broadcast_to(sz.fold(n, leaf, ON_VALUES), i.shape) for n in index]
         return ops.take(x, places)
 
 

@@ -11,6 +11,7 @@ from ...ir import Index, Shape, Size, Symbol, Value, emit
 from ...ir import sizes as sz
 from ...ir.indexing import any_index, is_axis, strides
 from ...ops.bits import bit_cast
+from ...ops.elementwise import ON_VALUES
 from ...ops.expressions import (
     Apply,
     Choice,
@@ -28,13 +29,12 @@ from ...ops.expressions import (
     sizes_in,
 )
 from ...ops.formulas import Formula
-from ...ops.reductions import identity
+from ...ops.reductions import REDUCTIONS, identity
 from ...ops.views import base_of, position
 
 NODE_LIMIT = 50_000  # Of one expression, with what it shares written out.
 DEPTH_LIMIT = 250  # Of one that becomes a `Formula`. A guard counts as 4.
 
-_REDUCTIONS = {"add": "sum", "mul": "prod", "maximum": "max", "minimum": "min"}
 _ON_BOOLS = {"or": "max", "and": "min"}
 _FUNCTIONS = {"floordiv": ops.floor_divide, "floormod": ops.remainder}
 
@@ -135,8 +135,7 @@ class Box:
             shape = (n if a == k else 1 for a, n in enumerate(self.shape))
             return ops.reshape(ops.arange(self.shape[k], self.starts[k]), shape)
 
-        algebra = {"//": ops.floor_divide, "%": ops.remainder}
-        return sz.fold(size, leaf, sz.ALGEBRA | algebra | {"min": ops.minimum, "max": ops.maximum})
+        return sz.fold(size, leaf, ON_VALUES)
 
     def _pieces(self, tree: Expression) -> Value:
         """Conditions on one index cut its axis, so that padding and joining become a `Concat`."""
@@ -213,7 +212,7 @@ def _reduction(box: Box, tree: Reduction, repeated: bool) -> Value:
     fixed = len(extents) == len(tree.extents) and not any(map(is_axis, sz.symbols(*extents)))
     if others or not fixed or not isinstance(update, Apply) or total not in update.operands:
         raise Irregular
-    if not (function := (_ON_BOOLS if dtype == "bool" else _REDUCTIONS).get(update.function)):
+    if not (function := (_ON_BOOLS if dtype == "bool" else REDUCTIONS).get(update.function)):
         raise Irregular
     source, neutral = update.operands[update.operands[0] == total], identity(function, dtype)
     if condition:

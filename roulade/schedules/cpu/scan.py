@@ -23,6 +23,7 @@ from ...ops.views import Copy, View, base_of, position
 from ..scans import ScanTemplate, Steps, Visit, accumulator
 from ..template import Knobs
 from .loops import Lanes, aligned_stack, portion, shared, sweep
+from .totals import across_lanes
 
 _NEAR_BYTES = 20 << 10  # Of the first-level cache, for a block. The rest is for what streams.
 _SCRATCH_BYTES = 512 << 10
@@ -83,7 +84,7 @@ class ScanRows(ScanTemplate):
         )
         views = (n for n in body.nodes if isinstance(n.op, View))
         streamed = [n.output for n in views if self.loop.index in sz.symbols(*n.op.sizes())]
-        far = (x for x in (*streamed, *self.stages.rows) if self.is_scattered(x, run))
+        far = (x for x in (*streamed, *self.values.rows) if self.is_scattered(x, run))
         return work * vectors + 2 * sum(
             self.task.typical(sz.product(self.channels.inner(x))) for x in far
         )
@@ -93,7 +94,7 @@ class ScanRows(ScanTemplate):
 
     def _bytes(self, run: range, width: int) -> int:
         """Of the buffers of one vector."""
-        own = (x for x in self.stages.kept if x not in self.stages.in_place)
+        own = (x for x in self.values.kept if x not in self.values.in_place)
         held = (*self.node.bodies[0].inputs, *own, *self.copied(run))
         return sum(
             self.task.typical(Value(self.inner(x), x.dtype).nbytes)
@@ -103,7 +104,7 @@ class ScanRows(ScanTemplate):
 
     def copied(self, run: range) -> list[Value]:
         """What is the same on every trip and would be gathered: it is copied before the first."""
-        fixed = ((x, x.node.inputs) for x in self.stages.fixed if x.node and x.op == Copy())
+        fixed = ((x, x.node.inputs) for x in self.values.fixed if x.node and x.op == Copy())
         return [x for x, reads in fixed if any(self.is_scattered(y, run) for y in reads)]
 
     def width(self, knobs: Knobs) -> int:
@@ -122,7 +123,7 @@ class ScanRows(ScanTemplate):
     def guess(self) -> Knobs:
         knobs = super().guess() | {"vectors": 1, "block": 1}
         length, outers = map(self.task.typical, (self.length, self.outers))
-        sums = any(isinstance(x.op, Reduce) for x in self.stages.kept)
+        sums = any(isinstance(x.op, Reduce) for x in self.values.kept)
 
         def fits(**changes: int) -> bool:
             width, block = self.width(knobs | changes), (knobs | changes)["block"]
@@ -216,7 +217,7 @@ class _Vectors(Steps):
 
     def _lasts(self, x: Value) -> bool:
         """Whether each vector of a block needs a buffer of its own."""
-        return x not in self.stages.kept or x in self.stages.in_place
+        return x not in self.values.kept or x in self.values.in_place
 
     def allocate(self, x: Value) -> Memory:
         return aligned_stack(
@@ -305,9 +306,4 @@ class _Vectors(Steps):
             extents = (1 if k == axis else n for k, n in enumerate(window))
             within = [loops.enter_context(code.loop(n)) for n in extents]
             sweep(code, window[axis], width, add)
-        while width > 1:
-            half, width = width // 2, width - width // 2
-            with code.lanes(0, half, 0, half - 1) as (_, lane):
-                pair = code.load(totals, lane), code.load(totals, width + lane)
-                code.store(totals, lane, combine(*pair))
-        return code.load(totals, 0).to(x.dtype)
+        return across_lanes(code, totals, width, combine).to(x.dtype)

@@ -4,6 +4,8 @@ Widening each element would take longer than reading it. So a few are first summ
 dtype, which rounds no more than a short sum does, and each `pause` adds those to the totals.
 """
 
+from collections.abc import Callable
+
 from ...codegen import Builder
 from ...codegen.statements import Memory, Variable
 from ...ir import Node
@@ -57,13 +59,7 @@ class Totals:
         )
 
     def result(self) -> Term:
-        code, totals, width = self.code, self.totals, self.width
-        while width > 1:
-            half, width = width // 2, width - width // 2
-            with code.lanes(0, half, 0, half - 1) as (_, lane):
-                pair = code.load(totals, lane), code.load(totals, width + lane)
-                code.store(totals, lane, self.combine(*pair))
-        return code.load(totals, 0)
+        return across_lanes(self.code, self.totals, self.width, self.combine)
 
     def _carry(self) -> None:
         code = self.code
@@ -79,3 +75,15 @@ class Totals:
 
     def _nothing(self, memory: Memory) -> Term:
         return literal(self.code, identity(self.function, memory.dtype), memory.dtype)
+
+
+def across_lanes(
+    code: Builder, totals: Memory, width: int, combine: Callable[[Term, Term], Term]
+) -> Term:
+    """Combines so many elements into one, half with half, and overwrites them as it goes."""
+    while width > 1:
+        half, width = width // 2, width - width // 2
+        with code.lanes(0, half, 0, half - 1) as (_, lane):
+            pair = code.load(totals, lane), code.load(totals, width + lane)
+            code.store(totals, lane, combine(*pair))
+    return code.load(totals, 0)

@@ -13,7 +13,7 @@ from ...ir import Index, Size, Value
 from ...ir.indexing import unflatten
 from ...ir.sizes import ceildiv, product
 from ...ops.elementwise import Elementwise
-from ...ops.reductions import COMBINE, identity
+from ...ops.reductions import COMBINE, REDUCTIONS, identity
 from ...ops.terms import Term, literal
 from ..scans import ScanTemplate, Steps, Visit
 from ..template import Knobs
@@ -21,7 +21,6 @@ from .prefix import prefixes
 from .template import BUSY_GROUPS, WARP, GridTemplate, powers
 
 _PRIVATE_BYTES = 1 << 10  # About what an item's registers hold.
-_ASSOCIATIVE = {"add": "sum", "mul": "prod", "maximum": "max", "minimum": "min"}
 _RUN = 8  # Consecutive trips that one item takes, where the trips are shared out.
 
 
@@ -36,22 +35,20 @@ class GridScan(GridTemplate, ScanTemplate):
 
         Sharing out the trips changes the order of a sum, so only exact and wide ones count.
         """
-        (body,), stages = self.node.bodies, self.stages
+        (body,), values = self.node.bodies, self.values
         x, after = body.inputs[0], body.outputs[0]
         if len(body.inputs) > 1 or math.prod(self.inner(x)) > 1 or not after.node:
             return None
-        function = (
-            _ASSOCIATIVE.get(after.op.function) if isinstance(after.op, Elementwise) else None
-        )
+        function = REDUCTIONS.get(after.op.function) if isinstance(after.op, Elementwise) else None
         others = [y for y in after.node.inputs if y is not x]
-        if len(others) != 1 or others[0] in stages.recurrent:
+        if len(others) != 1 or others[0] in values.recurrent:
             return None
         return (
             None if function in ("sum", "prod") and x.dtype in ("float16", "float32") else function
         )
 
     def choices(self) -> dict[str, list[int]]:
-        held = (*self.node.bodies[0].inputs, *self.stages.kept)
+        held = (*self.node.bodies[0].inputs, *self.values.kept)
         widest = max(math.prod(self.inner(x)) for x in held)
         teams = powers(self.target.group_items, widest)
         return super().choices() | {"team": teams, "in_time": [0, 1] if self.total else [0]}

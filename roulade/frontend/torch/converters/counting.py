@@ -8,6 +8,7 @@ from ....ops.flow import require_true
 from ..registry import converts
 from ..scalars import Scalar, as_tensor
 from .layers import at_least_1d
+from .ordering import picked
 
 
 @converts("histc")
@@ -67,8 +68,7 @@ def mode(x: Value, dim: int, keep: bool) -> list[Value]:
     is_new = ~ops.equal(values, ops.take_along(values, ops.relu(places - 1), dim))
     lengths = places - ops.cumulative("max", ops.where(is_new, places, 0), dim)
     end = ops.arg_reduce("max", lengths, dim, keep=True)
-    found = [ops.take_along(v, end, dim) for v in (values, order)]
-    return found if keep and x.rank else [ops.squeeze(v, dim) for v in found]
+    return picked([ops.take_along(v, end, dim) for v in (values, order)], x, dim, keep)
 
 
 def _counts(places: Value, bins: Size) -> Value:

@@ -26,7 +26,7 @@ def topk(x: Value, k: Size, dim: int, largest: bool, ordered: bool) -> list[Valu
 @converts("kthvalue")
 def kthvalue(x: Value, k: Size, dim: int, keep: bool) -> list[Value]:
     found = [ops.narrow(v, dim, k - 1, 1) for v in ops.sort(at_least_1d(x), dim)]
-    return found if keep and x.rank else [ops.squeeze(v, dim) for v in found]
+    return picked(found, x, dim, keep)
 
 
 @converts("median.dim")
@@ -37,7 +37,7 @@ def median_along(x: Value, dim: int, keep: bool) -> list[Value]:
     gaps = ops.sum_of(ops.cast(ops.is_nan(rows), "int64"), dim, keep=True)
     place = ops.where(gaps > 0, extent - gaps, (extent - 1) // 2)
     found = [ops.take_along(v, place, dim) for v in ops.sort(rows, dim)]
-    return found if keep and x.rank else [ops.squeeze(v, dim) for v in found]
+    return picked(found, x, dim, keep)
 
 
 @converts("median")
@@ -50,7 +50,7 @@ def nanmedian_along(x: Value, dim: int, keep: bool) -> list[Value]:
     rows = at_least_1d(x)
     count = ops.sum_of(ops.cast(~ops.is_nan(rows), "int64"), dim, keep=True)
     found = [ops.take_along(v, ops.relu(count - 1) / 2, dim) for v in ops.sort(rows, dim)]
-    return found if keep and x.rank else [ops.squeeze(v, dim) for v in found]
+    return picked(found, x, dim, keep)
 
 
 @converts("nanmedian")
@@ -68,3 +68,8 @@ def searchsorted(
 @converts("bucketize.Tensor", "bucketize.Scalar")
 def bucketize(x: Operand, edges: Value, *, out_int32: bool, right: bool, dtype: str) -> Value:
     return searchsorted(edges, x, out_int32=out_int32, right=right, side=None, dtype=dtype)
+
+
+def picked(found: list[Value], x: Value, dim: int, keep: bool) -> list[Value]:
+    """One value and its place along an axis of `x`. A scalar keeps no axis."""
+    return found if keep and x.rank else [ops.squeeze(v, dim) for v in found]

@@ -15,7 +15,7 @@ import torch
 from ..diagnostics.lines import users_line
 from .bindings import flag_for
 from .branches import Arm, branch
-from .loops import Counted, Loop, Spoiled, capture, is_heavy
+from .loops import Counted, PythonLoop, Spoiled, capture, is_heavy
 from .refusals import Conflict, Needless, Refusal
 from .regions import assume, require
 from .runs import Run
@@ -156,7 +156,7 @@ class _Trips(Reachable):
         if is_heavy(len(rest), memory.calls - calls):
             trip = _shifted(self, run_of(rest), 0)
             try:
-                return self._capture(Loop(len(rest), trip, [self], is_peeled=True))
+                return self._capture(PythonLoop(len(rest), trip, [self], is_peeled=True))
             except Spoiled:
                 raise
             except Refusal:
@@ -180,7 +180,7 @@ class _Trips(Reachable):
                 break
             try:
                 return self._capture(
-                    Loop(left, _shifted(self, run, done), [self], is_peeled=done > 0)
+                    PythonLoop(left, _shifted(self, run, done), [self], is_peeled=done > 0)
                 )
             except Spoiled:
                 raise
@@ -233,7 +233,7 @@ class _Trips(Reachable):
             current().note(failure)
         self.unroll(map(run.at, places))
 
-    def _capture(self, loop: Loop) -> None:
+    def _capture(self, loop: PythonLoop) -> None:
         self.frame._unbind(self.dead)
         loop.starts = settled(both(loop.starts, negation(self.frame.leaving)))
         capture(loop)
@@ -252,7 +252,9 @@ class _Trips(Reachable):
                 return
             is_due = starts is not True or (done in (0, 1, _MOST_PLAIN) and is_long(_MOST_PLAIN))
             if (is_due and _peels(failure, failures)) or done == _MOST_PLAIN:
-                loop = Loop(None, trip, [self, test], starts, test if counts else None, done > 0)
+                loop = PythonLoop(
+                    None, trip, [self, test], starts, test if counts else None, done > 0
+                )
                 loop.insists = done >= _MOST_PLAIN
                 try:
                     return self._capture(loop)

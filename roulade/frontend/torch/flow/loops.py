@@ -42,7 +42,7 @@ _HEAVY, _FEW = 150, 4  # Calls of PyTorch's in a trip, and trips. Capturing trac
 
 
 @dataclass
-class Loop:
+class PythonLoop:
     trips: Int | None
     trip: Callable[[Int], Bool]  # Runs the body, and gives whether it may go on.
     roots: list[Any]
@@ -64,7 +64,7 @@ class Counted(Refusal):
         self.trips = trips
 
 
-def capture(loop: Loop) -> None:
+def capture(loop: PythonLoop) -> None:
     """Raises a `Refusal`, with nothing changed, if it cannot."""
     with _Capture(loop) as region:
         try:
@@ -85,7 +85,7 @@ class Spoiled(Refusal):
 
 
 class _Capture(Region):
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: PythonLoop) -> None:
         super().__init__(loop.roots)
         self.loop, self.scope.promotes = loop, loop.is_peeled
         self.leaves = loop.trips is None or loop.starts is not True
