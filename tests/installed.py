@@ -52,7 +52,7 @@ def main():
     assert wheel.name.split("-")[1] == runtime.name.split("-")[1], "the versions differ"
 
     python, pip = environment("whole")
-    run(*pip, "install", f"roulade[onnx] @ {URL}")
+    run(*pip, "install", URL, "onnx")
     run(python, "-c", MODEL)
     run("whole/bin/roulade", "compile", "net.onnx", "-o", "net.so", "--size", "T=9")
     run("whole/bin/roulade", "verify", "net.so")
