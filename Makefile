@@ -68,7 +68,7 @@ real: $(VENV)/installed
 	$(BIN)/pip install -q --no-deps ncps pytorch-crf snntorch torchaudio torchdiffeq
 	$(BIN)/pytest -q tests/real
 
-# Installs from a wheel and from a git URL, and compiles and tunes outside the checkout.
+# Installs both distributions from wheels and from a git URL, and uses them outside the checkout.
 package: $(VENV)/installed
 	$(BIN)/python tests/installed.py
 
