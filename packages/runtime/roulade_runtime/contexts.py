@@ -48,7 +48,8 @@ class Contexts:
         # State lives in a context, so a model with state has one context, and calls take turns.
         self.turn: Any = threading.RLock() if self.description["state"] else nullcontext()
         weakref.finalize(self, _destroy, library, self._idle).atexit = False
-        if settings.flush_denormals or settings.reserve is not False:
+        # A level's first context repacks its weights, which no call should wait for.
+        if settings.flush_denormals or settings.reserve is not False or library.level:
             self._idle.append(self._context())
 
     def reset(self) -> None:
