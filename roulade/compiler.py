@@ -175,7 +175,8 @@ class _Recipe:
             model = twin = _build(levels, choices)
         if self.check and machines[-1].on_linux and not twins[-1].machine.lacking:
             with stage("building them for Linux too, to check them"):
-                twin = _build(twins, choices)
+                first = int(machines[0].architecture != machines[-1].architecture)  # If universal.
+                twin = _build(twins[first:], choices[first:])
         if self.check:
             _check(parts, twin, stage)
         return model

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import count, groupby
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,6 +34,7 @@ from .ir.conditions import conditions_of
 from .ir.copying import copy_program
 from .ir.printer import show
 from .ir.verify import verify
+from .linker import Compiled, Universal
 from .ops.generator import thread_generator
 from .partition import Kernel, LoopGroup, Task, fuse_attention, partition
 from .partition.storage import stored_weights
@@ -177,7 +178,26 @@ def build_levels(
     builds: Builds,
     provenance: Mapping[str, Any] | None = None,
 ) -> Model:
-    """They come from the best down."""
+    """They come from the best down. Each architecture among them has a library of its own."""
+    slices = [
+        _library(list(own), executor, builds, provenance)
+        for _, own in groupby(levels, lambda level: level.target.architecture)
+    ]
+    classes = {
+        f"{name}/{key}": kind
+        for name, program in levels[0].methods.items()
+        for key, kind in program.signature.classes.items()
+    }
+    library = Universal(slices) if len(slices) > 1 else slices[0]
+    return Model(library, classes, levels[0].target.threads)
+
+
+def _library(
+    levels: Sequence[Scheduled],
+    executor: tuple[str, str],
+    builds: Builds,
+    provenance: Mapping[str, Any] | None,
+) -> Compiled:
     own, reports = zip(*(_specialize(*level, executor) for level in levels), strict=True)
     report = reports[0].to_json()
     if len(levels) > 1:
@@ -186,13 +206,7 @@ def build_levels(
         report["lower_levels"] = dict(zip(names[1:], others, strict=True))
     with temporary_folder() as folder:
         about = {"report": report, "provenance": provenance}
-        library = backend.build(folder, own, executor[0], about, builds)
-    classes = {
-        f"{name}/{key}": kind
-        for name, program in levels[0].methods.items()
-        for key, kind in program.signature.classes.items()
-    }
-    return Model(library, classes, levels[0].target.threads)
+        return backend.build(folder, own, executor[0], about, builds)
 
 
 def _specialize(

@@ -12,6 +12,14 @@ def make_targets(target: Any, threads: int | None = None, system: str = "linux")
     """Each level of a list once, from the best down; or else the one target."""
     if not isinstance(target, list | tuple):
         return [make_target(target, threads, system)]
+    if system == "macos" and "aarch64" in target:  # A universal file.
+        rest = [x for x in target if x != "aarch64"]
+        if len(rest) > 1:
+            raise InputError(
+                f"a universal file is for aarch64 and one x86-64 level, got {target!r}"
+            )
+        arm = make_target("aarch64", threads, system)
+        return [arm, *make_targets(rest, threads, system)] if rest else [arm]
     others = [x for x in target if not isinstance(x, str) or x not in LEVELS]
     if others or not target:
         raise InputError(

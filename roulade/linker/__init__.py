@@ -3,3 +3,4 @@
 from .compiled import Compiled
 from .platforms import SYSTEMS, Platform
 from .tools import compiler, run_tool, zig
+from .universal import Universal

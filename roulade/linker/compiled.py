@@ -17,11 +17,12 @@ from roulade_runtime.library import Library, check_ours, exporting, files_for_c,
 
 from ..cache import checksum
 from ..errors import InputError, RouladeError, UnsupportedError
-from .linking import link_archive, link_dll, link_dylib
+from .linking import IMPORT_LIBRARY, link_archive, link_dll, link_dylib
 from .platforms import WASM, Platform
 from .wasm import check_for_wasm, export_wasm
 
 LIBRARY, WEIGHTS, DESCRIPTION = "library.so", "constants.bin", "description.json"
+_OWN_THREADS = {"openmp": False}  # The description of all that is linked on export.
 _IMPORT_MARK = "__imp_roulade_create_context"  # Only our import libraries have this symbol.
 
 
@@ -61,20 +62,21 @@ class Compiled(Library):
                 f"static=True is for CPUs: a library for {device} has no C interface"
             )
         to = Destination(path, self.platform.system, static or not self.platform.facts.has_shared)
-        description = self.description | {"openmp": False}
-        companions = files_for_c(to, description)
+        companions = files_for_c(to, self.description | _OWN_THREADS)
         with temporary_folder() as folder:
-            self._write_parts(folder, description)
-            if to.is_static:
-                library = link_archive(folder, self.platform, to)
-            elif to.system == "windows":
+            if has_imports := to.system == "windows" and not to.is_static:
                 check_ours(to.import_library, _IMPORT_MARK)
-                library, imports = link_dll(folder, self.platform, to)
-                companions[to.import_library] = imports.read_bytes()
-            else:
-                library = link_dylib(folder, self.platform, to)
+            library = self.link(folder, to)
+            if has_imports:
+                companions[to.import_library] = (folder / IMPORT_LIBRARY).read_bytes()
             with library.open("rb") as linked, exporting(path, companions) as file:
                 shutil.copyfileobj(linked, file)
+
+    def link(self, folder: Path, to: Destination) -> Path:
+        """Builds an archive, a DLL or a dylib in an empty folder."""
+        self._write_parts(folder, self.description | _OWN_THREADS)
+        link = link_archive if to.is_static else link_dll if to.system == "windows" else link_dylib
+        return link(folder, self.platform, to)
 
     def _write_parts(self, folder: Path, description: dict[str, Any]) -> None:
         for name, content in self._code.items():

@@ -8,17 +8,21 @@ from pathlib import Path
 from roulade_runtime.destination import Destination
 from roulade_runtime.elf import NAME_LIMIT
 from roulade_runtime.files import temporary_folder
+from roulade_runtime.library import FUNCTIONS
 
 from .platforms import Platform
-from .symbols import defined_symbols, rename_symbols
+from .symbols import defined_symbols, hide_symbols, rename_symbols
 from .tools import Compiler, compiler, run_tool, zig
 
 SOURCES = Path(__file__).parents[1] / "codegen" / "c"
 # What C has for NAME in NAME_run. It is as long as any name, so that one can be written over it.
 PLACEHOLDER = "roulade_".ljust(NAME_LIMIT, "x")
+IMPORT_LIBRARY = "imports.lib"
 
 _INCLUDES = f"-I{SOURCES}", f"-I{Path(__file__).parents[1] / 'backend' / 'c'}"
-_VISIBLE = "roulade_*; __tvm_ffi_roulade_*; __tvm_ffi__library_bin"  # Ours, and for TVM's loader.
+_VISIBLE = "roulade_*; __tvm_ffi_roulade_*; __tvm_ffi__library_*"  # Ours, and for TVM's loader.
+_FOR_PYTHON = {f"roulade_{name}" for name in (*FUNCTIONS, "level")}
+_SHARED = "-shared", "-O2", "-s"  # Without -O, zig builds and links its sanitizer.
 # Otherwise some systems' gcc calls functions that only glibc or libgcc has.
 _ANY_LIBC = "-U_FORTIFY_SOURCE", "-fno-stack-protector"
 
@@ -42,7 +46,10 @@ def link_archive(folder: Path, platform: Platform, to: Destination) -> Path:
     """Every symbol begins with NAME, so that any number of models link into one program."""
     objects = _objects(folder, platform)
     own = set().union(*(defined_symbols(folder / x) for x in objects))
-    _rename(folder, objects, {x: f"{to.name}__{x}" for x in own} | _public(own, to.name))
+    public = _public(own, to.name)
+    for file in objects:
+        hide_symbols(folder / file, own - public.keys())
+        rename_symbols(folder / file, {x: f"{to.name}__{x}" for x in own} | public)
     if not compiler(platform).is_zig and shutil.which("ar"):
         command = ["ar"]
     else:
@@ -52,22 +59,21 @@ def link_archive(folder: Path, platform: Platform, to: Destination) -> Path:
     return folder / "library.a"
 
 
-def link_dll(folder: Path, platform: Platform, to: Destination) -> tuple[Path, Path]:
-    """The DLL, and its import library, which holds the name of its file."""
+def link_dll(folder: Path, platform: Platform, to: Destination) -> Path:
+    """It writes IMPORT_LIBRARY too, which holds the name of the DLL's file."""
     objects, exports = _exporting(folder, platform, to.name)
     (folder / "exports.def").write_text("\n".join(["EXPORTS", *exports]))
-    compiler(platform).run(folder, "-shared", "-s", *objects, "exports.def", "-o", "library.dll")
+    compiler(platform).run(folder, *_SHARED, *objects, "exports.def", "-o", "library.dll")
     machine = {"x86_64": "i386:x86-64", "aarch64": "arm64"}[platform.architecture]
-    options = "-m", machine, "-d", "exports.def", "-D", to.path.name, "-l", "imports.lib"
+    options = "-m", machine, "-d", "exports.def", f"-D{to.path.name}", "-l", IMPORT_LIBRARY
     run_tool([zig("a DLL"), "dlltool", *options], folder)
-    return folder / "library.dll", folder / "imports.lib"
+    return folder / "library.dll"
 
 
 def link_dylib(folder: Path, platform: Platform, to: Destination) -> Path:
-    objects, exports = _exporting(folder, platform, to.name)
-    (folder / "exports").write_text("".join(f"_{x}\n" for x in exports))
-    options = "-Wl,-exported_symbols_list,exports", "-install_name", f"@rpath/{to.path.name}"
-    compiler(platform).run(folder, "-shared", *options, *objects, "-o", "library.dylib")
+    objects, _ = _exporting(folder, platform, to.name)
+    options = "-install_name", f"@rpath/{to.path.name}"
+    compiler(platform).run(folder, *_SHARED, *options, *objects, "-o", "library.dylib")
     return folder / "library.dylib"
 
 
@@ -75,9 +81,11 @@ def _exporting(folder: Path, platform: Platform, name: str) -> tuple[list[str], 
     """The object files, and the symbols that a shared library of them exports."""
     objects = _objects(folder, platform)
     own = set().union(*(defined_symbols(folder / x) for x in objects))
-    _rename(folder, objects, public := _public(own, name))
-    for_python = (x for x in own - public.keys() if x.startswith("roulade_"))
-    return objects, sorted([*public.values(), *for_python])
+    exported = _public(own, name) | {x: x for x in own & _FOR_PYTHON}
+    for file in objects:
+        hide_symbols(folder / file, own - exported.keys())
+        rename_symbols(folder / file, exported)
+    return objects, sorted(exported.values())
 
 
 def _objects(folder: Path, platform: Platform) -> list[str]:
@@ -93,11 +101,6 @@ def _objects(folder: Path, platform: Platform) -> list[str]:
 def _public(symbols: Collection[str], name: str) -> dict[str, str]:
     """The functions of the header. In C, a name such as `copy` would clash with our own."""
     return {x: name + x.removeprefix(PLACEHOLDER) for x in symbols if x.startswith(PLACEHOLDER)}
-
-
-def _rename(folder: Path, objects: list[str], new: dict[str, str]) -> None:
-    for file in objects:
-        rename_symbols(folder / file, new)
 
 
 def _files(folder: Path, pattern: str) -> list[str]:
