@@ -5,7 +5,7 @@ all lanes, or a gather. No alignment is assumed beyond that of the dtype.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, cast
@@ -75,6 +75,16 @@ class Statements:
         finally:
             self.blocks.pop()
 
+    @contextmanager
+    def scoped(self) -> Iterator[None]:
+        """A block that is added unless it raises, so that `Divergent` leaves nothing behind.
+
+        No element that is computed within is used afterwards, when memory may have changed.
+        """
+        with self.block() as statements:
+            yield
+        self.blocks[-1] += statements
+
     def name(self, value: Size | Term, low: Size, high: Size) -> Size:
         """A symbol for a value that the caller knows to lie in `low..high`, both included."""
         if isinstance(value, int) or low == high:
@@ -115,6 +125,17 @@ class Statements:
             yield index.size, lane.size
         finally:
             self.ramps, self.width = {}, 1
+
+    def vector(self, width: int) -> AbstractContextManager[tuple[Size, Size]]:
+        """`lanes` for the indices of one vector, from 0."""
+        return self.lanes(0, width, 0, width - 1)
+
+    def variables(self, count: int, first: Term, lanes: int) -> list[Variable]:
+        """Registers to sum in, each of which starts with `first` in all lanes."""
+        variables = [Variable(self, first.dtype, lanes) for _ in range(count)]
+        for variable in variables:
+            variable.set(first)
+        return variables
 
     @contextmanager
     def outlined(self) -> Iterator[None]:

@@ -103,7 +103,7 @@ def _probe(target: Target, reads: bool) -> tuple[Any, Candidate]:
         totals = [Variable(code, "float32", lanes) for _ in range(_CHAINS)]
 
         def vector(first: Any) -> Any:
-            with code.lanes(0, lanes, 0, lanes - 1) as (_, lane):
+            with code.vector(lanes) as (_, lane):
                 return code.keep(code.load(code.memory[table], first + lane))
 
         factor = vector(0)
@@ -115,7 +115,7 @@ def _probe(target: Target, reads: bool) -> tuple[Any, Candidate]:
             for k, total in enumerate(totals):
                 first = (thread * steps.size + step) * width + k * lanes
                 total.set(total.get() + vector(first) if reads else total.get().fma(factor, factor))
-        with code.lanes(0, lanes, 0, lanes - 1) as (_, lane):
+        with code.vector(lanes) as (_, lane):
             for k, total in enumerate(totals):
                 code.store(code.memory[sums], thread * width + k * lanes + lane, total.get())
     operands = [OperandFile(kind, 4 * target.threads * width) for kind in "co"]

@@ -4,8 +4,8 @@ The state and what a trip keeps (see `KeptValues`) lie in small buffers. A trip 
 order, and then writes its rows. A subclass says how the elements of one value are gone through.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property
 
 from ..codegen import Builder
@@ -18,9 +18,8 @@ from ..ops.elementwise import Elementwise
 from ..ops.primitive import static
 from ..ops.reductions import COMBINE, Reduce, identity
 from ..ops.terms import Term, literal
+from .segments import accumulator
 from .template import Template
-
-_FLOAT32_LENGTH = 256  # The most elements that one lane adds in float32. More take float64.
 
 # Of an element's index, and of which lanes are new, if the vector overlaps the one before.
 Visit = Callable[[Index, Term | None], None]
@@ -117,7 +116,7 @@ class Steps:
                 term = fresh.pick(term, self.load(x, index))
             self.code.store(self.buffers[x], self.position(x, index), term)
 
-        with self.apart():
+        with self.code.scoped():
             self.each(x, store)
         self.code.held[x] = lambda index: self.load(x, index)
 
@@ -149,13 +148,6 @@ class Steps:
             return a.fma(b, total)
         return COMBINE[function](total, self.code.read(operand, index).to(total.dtype))
 
-    @contextmanager
-    def apart(self) -> Iterator[None]:
-        """No element that is computed within is used afterwards, when buffers may have changed."""
-        with self.code.block() as statements:
-            yield
-        self.code.blocks[-1] += statements
-
     def _write(self, x: Value, result: Value, t: Size | None = None) -> None:
         """The first point of a channel writes the values that lack it."""
         code = self.code
@@ -166,15 +158,8 @@ class Steps:
 
         if result in code.memory:
             distance = sum(self.point[c] for c in self.channels.lacking(x))
-            with self.apart():
+            with self.code.scoped():
                 self.write_if_zero(distance, x, store)
 
     def write_if_zero(self, distance: Size, x: Value, store: Visit) -> None:
         self.code.if_at_most(distance, 0, lambda: self.each(x, store))
-
-
-def accumulator(x: Value, length: Size) -> str:
-    """The dtype in which a reduction combines so many elements."""
-    assert isinstance(x.op, Reduce) and isinstance(length, int)
-    drifts = x.op.function == "sum" and x.dtype == "float32" and length > _FLOAT32_LENGTH
-    return "float64" if drifts else x.dtype

@@ -11,12 +11,13 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from ..codegen import Builder
-from ..ir import Size
+from ..ir import Size, Value
 from ..ir.sizes import at_most, ceildiv, maximum, minimum
-from ..ops.reductions import SHORT
+from ..ops.reductions import SHORT, Reduce
 from ..ops.terms import is_float
 
 SEGMENT = 512
+FLOAT32_LENGTH = 256  # The most elements that one lane adds in float32. More take float64.
 
 Span: TypeAlias = tuple[Size, Size]  # A start and a count.
 
@@ -43,3 +44,10 @@ class Segments:
         with code.loop(code.name(1 + long * (ceildiv(extent, length) - 1), 1, 1 << 48)) as i:
             count = long * minimum(length, extent - i * length) + (1 - long) * extent
             yield i * length, code.name(count, minimum(extent, 1), extent)
+
+
+def accumulator(result: Value, length: Size) -> str:
+    """The dtype in which a reduction combines so many elements, where it has no segments."""
+    assert isinstance(result.op, Reduce)
+    drifts = result.op.function == "sum" and not at_most(length, FLOAT32_LENGTH)
+    return "float64" if drifts and result.dtype == "float32" else result.dtype

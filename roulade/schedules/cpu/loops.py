@@ -92,15 +92,13 @@ def sweep(
         with pausing(code, count, pause) as i:
             first, exact = low + (begin + i) * width, length % width == 0
             start = first if exact else minimum(first, extent - width)
-            with code.block() as statements, code.lanes(start, width, low, extent - 1) as (j, lane):
+            with code.scoped(), code.lanes(start, width, low, extent - 1) as (j, lane):
                 body(Lanes(j, lane, None if exact else code.integer(j) >= code.integer(first)))
-            code.blocks[-1] += statements
 
     width = max(1, min(width, length)) if isinstance(length, int) else width
     try:
-        with code.block() as statements:
+        with code.scoped():
             code.if_at_most(width, length, lambda: run(width), lambda: run(1))
-        code.blocks[-1] += statements
     except Divergent as divergent:
         cut = divergent.cut
         if cut is None or not (at_most(low + 1, cut) and at_most(cut + 1, extent)):

@@ -17,15 +17,15 @@ from ...ir.sizes import Binary, Expr, at_most, ceildiv, minimum
 from ...ops.reductions import COMBINE, Reduce
 from ...ops.terms import Term
 from ...ops.views import View, base_of
+from ..segments import accumulator
 from ..template import Knobs, Template
 from .loops import Lanes, longest_run, pausing, portion, shared, sweep
 from .totals import Running, Totals
 
 _KEPT_BYTES = 1 << 17  # The most memory for computed rows that a later pass reads again.
-FLOAT32_LENGTH = 256  # The most elements that one lane adds in float32. More take float64.
 _SHARED_LENGTH = 1 << 15  # The shortest row that is worth sharing between threads.
 _SHORTEST_RUN = 8  # Of a part of an axis that is worth vectors of its own.
-_ENOUGH_UNITS = 8  # For each thread, so that one more than another has matters little.
+ENOUGH_UNITS = 8  # For each thread, so that one more than another has matters little.
 
 Way: TypeAlias = Callable[[], None]
 
@@ -67,7 +67,7 @@ class Rows(Template):
 
     def shares(self, units: Size, threads: int) -> int:
         """Into how many shares to cut each unit of work, so that all threads have as much."""
-        return threads if self.task.typical(units) < _ENOUGH_UNITS * threads else 1
+        return threads if self.task.typical(units) < ENOUGH_UNITS * threads else 1
 
     def _lengthwise(self, code: Builder, length: Size, width: int, knobs: Knobs) -> None:
         rows, threads = self.rows.count, knobs["threads"]
@@ -166,7 +166,7 @@ class Rows(Template):
     def _across(self, code: Builder, node: Node, row: Size, threads: int) -> Term:
         assert isinstance(node.op, Reduce)
         (x,), function, length = node.inputs, node.op.function, self._width(node.inputs[0])
-        dtype, window = _accumulator(node, length), x.shape[-node.op.depth :]
+        dtype, window = accumulator(node.output, length), x.shape[-node.op.depth :]
 
         def part(begin: Size, count: Size) -> Term:
             totals = Running(code, node, dtype)
@@ -189,7 +189,7 @@ class Rows(Template):
         (x,), extent = node.inputs, self._width(node.inputs[0])
         run, _ = self._run(code, x.shape, lambda at: code.read_flat(x, at), extent)
         width = min(width, run) if isinstance(run, int) else width
-        dtype, outers = _accumulator(node, extent // width), extent // run
+        dtype, outers = accumulator(node.output, extent // width), extent // run
         keeps = isinstance(extent, int) and self._keeps(node)
         kept = code.stack(x.dtype, self.task.typical(extent)) if keeps else None
 
@@ -226,12 +226,6 @@ class Rows(Template):
         readers = [other for other in graph.nodes if other is not node and x in other.inputs]
         fits = at_most(x.nbytes // self.rows.count, _KEPT_BYTES // len(self.reductions))
         return fits and base_of(x).node is not None and bool(readers or x in graph.outputs)
-
-
-def _accumulator(node: Node, length: Size) -> str:
-    assert isinstance(node.op, Reduce)
-    drifts = node.op.function == "sum" and not at_most(length, FLOAT32_LENGTH)
-    return "float64" if drifts and node.output.dtype == "float32" else node.output.dtype
 
 
 def _in_parts(

@@ -20,7 +20,8 @@ from ...ir.indexing import flatten, unflatten, with_axis
 from ...ops.reductions import COMBINE, Reduce, identity
 from ...ops.terms import Term, literal
 from ...ops.views import Copy, View, base_of, position
-from ..scans import ScanTemplate, Steps, Visit, accumulator
+from ..scans import ScanTemplate, Steps, Visit
+from ..segments import accumulator
 from ..template import Knobs
 from .loops import Lanes, aligned_stack, portion, shared, sweep
 from .totals import across_lanes
@@ -144,9 +145,8 @@ class ScanRows(ScanTemplate):
 
         width = self.width(knobs)
         try:
-            with code.block() as statements:
+            with code.scoped():
                 code.if_at_most(width, self.length, partial(write, width), partial(write, 1))
-            code.blocks[-1] += statements
         except Divergent:
             write(1)
 
@@ -294,7 +294,7 @@ class _Vectors(Steps):
         width = min(self.inner_width, window[axis])
         dtype = accumulator(x, math.prod(window) // width)
         totals = code.stack(dtype, width)
-        with code.lanes(0, width, 0, width - 1) as (_, lane):
+        with code.vector(width) as (_, lane):
             code.store(totals, lane, literal(code, identity(x.op.function, dtype), dtype))
 
         def add(at: Lanes) -> None:

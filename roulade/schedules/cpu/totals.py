@@ -63,13 +63,13 @@ class Totals:
 
     def _carry(self) -> None:
         code = self.code
-        with code.lanes(0, self.width, 0, self.width - 1) as (_, lane):
+        with code.vector(self.width) as (_, lane):
             recent = code.load(self.recent, lane).to(self.totals.dtype)
             code.store(self.totals, lane, code.load(self.totals, lane) + recent)
         self._cleared(self.recent)
 
     def _cleared(self, memory: Memory) -> Memory:
-        with self.code.lanes(0, self.width, 0, self.width - 1) as (_, lane):
+        with self.code.vector(self.width) as (_, lane):
             self.code.store(memory, lane, self._nothing(memory))
         return memory
 
@@ -83,7 +83,7 @@ def across_lanes(
     """Combines so many elements into one, half with half, and overwrites them as it goes."""
     while width > 1:
         half, width = width // 2, width - width // 2
-        with code.lanes(0, half, 0, half - 1) as (_, lane):
+        with code.vector(half) as (_, lane):
             pair = code.load(totals, lane), code.load(totals, width + lane)
             code.store(totals, lane, combine(*pair))
     return code.load(totals, 0)

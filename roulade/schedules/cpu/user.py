@@ -172,10 +172,8 @@ class _Writer:
                 with code.lanes(start, width, 0, count - 1) as (j, _):
                     self.run(body, inside(j).knowing(linear), copies)
 
-            with suppress(Divergent):
-                with code.block() as statements:
-                    code.if_at_most(0, guard, whole, lambda: scalars(start, width))
-                code.blocks[-1] += statements
+            with suppress(Divergent), code.scoped():
+                code.if_at_most(0, guard, whole, lambda: scalars(start, width))
                 return
             scalars(start, width)
 

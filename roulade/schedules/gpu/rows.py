@@ -11,7 +11,8 @@ from ...ir.sizes import ceildiv
 from ...ops.reductions import COMBINE, Reduce, identity
 from ...ops.terms import Term, literal
 from ..cpu.loops import longest_run
-from ..cpu.rows import Rows, _accumulator
+from ..cpu.rows import Rows
+from ..segments import accumulator
 from ..template import Knobs
 from .template import BUSY_GROUPS, WARP, GridTemplate, powers
 
@@ -83,7 +84,7 @@ class _Team:
     def reduce(self, node: Node, row: Size, extent: Size) -> Term:
         assert isinstance(node.op, Reduce)
         code, (x,), combine = self.code, node.inputs, COMBINE[node.op.function]
-        dtype = _accumulator(node, extent // self.lanes)
+        dtype = accumulator(node.output, extent // self.lanes)
         total = Variable(code, dtype)
         total.set(literal(code, identity(node.op.function, dtype), dtype))
         with code.strided(extent, self.lane, self.lanes, self.knobs["unroll"]) as column:

@@ -89,11 +89,10 @@ class Writer:
         if loop not in self._wholes:
             return False
         try:
-            with self.code.block() as statements:
+            with self.code.scoped():
                 self._wholes[loop](trips)
         except Divergent:
             return False
-        self.code.blocks[-1] += statements
         return True
 
     @contextmanager

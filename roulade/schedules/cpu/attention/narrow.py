@@ -7,7 +7,7 @@ before the next, so heads that share them find them in the cache.
 from collections.abc import Callable
 from functools import partial
 
-from ....codegen.statements import Memory, Variable
+from ....codegen.statements import Memory
 from ....ir import Size, Symbol
 from ....ir.sizes import ceildiv, minimum, product
 from ....ops.terms import Term
@@ -81,9 +81,7 @@ class Narrow(Online):
                 code.name(minimum(group * width + k, count - 1), 0, self.block)
                 for k in range(width)
             ]
-            sums = [Variable(code, self.dtype, width) for _ in keys]
-            for total in sums:
-                total.set(self.number(0))
+            sums = code.variables(len(keys), self.number(0), width)
 
             def add(at: Lanes) -> None:
                 query = code.keep(code.load(self.staged, row * self.depth + at.column))
@@ -117,9 +115,7 @@ class Narrow(Online):
             starts = [
                 code.name(minimum(i, self.channels - width), 0, self.channels) for i in firsts
             ]
-            totals = [Variable(code, self.dtype, width) for _ in starts]
-            for total in totals:
-                total.set(self.number(0))
+            totals = code.variables(len(starts), self.number(0), width)
             with code.loop(count) as j:
                 weight = code.keep(code.load(weights, j))
                 for start, total in zip(starts, totals, strict=True):

@@ -34,6 +34,7 @@ from ....partition.softmax import Attention, Read, extent
 from ...segments import Span
 from ...template import Knobs
 from ..loops import Lanes, aligned_stack
+from ..totals import across_lanes
 from .tiles import Load, transfer
 
 Point: TypeAlias = dict[Symbol, Size]  # Values for the axes of an `Attention`.
@@ -75,7 +76,7 @@ class Online:
         return aligned_stack(self.code, self.dtype, count)
 
     def vector(self, width: int | None = None) -> Any:
-        return self.code.lanes(0, width or self.lanes, 0, (width or self.lanes) - 1)
+        return self.code.vector(width or self.lanes)
 
     def fill(self, memory: Memory, count: Size, value: float, first: Size = 0) -> None:
         with self.code.loop(ceildiv(count, self.lanes)) as i, self.vector() as (_, lane):
@@ -144,12 +145,7 @@ class Online:
 
     def across(self, memory: Memory, combine: Callable[[Term, Term], Term]) -> Term:
         """Combines the lanes of a vector, which is lost."""
-        code, half = self.code, self.lanes
-        while half := half // 2:
-            with self.vector(half) as (_, lane):
-                both = code.load(memory, lane), code.load(memory, half + lane)
-                code.store(memory, lane, combine(*both))
-        return code.keep(code.load(memory, 0))
+        return self.code.keep(across_lanes(self.code, memory, self.lanes, combine))
 
     def of_rows(self, memory: Memory, combine: Callable[[Term, Term], Term]) -> Term:
         """From what the lanes have gathered in `weigh`, the outcome for each of its queries."""

@@ -176,9 +176,7 @@ class Wide(Online):
     ) -> list[Variable]:
         """For each row and each vector, the sum over k of the row's scalar times a panel's line."""
         code, vectors = self.code, self.knobs["vectors"]
-        sums = [Variable(code, self.dtype, self.lanes) for _ in range(len(scalars) * vectors)]
-        for total in sums:
-            total.set(self.number(0))
+        sums = code.variables(len(scalars) * vectors, self.number(0), self.lanes)
         with code.loop(length) as k, self.vector() as (_, lane):
             places = (corner + k * self.width + v * self.lanes + lane for v in range(vectors))
             line = [code.keep(code.load(panel, place)) for place in places]

@@ -93,10 +93,7 @@ class Panels:
 
     def totals(self, count: int, lanes: int | None = None) -> list[Variable]:
         """Registers to sum in, at zero."""
-        totals = [Variable(self.code, self.matmul.dtype, lanes or self.lanes) for _ in range(count)]
-        for total in totals:
-            total.set(self.zero)
-        return totals
+        return self.code.variables(count, self.zero, lanes or self.lanes)
 
     def add_outer(self, totals: Sequence[Variable], rows: Loads, columns: Loads) -> None:
         """Adds each row's factor times each column's to `totals`, which are [row, column].
@@ -141,9 +138,8 @@ class Panels:
         with code.loop(unit.rows) as r, code.loop(self.used) as v:
             row, place = self._row(unit, r), unit.corner + r * self.width + v * self.lanes
             try:
-                with code.block() as statements, self.columns(unit, v) as (column, lane):
+                with code.scoped(), self.columns(unit, v) as (column, lane):
                     self.epilogue(unit, row, column, place + lane)
-                code.blocks[-1] += statements
             except Divergent:
                 with code.loop(self.lanes) as lane:
                     column = code.name(self.start(unit, v) + lane, 0, self.matmul.columns - 1)
@@ -153,7 +149,7 @@ class Panels:
         return self.code.lanes(self.start(unit, vector), self.lanes, 0, self.matmul.columns - 1)
 
     def vector(self, lanes: int | None = None) -> Any:
-        return self.code.lanes(0, lanes or self.lanes, 0, (lanes or self.lanes) - 1)
+        return self.code.vector(lanes or self.lanes)
 
     def named(self, index: Index, extents: Index) -> Index:
         return tuple(self.code.name(i, 0, n - 1) for i, n in zip(index, extents, strict=True))

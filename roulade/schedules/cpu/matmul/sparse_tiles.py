@@ -176,7 +176,7 @@ class SparseTiles(Panels):
         if self.writes_transposed:
             with suppress(Divergent):
                 with (
-                    code.block() as statements,
+                    code.scoped(),
                     self._by_columns(unit) as (column, at),
                     code.loop(self.knobs["rows"]) as r,
                     code.lanes(unit.first + r * each, each, 0, self.matmul.m - 1) as (row, lane),
@@ -184,7 +184,6 @@ class SparseTiles(Panels):
                     self.epilogue(
                         unit._replace(tile=sums), row, column, corner + at + r * each + lane
                     )
-                code.blocks[-1] += statements
                 return
         with code.loop(ceildiv(unit.rows, each)) as r:
             with code.loop(self.vectors) as v:

@@ -21,10 +21,13 @@ from ....ops.reductions import COMBINE, SHORT, Reduce, identity
 from ....ops.terms import Term, literal
 from ....ops.views import base_of, source_of
 from ....partition import Task
+from ...segments import FLOAT32_LENGTH
 from ...template import Knobs
 from ..loops import LINE
 from ..matmul.dense import CACHE_BYTES
-from ..rows import FLOAT32_LENGTH, Rows
+from ..rows import Rows
+
+LONGEST_UNROLL = 8  # Taps along one axis of the window that are written out.
 
 
 class Factor(NamedTuple):
@@ -90,9 +93,8 @@ class Stencil(Rows):
 
     def write(self, code: Builder, knobs: Knobs) -> None:
         try:
-            with code.block() as statements:
+            with code.scoped():
                 self.write_tiles(code, knobs)
-            code.blocks[-1] += statements
         except Divergent:
             code.computed.clear()
             super().write(code, knobs)
@@ -114,10 +116,8 @@ class Stencil(Rows):
         return next((k for k in reversed(axes) if k in self.window), None)
 
     def totals(self, code: Builder, count: int, lanes: int) -> list[Variable]:
-        totals = [Variable(code, self.dtype, lanes) for _ in range(count)]
-        for total in totals:
-            total.set(literal(code, identity(self.function, self.dtype), self.dtype))
-        return totals
+        first = literal(code, identity(self.function, self.dtype), self.dtype)
+        return code.variables(count, first, lanes)
 
     @contextmanager
     def window_loops(self, code: Builder, unrolled: Sequence[int | None]) -> Iterator[Index]:

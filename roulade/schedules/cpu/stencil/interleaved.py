@@ -19,9 +19,7 @@ from ....ops.terms import Term
 from ...template import Knobs
 from ..loops import shared
 from ..shuffles import shuffled, widened
-from .geometry import Factor, Stencil, moved
-
-_LONGEST_UNROLL = 8
+from .geometry import LONGEST_UNROLL, Factor, Stencil, moved
 
 
 class Groups(NamedTuple):
@@ -60,7 +58,7 @@ class Interleaved(Stencil):
         return super().choices() | {
             "rows": list(range(1, max(1, min(length, self.target.registers - 4)) + 1)),
             "vectors": [n for n in (1, 2, 4) if n == 1 or (n <= fitting and not self.groups)],
-            "unroll": list(range(1, min(taps, _LONGEST_UNROLL) + 1)),
+            "unroll": list(range(1, min(taps, LONGEST_UNROLL) + 1)),
         }
 
     def valid(self, knobs: Knobs) -> bool:
@@ -69,7 +67,7 @@ class Interleaved(Stencil):
 
     def guess(self) -> Knobs:
         space, length = self.space(), self.task.typical(self.extent(self.line))
-        most = min(_LONGEST_UNROLL, self.target.registers // 3)
+        most = min(LONGEST_UNROLL, self.target.registers // 3)
         unroll = -(-self._taps_along // -(-self._taps_along // most))
         knobs = super().guess() | {"vectors": 1, "unroll": unroll}
         # A tile loads its weights and its margin, and waits for its sums if it has too few.
@@ -107,7 +105,7 @@ class Interleaved(Stencil):
                 if knobs["fetch_maps"]:
                     self.prefetch(code, start, {self.line: rows}, lanes)
                 self._sum(code, totals, start, knobs["unroll"])
-                with code.lanes(0, lanes, 0, lanes - 1) as (_, lane):
+                with code.vector(lanes) as (_, lane):
                     for k, total in enumerate(totals):
                         code.store(tile, k * lanes + lane, total.get())
                 with code.loop(rows) as row, code.lanes(first, lanes, 0, channels - 1) as (c, lane):

@@ -22,12 +22,11 @@ from ....ops.terms import Term
 from ....ops.windows import PLANAR_STRIDE
 from ...template import Knobs
 from ..loops import Lanes, aligned_stack, portion, sweep
-from .geometry import Stencil, moved
-from .staging import Stage
+from ..rows import ENOUGH_UNITS
+from .geometry import LONGEST_UNROLL, Stencil, moved
+from .staging import StagedInput
 
 _SCRATCH_BYTES = 1 << 19
-_LONGEST_UNROLL = 8
-_ENOUGH_UNITS = 8  # For each thread, so that one more than another has matters little.
 
 
 class Unit(NamedTuple):
@@ -99,7 +98,7 @@ class Planar(Stencil):
     def guess(self) -> Knobs:
         space = self.space()
         knobs = self._least | super().guess() | {"vectors": 1}
-        knobs["unroll"] = int(1 < self._typical(self.partner(self.last)) <= _LONGEST_UNROLL)
+        knobs["unroll"] = int(1 < self._typical(self.partner(self.last)) <= LONGEST_UNROLL)
         knobs["along_first"] = int(
             self.channel is not None and math.prod(self.window.values()) <= 256
         )
@@ -145,23 +144,23 @@ class Planar(Stencil):
         """The window's axis across the lines, if the lines of a tile share their loads."""
         axis = self.partner(self.line)
         sharing = knobs["rows"] > 1 and knobs["channels"] == 1
-        return axis if sharing and self._typical(axis) <= _LONGEST_UNROLL else None
+        return axis if sharing and self._typical(axis) <= LONGEST_UNROLL else None
 
-    def _stage(self, knobs: Knobs) -> Stage:
+    def _stage(self, knobs: Knobs) -> StagedInput:
         """That of the largest unit that fits and leaves the threads enough. Lines come first."""
         tile = {self.line: knobs["rows"], self.last: knobs["vectors"] * self.lanes}
         parts = dict.fromkeys(tile, 1)
         while True:
             sides = {k: -(-self._typical(k) // (n * parts[k])) * n for k, n in tile.items()}
-            stage = Stage(self, self.line, self.steps, sides)
+            stage = StagedInput(self, self.line, self.steps, sides)
             units, threads = self.task.typical(product(self._grid(stage))), knobs["threads"]
-            even = units % threads == 0 or units >= _ENOUGH_UNITS * threads
+            even = units % threads == 0 or units >= ENOUGH_UNITS * threads
             axis = next((k for k, n in tile.items() if sides[k] > n), -1)
             if axis == -1 or (even and stage.nbytes <= knobs["staged"] << 10):
                 return stage
             parts[axis] += 1 + parts[axis] // 8
 
-    def _grid(self, stage: Stage) -> Index:
+    def _grid(self, stage: StagedInput) -> Index:
         whole = (self.channel, *self.window)
         return tuple(
             1 if k in whole else ceildiv(n, stage.sides.get(k, 1)) for k, n in enumerate(self.shape)
@@ -251,7 +250,7 @@ class Planar(Stencil):
                     for k in range(self._typical(down))
                 ]
                 self.add(steps, tap, weight)
-        with code.lanes(0, self.lanes, 0, self.lanes - 1) as (_, lane):
+        with code.vector(self.lanes) as (_, lane):
             for k, total in enumerate(totals):
                 code.store(tile, k * self.lanes + lane, total.get())
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +19,7 @@ from .geometry import Stencil
 
 
 @dataclass
-class Stage:
+class StagedInput:
     """Its layout is [*the base's outer axes, phase, place in that phase]."""
 
     stencil: Stencil
@@ -59,7 +59,7 @@ class Stage:
     def allocate(self, code: Builder) -> Memory:
         """It is cleared, since what lay there might be denormals, which are slow to sum."""
         memory = aligned_stack(code, self.stencil.dtype, self.count)
-        with code.loop(self.count // self.lanes) as i, self._vector(code) as (_, lane):
+        with code.loop(self.count // self.lanes) as i, code.vector(self.lanes) as (_, lane):
             code.store(memory, i * self.lanes + lane, literal(code, 0, memory.dtype))
         return memory
 
@@ -92,7 +92,7 @@ class Stage:
 
     def _split(self, code: Builder, memory: Memory, source: Size, line: Size) -> None:
         stride, lanes = self.stride, self.lanes
-        with code.loop(self.phase // lanes) as i, self._vector(code) as (_, lane):
+        with code.loop(self.phase // lanes) as i, code.vector(self.lanes) as (_, lane):
             places = (source + (i * stride + k) * lanes + lane for k in range(stride))
             vectors = [code.keep(code.load(memory, place)) for place in places]
             for phase in range(stride):
@@ -108,8 +108,5 @@ class Stage:
         )
         line = flatten(outer, self.box) * self.pitch + self.margin
         first = line + column % self.stride * self.phase + column // self.stride
-        with self._vector(code) as (_, lane):
+        with code.vector(self.lanes) as (_, lane):
             return code.keep(code.load(memory, first + lane))
-
-    def _vector(self, code: Builder) -> AbstractContextManager[tuple[Size, Size]]:
-        return code.lanes(0, self.lanes, 0, self.lanes - 1)
