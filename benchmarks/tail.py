@@ -32,7 +32,15 @@ _BINARY = "add mul div fmod pow maximum lt atan2 copysign"
 SWEEP = {
     **{name: lambda x, y, i, f=name: getattr(torch, f)(x) for name in _UNARY.split()},
     **{name: lambda x, y, i, f=name: getattr(torch, f)(x, y) for name in _BINARY.split()},
-    "exp of float64": lambda x, y, i: x.double().exp(),
+    **{
+        f"{name} of float64": lambda x, y, i, f=name: getattr(x.double(), f)()
+        for name in ("exp", "log", "sin", "tanh", "erf")
+    },
+    "pow of float64": lambda x, y, i: x.double() ** y.double(),
+    "digamma": lambda x, y, i: x.digamma(),
+    "erfinv": lambda x, y, i: (x * 0.99).erfinv(),
+    "integer pow": lambda x, y, i: i ** (i & 3),
+    "integer div by a tensor": lambda x, y, i: 1000 // (i + 1),
     "integer div": lambda x, y, i: i // 7,
     "cast": lambda x, y, i: (x * 100).long(),
     "where": lambda x, y, i: torch.where(x > y, x, 0),
@@ -56,14 +64,31 @@ SWEEP = {
     "sort": lambda x, y, i: x.sort(1)[0],
     "topk": lambda x, y, i: x.topk(8)[0],
     "smallest": lambda x, y, i: x.flatten().topk(8, largest=False)[0],
+    "median": lambda x, y, i: x.median(),
+    "unique": lambda x, y, i: i.unique(),
+    "bincount": lambda x, y, i: i.flatten().bincount(),
+    "masked select": lambda x, y, i: x[x > y],
+    "grid_sample": lambda x, y, i: F.grid_sample(
+        x[None, None], torch.stack([x, y], -1)[None], align_corners=True
+    ),
+    "randn": lambda x, y, i: torch.randn_like(x),
+    "multinomial": lambda x, y, i: x.multinomial(len(x), replacement=True),
     "bucketize": lambda x, y, i: torch.bucketize(x, y[0].cumsum(0) / len(y)),
     "nonzero": lambda x, y, i: (x > y).nonzero(),
     "rfft": lambda x, y, i: torch.fft.rfft(x, norm="ortho").abs(),
+    "rfft of prime length": lambda x, y, i: torch.fft.rfft(
+        x.view(16, -1)[:, : PRIMES[len(x)]], norm="ortho"
+    ).abs(),
+    "cholesky": lambda x, y, i: torch.linalg.cholesky((x + x.T) / len(x) + 2 * torch.eye(len(x))),
+    "solve": lambda x, y, i: torch.linalg.solve(x + len(x) * torch.eye(len(x)), y),
     "triangular solve": lambda x, y, i: torch.linalg.solve_triangular(
         x / len(x), y, upper=False, unitriangular=True
     ),
 }
+RANDOM = "randn", "multinomial"
 SIDES = 128, 512
+PRIMES = {128: 1021, 512: 16381}
+NMS = "NonMaxSuppression"  # PyTorch lacks it, so ONNX Runtime takes its place.
 SLOW, GROWS = 3, 2  # Times PyTorch's time, and times its growth.
 
 
@@ -87,20 +112,51 @@ def seconds(functions, args, rounds):
     return [statistics.median(own) if own else math.nan for own in times]
 
 
-def checked(function, args):
+def checked(function, args, is_random=False):
     import roulade
 
     compiled = roulade.compile(function, args, check=False)
-    torch.testing.assert_close(compiled(*args), function(*args), rtol=1e-4, atol=1e-4)
+    tolerance = math.inf if is_random else 1e-4
+    torch.testing.assert_close(compiled(*args), function(*args), rtol=1e-4, atol=tolerance)
     return compiled
 
 
+def suppression(n):
+    """Both ways to keep 100 boxes for each of 4 classes, of which a tenth are candidates."""
+    import onnx
+    import onnxruntime
+
+    import roulade
+
+    count = n * n // 16
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 18]>
+    g (float[1, {count}, 4] boxes, float[1, 4, {count}] scores) => (int64[?, 3] kept)
+        <int64[1] limit = {{100}}, float[1] overlap = {{0.5}}, float[1] least = {{0.9}}> {{
+        kept = NonMaxSuppression(boxes, scores, limit, overlap, least)
+    }}""")
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    args = rand(1, count, 4).numpy(), rand(1, 4, count).numpy()
+    functions = [
+        lambda boxes, scores: session.run(None, {"boxes": boxes, "scores": scores})[0],
+        roulade.compile(model, check=False),
+    ]
+    torch.testing.assert_close(*(function(*args) for function in functions))
+    return functions, args
+
+
+def rivals(name, n):
+    """The original and ours, and their arguments."""
+    torch.manual_seed(0)
+    if name == NMS:
+        return suppression(n)
+    args = rand(n, n), rand(n, n), torch.randint(n, (n, n))
+    return [SWEEP[name], checked(SWEEP[name], args, name in RANDOM)], args
+
+
 def swept(name, rounds):
-    row, ratios, function = {"Operator": name}, [], SWEEP[name]
+    row, ratios = {"Operator": name}, []
     for n in SIDES:
-        torch.manual_seed(0)
-        args = rand(n, n), rand(n, n), torch.randint(n, (n, n))
-        theirs, ours = seconds([function, checked(function, args)], args, rounds)
+        theirs, ours = seconds(*rivals(name, n), rounds)
         ratios.append(theirs / ours)
         row |= {f"{n}x{n}": f"{ours * 1e3:.3f}", f"Ratio at {n}": f"{ratios[-1]:.2f}x"}
     faults = {"slow": min(ratios) < 1 / SLOW, "grows faster": ratios[1] * GROWS < min(ratios[0], 1)}
@@ -117,7 +173,7 @@ def main():
     logging.getLogger("roulade").setLevel(logging.WARNING)
     if options.sweep:
         rounds = 0 if options.check else options.rounds
-        rows = [swept(name, rounds) for name in options.names or SWEEP]
+        rows = [swept(name, rounds) for name in options.names or [*SWEEP, NMS]]
         results.show("Our milliseconds, and PyTorch's time over ours", rows)
     elif options.check:
         for name in options.names or TAIL:

@@ -49,6 +49,10 @@ LAWS = {
     "gamma": (lambda x: distributions.Gamma(x * 0.4, x).sample(), stats.gamma(0.4)),
     "beta": (lambda x: distributions.Beta(x * 2, x * 5).sample(), stats.beta(2, 5)),
     "multinomial": (lambda x: torch.tensor(WEIGHTS).multinomial(N, True), categorical(WEIGHTS)),
+    "many of each row": (
+        lambda x: (x[:400, None] * torch.tensor(WEIGHTS)).multinomial(50, True),
+        categorical(WEIGHTS),
+    ),
     "first of two": (
         lambda x: (x[:, None] * torch.tensor(WEIGHTS)).multinomial(2)[:, 0],
         categorical(WEIGHTS),

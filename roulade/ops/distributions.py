@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..ir import Size, Value
+from ..ir.sizes import at_most
 from .checks import require
 from .elementwise import absolute, apply, cast, equal, floor, fmod, log, sqrt, where
 from .flow import require_true
 from .generator import random_bits
 from .lookups import take_along
-from .ordering import sort
+from .ordering import search_sorted, sort, top_k
 from .reductions import arg_reduce, reduce, sum_of
 from .sequences import cumulative
 from .views import narrow, squeeze, unsqueeze
@@ -19,6 +20,7 @@ from .views import narrow, squeeze, unsqueeze
 # Rejection samplers make so many attempts side by side. All of them fail less than once in 1e9.
 _GAMMA_ATTEMPTS, _POISSON_ATTEMPTS = 8, 16
 _SMALL_RATE, _ARRIVALS = 10, 48  # Below that rate, arrivals are counted, and at most so many.
+_FEW_DRAWS = 16  # So many are compared with every class, in vectors. More use binary search.
 
 
 def uniform(shape: Sequence[Size], dtype: str) -> Value:
@@ -82,11 +84,13 @@ def categorical(weights: Value, count: Size, replacement: bool = True) -> Value:
     if replacement or count == 1:
         bounds = cumulative("sum", weights, -1)
         points = uniform((*batch, count), "float64") * narrow(bounds, -1, classes - 1, 1)
+        if not at_most(count, _FEW_DRAWS):
+            return search_sorted(bounds, points, right=True)
         return sum_of(cast(unsqueeze(bounds, -2) <= unsqueeze(points, -1), "int64"), [-1])
     require(count, classes, f"cannot draw {count} of {classes} without replacement")
     # The classes arrive after exponential times, and the first ones are the sample.
     times = -log(open_uniform(weights.shape, "float64")) / absolute(weights)
-    return narrow(sort(times, -1)[1], -1, 0, count)
+    return top_k(times, count, -1, largest=False)[1]
 
 
 def gamma(concentration: Value) -> Value:

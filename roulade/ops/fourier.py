@@ -118,9 +118,15 @@ def _bluestein(x: Parts, n: Size, bins: Size, sign: int) -> list[Value]:
         twice = _first_stage(_first_stage(x, r, r * rest, sign), r, rest, sign)
         return _in_order(_in_order(_direct(twice, rest, rest, sign), r * rest), bins)
 
-    kernel = transform(chirp(lesser(arange(m), m - arange(m)), -sign), m, -1)
+    if isinstance(n, int) and isinstance(m, int):  # It may be too large to fold.
+        j = np.minimum(np.arange(m), m - np.arange(m))
+        spectrum = np.fft.fft(np.exp(-sign * 1j * np.pi * (j * j % (2 * n)) / n), norm="forward")
+        kernel = [constant(part.astype(dtype)) for part in (spectrum.real, spectrum.imag)]
+    else:
+        mirrored = chirp(lesser(arange(m), m - arange(m)), -sign)
+        kernel = [part / m for part in transform(mirrored, m, -1)]
     signal = transform(_times(x, chirp(arange(x[0].shape[-1]), sign)), m, -1)
-    convolved = transform(_times(signal, [part / m for part in kernel]), bins, 1)
+    convolved = transform(_times(signal, kernel), bins, 1)
     return _times(convolved, chirp(arange(bins), sign))
 
 

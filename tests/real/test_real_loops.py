@@ -50,6 +50,10 @@ class Logits(nn.Module):
         return self.model(ids, use_cache=False).logits
 
 
+# A Mamba layer, attention, and experts. The weights are large enough for each to show in the logits.
+HYBRID = {"num_hidden_layers": 2, "intermediate_size": 24, "initializer_range": 0.2}
+HYBRID |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+HYBRID |= {"mamba_d_state": 8, "num_experts_per_tok": 2}
 LANGUAGE_MODELS = {
     "Mamba": {"num_hidden_layers": 2},
     "Mamba2": {"num_hidden_layers": 1, "num_heads": 4, "head_dim": 16, "n_groups": 1}
@@ -63,6 +67,12 @@ LANGUAGE_MODELS = {
     | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
     | {"linear_num_key_heads": 2, "linear_key_head_dim": 8}
     | {"linear_num_value_heads": 2, "linear_value_head_dim": 8},
+    "Jamba": HYBRID
+    | {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1}
+    | {"expert_layer_period": 2, "expert_layer_offset": 0, "use_mamba_kernels": False},
+    "GraniteMoeHybrid": HYBRID
+    | {"num_local_experts": 4, "layer_types": ["mamba", "attention"]}
+    | {"shared_intermediate_size": 16, "mamba_n_heads": 4, "mamba_chunk_size": 16},
 }
 
 

@@ -1,5 +1,6 @@
 """Fourier transforms of any length."""
 
+import pytest
 import torch
 from torch.export import Dim
 from torch_checks import check, check_table, randn
@@ -28,6 +29,7 @@ def test_a_symbolic_length():
     check(model, randn(2, 30), also=also, dynamic_shapes=({1: Dim("n")},), tolerance=2e-5)
 
 
-def test_the_work_is_far_from_quadratic():
-    report = check(lambda x: torch.fft.rfft(x, norm="ortho").abs(), randn(1 << 16)).report
-    assert sum(task.flops * task.weight for task in report.tasks) < 2000 << 16
+@pytest.mark.parametrize(("n", "flops"), [(1 << 16, 2000), (65521, 5000)])
+def test_the_work_is_far_from_quadratic(n, flops):
+    report = check(lambda x: torch.fft.rfft(x, norm="ortho").abs(), randn(n)).report
+    assert sum(task.flops * task.weight for task in report.tasks) < flops * n
