@@ -91,7 +91,9 @@ def _exporting(folder: Path, platform: Platform, name: str) -> tuple[list[str], 
 def _objects(folder: Path, platform: Platform) -> list[str]:
     """Compiles the C files, with the system's own threads."""
     cc = compiler(platform)
-    options = _ANY_LIBC + ("-mno-outline-atomics",) * (platform.architecture == "aarch64")
+    options: tuple[str, ...] = _ANY_LIBC
+    if platform.architecture == "aarch64":  # zig would keep the plain option from clang.
+        options += ("-Xarch_host",) * cc.is_zig + ("-mno-outline-atomics",)
     for source in _files(folder, "*.c"):
         cc.run(folder, *options, "-O1", *_INCLUDES, "-c", source, "-o", f"{source[:-2]}.o")
     (folder / "runtime.o").write_bytes(_runtime(cc, options))

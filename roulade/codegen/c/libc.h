@@ -7,6 +7,7 @@
 void *malloc(size_t), *calloc(size_t, size_t), *realloc(void *, size_t), free(void *);
 void *(memcpy)(void *, const void *, size_t), *(memset)(void *, int, size_t);
 size_t strlen(const char *);
+int memcmp(const void *, const void *, size_t);
 int strcmp(const char *, const char *), atoi(const char *);
 char *getenv(const char *);
 double fmin(double, double), fmax(double, double), floor(double);
