@@ -237,11 +237,11 @@ class _Lowered:
     executor: tuple[str, str]
     builds: Builds
 
-    def scheduled(self, choices: Mapping[Task, Choice]) -> pipeline.Scheduled:
+    def scheduled(self, choices: Mapping[Task, Choice]) -> pipeline.ScheduledModel:
         by_key = {task.key: choice for task, choice in choices.items()}
         tasks = *self.tasks, *groups_of(self.tasks)
         own = {task: by_key[task.key] for task in tasks if task.key in by_key}
-        return pipeline.Scheduled(self.programs, own, self.machine)
+        return pipeline.ScheduledModel(self.programs, own, self.machine)
 
     def inferences(self, choices: Mapping[Task, Choice]) -> list[Inference]:
         """Calls to time, unless one could take any time on inputs that are not the user's own."""

@@ -160,11 +160,11 @@ def build(
     provenance: Mapping[str, Any] | None = None,
 ) -> Model:
     """`executor` is what `backend.choose_executor` gave."""
-    level = Scheduled(backend.methods_of(programs), choices, target)
+    level = ScheduledModel(backend.methods_of(programs), choices, target)
     return build_levels([level], executor, builds, provenance)
 
 
-class Scheduled(NamedTuple):
+class ScheduledModel(NamedTuple):
     """A model for one target, which may be one of a library's levels."""
 
     methods: Mapping[str, Program]
@@ -173,7 +173,7 @@ class Scheduled(NamedTuple):
 
 
 def build_levels(
-    levels: Sequence[Scheduled],
+    levels: Sequence[ScheduledModel],
     executor: tuple[str, str],
     builds: Builds,
     provenance: Mapping[str, Any] | None = None,
@@ -193,7 +193,7 @@ def build_levels(
 
 
 def _library(
-    levels: Sequence[Scheduled],
+    levels: Sequence[ScheduledModel],
     executor: tuple[str, str],
     builds: Builds,
     provenance: Mapping[str, Any] | None,

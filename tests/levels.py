@@ -30,7 +30,9 @@ def built_for(program, levels, knobs, weights=None):
     targets = make_targets(levels, 2)
     lowered = pipeline.lower_levels({"": program}, weights, targets)
     scheduled = [
-        pipeline.Scheduled(own, {x: Choice(knobs(template_for(x, target))) for x in tasks}, target)
+        pipeline.ScheduledModel(
+            own, {x: Choice(knobs(template_for(x, target))) for x in tasks}, target
+        )
         for (own, tasks), target in zip(lowered, targets, strict=True)
     ]
     return pipeline.build_levels(scheduled, ("graph", ""), Builds(None))

@@ -64,7 +64,7 @@ def _method(verb: str, method: Mapping[str, Any]) -> str:
 
 
 def _fields(specs: Iterable[Mapping[str, Any]], indent: str) -> str:
-    lines = []
+    lines: list[str] = []
     for spec in specs:
         array = _ARRAYS.get(spec["dtype"], f"{spec['dtype'].capitalize()}Array")
         lines += f"/** {_comment(spec)} */", f"{json.dumps(spec['name'])}: Tensor<{array}>;"

@@ -1,9 +1,10 @@
 """Stores the large weights of matmuls in fewer bits, on request."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache, partial
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -29,13 +30,14 @@ _Multiply: TypeAlias = Callable[[Value], Value]
 _LookUp: TypeAlias = Callable[[Value], Value]
 
 
-class _InBlocks(NamedTuple):
+@dataclass(frozen=True)
+class _InBlocks:
     blocks: Blocks
     weight: Value
     depth: int
 
     def __call__(self, x: Value) -> Value:
-        return block_matmul(x, *self, rounds=True)
+        return block_matmul(x, self.blocks, self.weight, self.depth, rounds=True)
 
     def as_table(self, length: int) -> _LookUp:
         assert self.weight.data is not None

@@ -50,7 +50,7 @@ class Logits(nn.Module):
         return self.model(ids, use_cache=False).logits
 
 
-# A Mamba layer, attention, and experts. The weights are large enough for each to show in the logits.
+# A Mamba layer, attention, and experts. The weights are large enough for each to show.
 HYBRID = {"num_hidden_layers": 2, "intermediate_size": 24, "initializer_range": 0.2}
 HYBRID |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 HYBRID |= {"mamba_d_state": 8, "num_experts_per_tok": 2}

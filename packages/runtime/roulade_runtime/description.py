@@ -8,7 +8,7 @@ from .binary import Image
 from .errors import ModelError
 
 FORMAT = 4  # Of the description, and of the functions in backend/c/interface.h.
-_NEW_IN_4 = {"checksum": None, "system": "linux", "levels": []}
+_NEW_IN_4: dict[str, Any] = {"checksum": None, "system": "linux", "levels": []}
 
 
 def stored_text(image: Image) -> bytes:

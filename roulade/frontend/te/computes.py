@@ -223,7 +223,7 @@ def _reduction(box: Box, tree: Reduction, repeated: bool) -> Value:
     inner = replace(box, starts=(0,) * (rank + len(depth)), shape=(*box.shape, *depth))
     result = None
     if function == "sum" and isinstance(source, Apply) and source.function == "mul" and depth:
-        result = _product(
+        result = _matmul(
             inner.value(source.operands[0]), inner.value(source.operands[1]), depth, repeated
         )
     if result is None:
@@ -235,7 +235,7 @@ def _reduction(box: Box, tree: Reduction, repeated: bool) -> Value:
     return result if is_neutral else ops.apply(update.function, result, start)
 
 
-def _product(a: Value, b: Value, depth: Shape, repeated: bool) -> Value | None:
+def _matmul(a: Value, b: Value, depth: Shape, repeated: bool) -> Value | None:
     """The sum of `a * b` over the last axes as a `Contract`, unless a reduction does better."""
     rank = a.rank - len(depth)
     if a.shape[rank:] != depth or b.shape[rank:] != depth:
