@@ -50,6 +50,7 @@ def test_a_lookup_reads_a_smaller_weight(weights, width, size, seed, tmp_path):
     knobs = any_knobs(np.random.default_rng(seed)) if seed else None
     model = compiled(function, tokens, x, weights=weights, knobs=knobs)
     np.testing.assert_array_equal(model(tokens, x)[0], rounded)
+    assert all(x.storage.startswith(weights) for x in model.report.weights)
     assert stored_bytes(model, tmp_path) < table.size * (1.3 if weights == "int8" else 0.9)
 
 

@@ -16,7 +16,10 @@ from .kernels import Kernel
 
 def stored_weights(graphs: Iterable[Graph]) -> list[WeightReport]:
     found = {x: report for graph in graphs for node in graph.walk() for x, report in _read_by(node)}
-    return [report for report in found.values() if product(report.shape) >= LARGE]  # type: ignore[operator]
+    large = [report for report in found.values() if product(report.shape) >= LARGE]  # type: ignore[operator]
+    # A table that is tied to a weight in blocks is only that weight's bytes.
+    in_blocks = {(x.name, x.nbytes) for x in large if "blocks" in x.storage}
+    return [x for x in large if x.storage != "uint8" or (x.name, x.nbytes) not in in_blocks]
 
 
 def _read_by(node: Node) -> Iterator[tuple[Value, WeightReport]]:
