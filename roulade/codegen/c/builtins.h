@@ -32,15 +32,16 @@ half __truncdfhf2(double x) {
 
 half __truncsfhf2(float x) { return __truncdfhf2(x); }
 
-/* Only glibc has these, since 2.25. */
-double roundeven(double x) {
+static double nearest(double x) {
   double size = __builtin_fabs(x);
   if (!(size < 0x1p52)) return x;
   int64_t whole = size;
   return __builtin_copysign(whole + (size - whole > 0.5 || (size - whole == 0.5 && whole % 2)), x);
 }
 
-float roundevenf(float x) { return roundeven(x); }
+/* Only glibc has these, since 2.25. If one called the other, clang would make it call itself. */
+double roundeven(double x) { return nearest(x); }
+float roundevenf(float x) { return nearest(x); }
 
 #ifdef _WIN32
 /* Touches each page of a new frame of %rax bytes, and changes no register. MSVC has another name. */
