@@ -51,6 +51,7 @@ class Variable:
 
 class Statements:
     is_device = False
+    has_float16 = True
 
     def __init__(self) -> None:
         self.scope = cast(Scope, self)

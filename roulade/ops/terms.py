@@ -24,6 +24,7 @@ class Scope(Protocol):
     """The place in a kernel at which an element is being computed."""
 
     is_device: bool = False  # A GPU has no vectors, and a fast library of its own.
+    has_float16: bool = True  # WebAssembly has none, and LLVM would call a function for each lane.
 
     def keep(self, term: Term) -> Term:
         """Computes a term here, once, however often it is used."""
@@ -111,6 +112,10 @@ class Term:
         """C's conversion, with its undefined cases."""
         if dtype == self.dtype:
             return self
+        if self.dtype == "float16" and not self.scope.has_float16:
+            return _from_float16(self).to(dtype)
+        if (self.dtype, dtype) == ("float32", "float16") and not self.scope.has_float16:
+            return _to_float16(self)
         return self.apply(lambda x: tirx.Cast(vector_type(dtype, self.lanes), x), dtype=dtype)
 
     def view(self, dtype: str) -> Term:
@@ -142,7 +147,12 @@ class Term:
     def equals(self, other: TermLike) -> Term:
         if self.dtype == "bool":  # TVM compares bools as if they were floats.
             return self.to("uint8").equals(self.like(other).to("uint8"))
-        return self.apply(tirx.EQ, other, dtype="bool")
+        return self._compared(tirx.EQ, other)
+
+    def _compared(self, node: Any, other: TermLike) -> Term:
+        """LLVM crashes on a comparison of float16 vectors for WebAssembly."""
+        a, b = (x.to("float32") if x.dtype == "float16" else x for x in (self, self.like(other)))
+        return a.apply(node, b, dtype="bool")
 
     def _wrapping(self, node: Any, other: TermLike) -> Term:
         """TVM promises LLVM that wide integers do not overflow, and in a model they may.
@@ -171,10 +181,10 @@ class Term:
         return self * -1 if is_float(self.dtype) else self.like(0) - self
 
     def __lt__(self, other: TermLike) -> Term:
-        return self.apply(tirx.LT, other, dtype="bool")
+        return self._compared(tirx.LT, other)
 
     def __le__(self, other: TermLike) -> Term:
-        return self.apply(tirx.LE, other, dtype="bool")
+        return self._compared(tirx.LE, other)
 
     def __gt__(self, other: TermLike) -> Term:
         return self.like(other) < self
@@ -202,3 +212,29 @@ class Term:
 
     def __bool__(self) -> bool:
         raise TypeError("a term has no truth value at compile time")
+
+
+_REBIAS = (127 - 15) << 23  # From float16's exponent to float32's.
+
+
+def _from_float16(x: Term) -> Term:
+    """No step meets a denormal float32, which would take a hundred cycles."""
+    whole = x.scope.keep(x.view("uint16").to("int32"))
+    size = x.scope.keep(whole & 0x7FFF)
+    # An infinity or a NaN gets the highest exponent.
+    usual = (size << 13) + (size > 0x7BFF).pick(2 * _REBIAS, size.like(_REBIAS))
+    denormal = (size.to("float32") * 2.0**-24).view("int32")
+    return ((size < 0x400).pick(denormal, usual) | (whole ^ size) << 16).view("float32")
+
+
+def _to_float16(x: Term) -> Term:
+    """To the nearest, and ties to even."""
+    whole = x.scope.keep(x.view("int32"))
+    size = x.scope.keep(whole & 0x7FFFFFFF)
+    usual = (size + (0xFFF - _REBIAS) + (size >> 13 & 1)) >> 13
+    # The last bit of 0.5 is worth 2^-24, so adding it rounds as a denormal float16 does.
+    denormal = (size.view("float32") + 0.5).view("int32") & 0xFFFF
+    beyond = (size > 0x7F800000).pick(0x7E00, size.like(0x7C00))
+    finite = (size < _REBIAS + (1 << 23)).pick(denormal, usual)
+    rounded = (size < _REBIAS + (31 << 23)).pick(finite, beyond)
+    return (rounded | whole >> 16 & 0x8000).to("uint16").view("float16")

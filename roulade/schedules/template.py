@@ -86,6 +86,7 @@ class Template:
     def build(self, knobs: Knobs, name: str) -> Any:
         """The kernel, as a TIR function."""
         code = Builder(self.task.graph, self.task.symbols)
+        code.has_float16 = self.target.architecture != "wasm32"
         self.write(code, knobs)
         return code.finish(name)
 

@@ -62,6 +62,7 @@ class _Block:
     """The `Scope` in which a stage's element is one expression."""
 
     is_device = False
+    has_float16 = True
 
     def __init__(self, stages: Stages, stage: Stage, tensors: dict[Value | Stage, Any]) -> None:
         self.stages, self.stage, self.tensors = stages, stage, tensors
