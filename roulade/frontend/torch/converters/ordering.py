@@ -25,7 +25,7 @@ def topk(x: Value, k: Size, dim: int, largest: bool, ordered: bool) -> list[Valu
 
 @converts("kthvalue")
 def kthvalue(x: Value, k: Size, dim: int, keep: bool) -> list[Value]:
-    found = [ops.narrow(v, dim, k - 1, 1) for v in ops.sort(at_least_1d(x), dim)]
+    found = [ops.narrow(v, dim, k - 1, 1) for v in ops.top_k(at_least_1d(x), k, dim, False)]
     return picked(found, x, dim, keep)
 
 
