@@ -129,7 +129,10 @@ def make_target(target: Any = "cpu", threads: int | None = None, system: str = "
         )
     if (system, twin.architecture) == ("ios", "x86_64"):
         raise UnsupportedError(f"iOS runs only on aarch64, but the target is {target!r}")
-    spec = dict(twin.tvm.export()) | {"mtriple": Platform(system, twin.architecture).llvm_triple}
+    platform = Platform(system, twin.architecture)
+    spec = dict(twin.tvm.export()) | {"mtriple": platform.llvm_triple}
+    if platform.reserves_x18:
+        spec["mattr"] = [*spec.get("mattr", ()), "+reserve-x18"]
     return Target(str(tvm.target.Target(spec)), twin.threads, system, twin)
 
 

@@ -15,7 +15,7 @@ SYSTEMS = {
     "linux": System("Linux", "linux-gnu", "linux-gnu.2.17", None),
     "windows": System("Windows", "w64-windows-gnu", "windows-gnu", "x86-64-v3"),
     "macos": System("macOS", "apple-macosx11.0", "macos.11.0", "aarch64"),
-    "android": System("Android", "linux-android21", "linux-android.21", "aarch64", False),
+    "android": System("Android", "unknown-linux-android21", "linux-android.21", "aarch64", False),
     "ios": System("iOS", "apple-ios13.0", "ios.13.0", "aarch64", False),
 }
 
@@ -35,6 +35,11 @@ class Platform(NamedTuple):
     @property
     def llvm_triple(self) -> str:
         return f"{self.architecture}-{self.facts.llvm}"
+
+    @property
+    def reserves_x18(self) -> bool:
+        """Android keeps its shadow call stack there, but neither TVM nor zig tells LLVM so."""
+        return self == ("android", "aarch64")
 
     @property
     def zig_triple(self) -> str:

@@ -84,4 +84,5 @@ def _find_zig() -> Path | None:
 def _zig_cc(platform: Platform, program: Path) -> Compiler:
     command = [str(program), "cc", "-target", platform.zig_triple, "-std=gnu11", "-g0"]
     command += ["-fno-PIC", "-msimd128"] if platform == WASM else ["-fPIC"]
+    command += ["-mcpu=generic+reserve_x18"] * platform.reserves_x18
     return Compiler(tuple(command), is_zig=True)
