@@ -45,10 +45,7 @@ def companions(library: Path, description: dict[str, Any]) -> dict[Path, bytes]:
         METHODS="".join(_method(verb, methods[k]) for verb, k in functions(description)),
         STATES=_fields((state[k] for k in names_of(state).values()), "  "),
     )
-    return {
-        library.with_name(f"{stem}.mjs"): loader,
-        library.with_name(f"{stem}.d.mts"): declarations,
-    }
+    return {library.parent / f"{stem}.mjs": loader, library.parent / f"{stem}.d.mts": declarations}
 
 
 def _filled(source: str, **values: Any) -> bytes:

@@ -281,6 +281,9 @@ def test_python_can_export_it_but_not_call_it(ledger, tmp_path):
         ledger(torch.ones(3, 2), torch.ones(3, 2))
     with pytest.raises(roulade.InputError, match="static"):
         ledger.export(tmp_path / "model.a", static=True)
+    for folder in tmp_path, "":
+        with pytest.raises(roulade.RouladeError, match="cannot write"):
+            ledger.export(folder)
     (tmp_path / "model.mjs").write_text("// Mine.")
     with pytest.raises(roulade.RouladeError, match="did not write"):
         ledger.export(tmp_path / "model.wasm")
