@@ -88,7 +88,8 @@ def lgamma(x: Term) -> Term:
     near = zeros.fma(polynomial(t, own.near_lgamma), is_small.pick(-logarithm, 0.0))
     rest = t.fma(polynomial(t * t, own.stirling), (math.log(2 * math.pi) - 1) / 2)
     usual = is_large.pick((x - 0.5).fma(logarithm - 1, rest), near)
-    return _rarely(x <= 0, usual, lambda: libm("lgamma")(x))
+    # Near its zeros below -2, musl's float32 form is off by a thousand ulps.
+    return _rarely(x <= 0, usual, lambda: libm("lgamma")(x.to("float64")).to(x.dtype))
 
 
 @_elementary
