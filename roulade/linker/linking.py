@@ -63,11 +63,14 @@ def link_dll(folder: Path, platform: Platform, to: Destination) -> Path:
     """It writes IMPORT_LIBRARY too, which holds the name of the DLL's file."""
     objects, exports = _exporting(folder, platform, to.name)
     (folder / "exports.def").write_text("\n".join(["EXPORTS", *exports]))
-    compiler(platform).run(folder, *_SHARED, *objects, "exports.def", "-o", "library.dll")
+    # A DLL holds the name that it is linked under, which MinGW takes if given no import library.
+    dll = folder / "dll" / (to.path.name if to.path.suffix == ".dll" else "library.dll")
+    dll.parent.mkdir()
+    compiler(platform).run(folder, *_SHARED, *objects, "exports.def", "-o", str(dll))
     machine = {"x86_64": "i386:x86-64", "aarch64": "arm64"}[platform.architecture]
     options = "-m", machine, "-d", "exports.def", f"-D{to.path.name}", "-l", IMPORT_LIBRARY
     run_tool([zig("a DLL"), "dlltool", *options], folder)
-    return folder / "library.dll"
+    return dll
 
 
 def link_dylib(folder: Path, platform: Platform, to: Destination) -> Path:

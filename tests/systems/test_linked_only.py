@@ -104,6 +104,7 @@ def test_a_dll(tmp_path, target, cpu):
         exports = run(tmp_path, "llvm-readobj", "--coff-exports", file)
         assert f"Arch: {cpu}" in exports and checksums(tmp_path / file)
         assert set(re.findall(r"Name: (\w+)", exports)) == interface(name) | FOR_PYTHON
+        assert f"DLL name: {file}" in run(tmp_path, "llvm-objdump", "-p", file)
         imports = re.findall(r"Name: (.*)", run(tmp_path, "llvm-readobj", "--coff-imports", file))
         # Windows 10 has the universal C runtime.
         assert [x for x in imports if not x.startswith("api-ms-win-crt-")] == ["KERNEL32.dll"]
