@@ -1,6 +1,7 @@
 """Every kind of export has a checksum, and the runtime reads it on any machine."""
 
 import hashlib
+import platform
 import re
 import shutil
 import struct
@@ -10,20 +11,19 @@ from deployment.damage import compiled, flip, unnoticed, weights_in
 from machines import needs, needs_zig, run
 
 import roulade
-from roulade_runtime.library import checksums
+from roulade_runtime.library import Library, checksums
 
 pytestmark = [needs_zig, needs("llvm-strip", "llvm-objdump", "strip", "ranlib")]
 
-ARM = {"kind": "llvm", "mtriple": "aarch64-linux-gnu"}
 WINDOWS = {"system": "windows", "target": "x86-64"}
 KINDS = {  # How each is compiled, and why Linux does not load it.
     "net.dll": (WINDOWS, "for windows, and this system is linux"),
     "intel.dylib": ({"system": "macos", "target": "x86-64"}, "for macos"),
-    "arm.dylib": ({"system": "macos", "target": ARM}, "for macos"),
+    "arm.dylib": ({"system": "macos", "target": "aarch64"}, "for macos"),
     "net.wasm": ({"target": "wasm32"}, "WebAssembly"),
     "linux.a": ({}, "static library"),
     "windows.a": (WINDOWS, "static library"),
-    "ios.a": ({"system": "ios", "target": ARM}, "static library"),
+    "ios.a": ({"system": "ios", "target": "aarch64"}, "static library"),
 }
 
 
@@ -111,3 +111,11 @@ def test_the_ad_hoc_signature_holds_after_sealing(exports):
         hashlib.sha256(data[:limit][k << shift :][: 1 << shift]).digest() for k in range(pages)
     )
     assert pages > 1 and directory[start:].startswith(b"".join(hashes))
+
+
+def test_a_mac_reads_its_own_half(tmp_path, monkeypatch):
+    compiled(system="macos", target=["aarch64", "x86-64"]).export(path := tmp_path / "both.dylib")
+    assert len(set(checksums(path))) == 2
+    for spelling, name in ("arm64", "aarch64"), ("x86_64", "x86_64"):
+        monkeypatch.setattr(platform, "machine", lambda spelling=spelling: spelling)
+        assert Library(path).description["architecture"] == name
