@@ -47,6 +47,8 @@ def link(
 def _write_level(path: Path, kernels: Sequence[Any], target: Target) -> None:
     """TVM adds weak functions, such as __extendhfsf2, of which all levels would get one level's."""
     write_kernels(path, kernels, target)
+    if target.system == "macos":  # They are wrong there, and those of c/builtins.h replace them.
+        return
     helpers = (x for x in defined_symbols(path) if not x.startswith(("kernel_", "__TVM")))
     rename_symbols(path, {name: f"{name}_{identifier(target.level)}" for name in helpers})
 

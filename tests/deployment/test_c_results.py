@@ -9,7 +9,6 @@ from programs import history, positives, put_rows
 
 from roulade import ops
 from roulade.ir import Symbol
-from roulade_runtime.library import Library
 
 REFUSED = (
     "#define REFUSED(code, ...) CHECK(net_run(net, __VA_ARGS__) == code); puts(net_error(net))\n"
@@ -20,7 +19,7 @@ REFUSED = (
 def from_c(tmp_path, monkeypatch):
     """The library's own C is instrumented too, so this process must not open it."""
     monkeypatch.setenv("CC", "cc -fsanitize=address,undefined -fno-sanitize-recover=all")
-    monkeypatch.setattr(Library, "_open", lambda self: setattr(self, "obstacle", "sanitized"))
+    monkeypatch.setattr("roulade_runtime.library.obstacle_to", lambda _: "sanitized")
 
     def lines_of(program, statements, executor="graph"):
         built(program, executor).export(tmp_path / "net.so")

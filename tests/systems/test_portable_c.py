@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 
 import numpy as np
 import pytest
@@ -102,6 +103,19 @@ def test_float16_as_macos_passes_it(tmp_path):
     with np.errstate(all="ignore"):
         expected = doubles.astype("float16")
     assert_same(np.array(list(map(narrow, doubles.tolist())), "uint16").view("float16"), expected)
+
+
+@needs_zig
+@needs("llvm-objdump")
+@pytest.mark.parametrize("target", ["x86-64-v2", ["x86-64", "x86-64-v2"]], ids=str)
+def test_an_intel_mac_gets_those_conversions(tmp_path, target):
+    """TVM's would read a vector register, where the kernel has passed %edi."""
+    model = roulade.compile(torch.square, (torch.ones(3).half(),), system="macos", target=target)
+    model.export(tmp_path / "net.dylib")
+    code = run(tmp_path, "llvm-objdump", "-d", "--no-show-raw-insn", "net.dylib")
+    (address,) = set(re.findall(r"callq\s+0x(\w+) <___extendhfsf2", code))
+    body = code[code.index(f" {address}:") :].partition("\n\n")[0]
+    assert re.search("%e?di", body) and "pextrw" not in body
 
 
 def on_a_small_stack(folder, cc, inputs, like, library, launcher=(), **variables):
