@@ -225,6 +225,8 @@ def test_methods_share_a_state_that_grows(executor, tmp_path):
         assert all(kernel.calls == 1 for kernel in capped.recall.profile(rows))
         with pytest.raises(roulade.RouladeError, match="index 7 is out of range"):
             capped.recall(rows + 6)
+        compiled.state = capped.state  # From one level to another.
+        close(compiled(x), eager(x))
 
 
 def test_a_stream(tmp_path):

@@ -54,10 +54,10 @@ class LevelConstants(Constants):
     def _write_packed(self, x: Value, schedule: Schedule | None) -> Address:
         assert x.data is not None
         content = _bytes(packed(schedule, x.data))
-        if address := self._stored.get(xxhash.xxh3_128_digest(content.data)):
-            return address
         level, origin = self.repacking, HALVES.get(x, x)
-        if schedule and schedule[0].task.pattern:
+        if xxhash.xxh3_128_digest(content.data) in self._stored:
+            lines = []
+        elif schedule and schedule[0].task.pattern:
             lines = self._from_nonzeros(x.data, schedule, content)
         elif origin in self._sources and self.levels > 1:
             lines = self._from(self._sources[origin], x.data, schedule, content)
