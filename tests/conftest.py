@@ -22,12 +22,12 @@ def pytest_configure(config):
         codegen.llvm_get_system_cpu = lambda: name
     if device := config.getoption("target"):
         roulade.import_tvm()
-        from roulade import codegen, compiler
+        from roulade import codegen
 
         def make_target(target="cpu", threads=None, system="linux", make=codegen.make_target):
             return make(device if target == "cpu" else target, threads, system)
 
-        codegen.make_target = compiler.make_target = make_target
+        codegen.make_target = codegen.levels.make_target = make_target
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -14,6 +14,7 @@ from torch import nn
 from torch.export import Dim
 
 import roulade
+from roulade_runtime.description import FORMAT
 
 
 def assert_close(actual, expected):
@@ -157,7 +158,7 @@ def test_a_damaged_library_is_refused(model, tmp_path):
         (whole[: len(whole) // 2], "cut off"),
         (b"version https://git-lfs.github.com/spec/v1\n" * 3, "not a shared library"),
         (whole.replace(b".roulade\0", b".another\0"), "not exported by Roulade"),
-        (whole.replace(b'{"format": 3,', b'{"format": 9,'), "newer Roulade"),
+        (whole.replace(b'{"format": %d,' % FORMAT, b'{"format": 9,'), "newer Roulade"),
     ]:
         path.write_bytes(content)
         with pytest.raises(roulade.ModelError, match=f"model.so.*{cause}"):

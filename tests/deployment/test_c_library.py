@@ -301,10 +301,9 @@ def test_the_streaming_example(tmp_path):
 
 def test_the_code_on_the_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = dict(
-        re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
-    )
-    (tmp_path / "export.py").write_text(blocks["python"])
+    found = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
+    blocks = dict(reversed(found))  # The first of each kind.
+    (tmp_path / "export.py").write_text("".join(code for kind, code in found if kind == "python"))
     runpy.run_path("export.py")
     (tmp_path / "main.c").write_text(blocks["c"])
     assert len(run(tmp_path, "sh", "-ec", blocks["sh"]).splitlines()) == 3

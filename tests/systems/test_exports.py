@@ -234,3 +234,12 @@ def test_the_code_on_the_page_runs(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/systems.md").read_text()
     exec(*re.findall(r"```python\n(.*?)```", page, re.DOTALL), {})
     assert {"gru.dll", "gru.h", "gru.lib", "gruConfig.cmake", "phone_gru.a"} < {*contents(tmp_path)}
+
+
+@needs("cc")
+def test_an_archive_of_several_levels_after_a_cache_hit(tmp_path):
+    for _ in range(2):
+        model = scaling(target=["x86-64", "x86-64-v3"])
+    model.export(tmp_path / "net.a", static=True)
+    run(tmp_path, "cc", program_for(tmp_path, "net.h", "net"), "net.a", "-lm", "-omain")
+    assert run(tmp_path, "./main") == "8"
