@@ -7,7 +7,6 @@ from typing import Any
 
 import xxhash
 
-from roulade_runtime.elf import NAME_LIMIT
 from roulade_runtime.header import c_size, c_sizes, functions, written_inputs
 from roulade_runtime.phases import names_of, phase_with, phases_of
 from roulade_runtime.report import printable
@@ -15,11 +14,10 @@ from roulade_runtime.seeds import GENERATOR_STATE
 from roulade_runtime.settings import LONGEST_BY_DEFAULT, leading_name, size_names
 
 from ..ir import Node
+from ..linker.linking import PLACEHOLDER
 from ..partition import Kernel
 from .host import by_level
 from .host.statements import LIMIT
-
-_PREFIX = "roulade_".ljust(NAME_LIMIT, "x")
 
 
 def standalone(description: dict[str, Any], sites: Sequence[Node]) -> str:
@@ -33,7 +31,7 @@ def standalone(description: dict[str, Any], sites: Sequence[Node]) -> str:
     phase, held = phases_of(state)
     types = json.dumps([(x["name"], x["dtype"], x["shape"]) for x in state])
     macros = {
-        "PUBLIC(verb)": f"{_PREFIX}_##verb",
+        "PUBLIC(verb)": f"{PLACEHOLDER}_##verb",
         "THREADS": by_level([x["threads"] for x in description["levels"] or [description]]),
         "METHOD_RULES": listed(map(_method_rule, methods)),
         "RESULT_EXTENTS": max(sum(x["rank"] for x in method["outputs"]) for method in methods),
@@ -126,7 +124,7 @@ def _function(verb: str, number: int, description: dict[str, Any]) -> str:
             parameters.append(f"void *t{k}")
             arguments.append(f"(uintptr_t)t{k}")
     return (
-        f"int {_PREFIX}_{verb}({', '.join(['handle *h', *parameters])}) {{\n"
+        f"int {PLACEHOLDER}_{verb}({', '.join(['handle *h', *parameters])}) {{\n"
         f"  int64_t arguments[] = {{{number}, {listed(arguments)}}};\n"
         f"  return call_method(h, arguments, (owned_place[]){{{listed(owned)}{{-1}}}});\n}}\n"
     )
