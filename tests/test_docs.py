@@ -35,6 +35,23 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     exec("\n".join(blocks).replace("seconds=60", "trials=2"), {})
 
 
+def test_every_link_leads_somewhere():
+    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "code", page.read_text(), flags=re.DOTALL)
+        for link in re.findall(r"\]\(([^):]+)\)", prose):
+            name, _, anchor = link.partition("#")
+            file = page.parent / name if name else page
+            assert file.exists(), f"{page.name}: {link}"
+            titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles]
+            assert anchor in anchors, f"{page.name}: {link}"
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert listed == {page.name for page in ROOT.glob("docs/*.md")}
+
+
 def test_the_list_of_operators_is_current():
     page = runpy.run_path(str(ROOT / "docs/operators.py"))["page"]()
     assert (ROOT / "docs/operators.md").read_text() == page + "\n", "run `make docs`"
