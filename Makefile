@@ -75,7 +75,7 @@ package: $(VENV)/installed
 # All of docs/performance.md's comparisons, one after another. `make bench-NAME ARGS=...` runs one
 # script of benchmarks/, and `make bench ARGS=...` is `make bench-speed`.
 BENCHMARKS := speed operators tensor_expressions scans small_loops release published scheduler \
-	streams calling generation quantized tail levels webassembly
+	streams calling generation quantized tail levels threads webassembly
 bench: $(addprefix bench-,$(if $(ARGS),speed,$(BENCHMARKS)))
 .NOTPARALLEL:
 

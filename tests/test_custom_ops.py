@@ -13,6 +13,7 @@ from tvm import te, topi
 
 import roulade
 from roulade import InputError, ModelError, UnsupportedError
+from roulade.codegen import scratch
 from roulade.frontend.te.custom import CUSTOM_OPS
 from roulade.schedules.cpu.user import User
 
@@ -204,6 +205,16 @@ def test_a_tile_of_a_symbolic_extent_has_a_small_temporary():
     define("mix", mix_te, schedule)
     compiled, x = check(mixed, X, dynamic_shapes=({0: torch.export.Dim("m")},)), torch.randn(35, 70)
     torch.testing.assert_close(compiled(x), mixed(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "scratch_bytes"), [(2000, 560_000), (4001, 0)])
+def test_a_large_temporary_is_in_scratch_memory_or_allocated(monkeypatch, rows, scratch_bytes):
+    define("mix", mix_te, lambda sch: sch.parallel(sch.get_loops(sch.get_sblock("mix"))[0]))
+    kernels, build = [], User.build
+    monkeypatch.setattr(User, "build", lambda *args: kernels.append(build(*args)) or kernels[-1])
+    check(mixed, torch.randn(rows, 70))
+    assert kernels[-1].attrs[scratch.ATTRIBUTE] == scratch_bytes
+    assert ("roulade_allocate" in str(kernels[-1])) == (scratch_bytes == 0)
 
 
 def test_the_example_runs(capsys):

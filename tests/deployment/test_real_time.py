@@ -37,13 +37,14 @@ class Busy(nn.Module):
 
 
 @needs()
-@pytest.mark.parametrize("executor", ["graph", "vm"])
-def test_a_reserved_context_needs_nothing_of_the_system(executor, tmp_path):
+@pytest.mark.parametrize(("executor", "file"), [("graph", "so"), ("graph", "a"), ("vm", "so")])
+def test_a_reserved_context_needs_nothing_of_the_system(executor, file, tmp_path):
     options = {"dynamic_shapes": ({0: torch.export.Dim("T")},), "executor": executor}
     methods = {"forget": roulade.Method(())}
     model = roulade.compile(Busy().eval(), (torch.randn(5, 8),), methods=methods, **options)
-    model.export(tmp_path / "net.so")
-    build(tmp_path, (Path(__file__).parent / "c/real_time.c").read_text(), "./net.so", "-Wl,-z,now")
+    model.export(tmp_path / f"net.{file}", static=file == "a")
+    source = (Path(__file__).parent / "c/real_time.c").read_text()
+    build(tmp_path, source, f"./net.{file}", "-lm", "-Wl,-z,now")
     codes = [subprocess.run(["./main", x], cwd=tmp_path).returncode for x in ("reserve", "lazy")]
     if NO_SECCOMP in codes:
         pytest.skip("this process may not forbid itself system calls")

@@ -13,15 +13,17 @@ EVERYWHERE = ["share", "at-once", "reserve", "unload", "exit"]
 
 
 def doubling(system):
-    model = roulade.compile(lambda x: x * 2, (torch.ones(1 << 18),), threads=3, system=system)
+    options = {"threads": 3, "system": system, "target": "x86-64-v2"}
+    model = roulade.compile(lambda x: x * 2, (torch.ones(1 << 18),), **options)
     assert model.description["threads"] == 3
     return model
 
 
-@pytest.fixture(scope="module")
-def linux(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("linux")
-    doubling("linux").export(folder / "net.a", static=True)
+@pytest.fixture(scope="module", params=["linux", pytest.param("android", marks=needs_zig)])
+def linux(request, tmp_path_factory):
+    """Android's archive runs here too, since it needs nothing in which the C libraries differ."""
+    folder = tmp_path_factory.mktemp(request.param)
+    doubling(request.param).export(folder / "net.a", static=True)
     shared = "cc", "-shared", "-fPIC", "-I."
     run(folder, *shared, "-Wl,-u,net_run", "net.a", "-lm", "-o", "net.so")
     run(folder, *shared, "-DPLUG_IN", SOURCE, "net.a", "-lm", "-o", "plug.so")

@@ -195,6 +195,7 @@ def test_large_tiles_need_little_stack(tmp_path, request, system):
     torch.manual_seed(0)
     original, x = LargeTiles().requires_grad_(False), torch.randn(1 << 16)
     model = roulade.compile(original, (x,), weights=WEIGHTS, threads=2, system=system, check=False)
+    assert model.report.groups[0].teams == 2  # Strands.
     expected, (cc, launcher) = [y.numpy() for y in original(x)], toolchain(system, request)
     model.export(tmp_path / "net.a", static=True)
     runs = [on_a_small_stack(tmp_path, cc, [x.numpy()], expected, "net.a", launcher)]
