@@ -39,7 +39,7 @@ class Ledger(nn.Module):
     def note(self, row):
         self.rows = torch.cat([self.rows, row[None]])
         self.last = row * 2 if self.last is None else self.last + row * 2
-        return {"large": self.rows[self.rows > 1]}
+        return {"large": self.rows[self.rows > 1], "last": self.last}
 
     def double(self, target, step):
         target.mul_(2).add_(step)
