@@ -3,11 +3,12 @@
 from ..ir import Size, Value
 from ..ir.sizes import minimum
 from .checks import require_equal
-from .concatenation import concat
+from .concatenation import concat, pad
 from .contraction import matmul
 from .elementwise import absolute, arange, as_value, cast, equal, positions, sqrt, where
 from .lookups import take_along
 from .loops import for_loop
+from .primitive import static
 from .reductions import arg_reduce
 from .views import (
     broadcast_shapes,
@@ -23,10 +24,9 @@ from .views import (
 )
 
 _BLOCK = 16  # The most rows of a triangle for one loop. Between blocks, a matmul does the work.
-_BLOCKS, _LARGE = (
-    8,
-    512,
-)  # Each block has kernels to compile. A large triangle is worth twice as many.
+# Each block has kernels to compile. A large triangle is worth twice as many.
+_BLOCKS, _LARGE = 8, 512
+_PANEL = 32  # The fewest columns that are factored at a time, in a matrix of over twice as many.
 
 
 def solve_triangular(a: Value, b: Value, upper: bool, unit: bool = False) -> Value:
@@ -73,18 +73,68 @@ def _substitute(a: Value, b: Value, unit: bool) -> Value:
 
 def cholesky(a: Value) -> Value:
     """The lower factor, from the lower triangle. Its diagonal is not positive where `a` is not."""
-    n = _order(a)
+    n, width = _order(a), _panel_width(a)
+    if width is None:
+        return _cholesky_panel(a)
+    assert isinstance(n, int)
+    panels = []
+    for done in range(0, n, width):
+        own = min(width, n - done)
+        panel, left = _cholesky_panel(narrow(a, -1, 0, own)), n - done - own
+        panels.append(pad(panel, [*[(0, 0)] * (a.rank - 2), (done, 0), (0, 0)]))
+        if left:
+            below = narrow(panel, -2, own, left)
+            a = narrow(narrow(a, -1, own, left), -2, own, left) - matmul(below, swap_axes(below))
+    return concat(panels, -1)
+
+
+def _cholesky_panel(a: Value) -> Value:
+    """The first columns of the factor, from as many of the matrix."""
+    n = a.shape[-1]
 
     def step(i: Size, carried: list[Value]) -> tuple[list[Value], list[Value]]:
         column = narrow(carried[0], -1, i, 1)
         column = where(positions(a.shape, -2) >= i, column / sqrt(narrow(column, -2, i, 1)), 0)
-        return [carried[0] - column * swap_axes(column)], [select(column, -1, 0)]
+        return [carried[0] - column * swap_axes(narrow(column, -2, 0, n))], [select(column, -1, 0)]
 
     return a if 0 in a.shape else move_axis(for_loop(step, [a], n)[1][0], 0, -1)
 
 
-def lu_factor(a: Value, steps: Size) -> tuple[Value, Value]:
+def _panel_width(a: Value) -> int | None:
+    """None if the matrix is factored whole."""
+    m, n = a.shape[-2:]
+    if 0 in a.shape or not (isinstance(m, int) and isinstance(n, int)) or min(m, n) <= 2 * _PANEL:
+        return None
+    return -(-min(m, n) // (_BLOCKS * _PANEL)) * _PANEL
+
+
+def lu_factor(a: Value) -> tuple[Value, Value]:
     """L and U in one matrix, by partial pivoting, and the row that each step swapped in."""
+    width = _panel_width(a)
+    return _eliminate(a) if width is None else _lu_by_panels(a, width)
+
+
+def _lu_by_panels(a: Value, width: int) -> tuple[Value, Value]:
+    """One matmul takes a panel from the rest. The swaps of each then apply to the other."""
+    m, n = static(a.shape[-2:])
+    if min(m, n) <= width:
+        return _eliminate(a)
+    left, right = split(a, -1, [width, n - width])
+    panel, first = _eliminate(left)
+    corner, lower = split(panel, -2, [width, m - width])
+    top, bottom = split(_with_swaps(right, first), -2, [width, m - width])
+    upper = _substitute(corner, top, unit=True)
+    rest, later = _lu_by_panels(bottom - matmul(lower, upper), width)
+    halves = concat([corner, upper], -1), concat([_with_swaps(lower, later), rest], -1)
+    return concat(halves, -2), concat([first, later + width], -1)
+
+
+def _with_swaps(a: Value, pivots: Value) -> Value:
+    return take_along(a, unsqueeze(permutation(pivots, a.shape[-2]), -1), -2)
+
+
+def _eliminate(a: Value) -> tuple[Value, Value]:
+    steps = minimum(*a.shape[-2:])
     rows, columns = positions(a.shape, -2), positions(a.shape, -1)
 
     def step(i: Size, carried: list[Value]) -> tuple[list[Value], list[Value]]:

@@ -27,6 +27,21 @@ def test_triangular_systems_read_one_triangle():
     check(model, randn(2, 5, 5), randn(2, 5, 3), also=also, dynamic_shapes=({1: n, 2: n}, {1: n}))
 
 
+def test_large_matrices_are_factored_in_panels():
+    def model(a):
+        square = a[..., :70]
+        positive = square @ square.mT + torch.eye(70)
+        broken = positive * (1 - 2 * (torch.arange(70) == 40))
+        return (
+            torch.linalg.cholesky(positive),
+            torch.linalg.cholesky_ex(broken).info,
+            torch.linalg.lu_factor(a),
+            torch.linalg.lu_factor(a[0].T),
+        )
+
+    check(model, randn(2, 70, 75).double())
+
+
 def test_solving_and_its_error():
     compiled = check(
         lambda a, b: (torch.linalg.solve(a, b), a.det(), torch.linalg.cholesky(a @ a.mT)),

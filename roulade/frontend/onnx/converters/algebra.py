@@ -124,5 +124,5 @@ def determinant(x: Value) -> Value:
         raise ModelError(f"expected matrices, got {x.type}")
     order, message = x.shape[-1], f"expected square matrices, got {x.type}"
     square = ops.with_shape(ops.widened(x), (*x.shape[:-2], order, order), message)
-    pivots = solvers.signed_pivots(*solvers.lu_factor(square, order))
+    pivots = solvers.signed_pivots(*solvers.lu_factor(square))
     return ops.cast(ops.reduce("prod", pivots, -1), x.dtype)

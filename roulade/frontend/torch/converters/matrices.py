@@ -83,7 +83,7 @@ def cholesky_inverse(factor: Value, upper: bool) -> Value:
 @converts("linalg_lu_factor_ex")
 def lu_factor(a: Value, *, check_errors: bool) -> list[Value]:
     """The pivots count from 1, as in LAPACK."""
-    factored, pivots = solvers.lu_factor(a, minimum(*a.shape[-2:]))
+    factored, pivots = solvers.lu_factor(a)
     info = _info(ops.equal(solvers.diagonal(factored), 0), check_errors)
     return [factored, ops.cast(pivots + 1, "int32"), info]
 

@@ -11,6 +11,16 @@ from ..scalars import Operand, as_tensor
 
 _BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6  # Of 2, 4, and so on.
 _FAR = 10  # From here on, the expansions in those numbers hold.
+# erfinv(y) / y is smooth in w = -log(1 - y * y). These interpolate it at Chebyshev's points: in
+# w - 2.5 up to w = 5, and in sqrt(w) - 3 up to the last float32 below 1.
+_ERFINV_NEAR = (
+    *(1.50140936, 0.246640279, -0.00417739288, -0.00125272639, 0.000218349386),
+    *(-4.97241969e-06, -3.46398527e-06, 4.68131347e-07, 2.33359673e-08, -8.93192592e-09),
+)
+_ERFINV_FAR = (
+    *(2.8329768, 1.00167505, 0.00944569745, -0.00763886613, 0.00568311856),
+    *(-0.00358918537, 0.00149596777, -7.3407899e-05, -0.00031884785, 0.000127476386),
+)
 
 
 def _wide(*names: str) -> Callable[[Callable[[Value], Value]], Callable[[Value], Value]]:
@@ -80,7 +90,11 @@ def log_ndtr(x: Value) -> Value:
 @converts("erfinv")
 def erfinv(y: Value, *, dtype: str) -> Value:
     wide = ops.widened(ops.cast(y, dtype))
-    return ops.cast(_erfinv(wide, 1 - ops.absolute(wide)), dtype)
+    if dtype == "float64":
+        return _erfinv(wide, 1 - ops.absolute(wide))
+    w = -ops.log((1 - wide) * (1 + wide))
+    near, far = _series(w - 2.5, _ERFINV_NEAR), _series(ops.sqrt(w) - 3, _ERFINV_FAR)
+    return ops.cast(wide * ops.where(w < 5, near, ops.where(w > 20, w, far)), dtype)
 
 
 @_wide("special_ndtri")
@@ -92,7 +106,7 @@ def _erfinv(y: Value, tail: Value) -> Value:
     """Newton's method, on erf near 0 and on log(erfc) further out. `tail` is 1 - |y|."""
     size, is_near = ops.absolute(y), tail > 0.5
     x = ops.where(is_near, size, ops.sqrt(-ops.log(tail)) * 0.9)
-    for _ in range(6 if y.dtype == "float64" else 4):
+    for _ in range(6):
         rest = ops.apply("erfc", x)
         miss = ops.where(is_near, size - ops.erf(x), rest * ops.log(rest / tail))
         x = x + miss * ops.exp(x * x) * (math.sqrt(math.pi) / 2)
