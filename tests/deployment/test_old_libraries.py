@@ -30,7 +30,7 @@ def test_format_1_runs_from_c(tmp_path):
     np.testing.assert_array_equal(call(tmp_path, model, [2], [IDS], [TOTALS]), [TOTALS])
 
 
-@pytest.mark.parametrize("number", [2, 3])
+@pytest.mark.parametrize("number", [2, 3, 4])
 @pytest.mark.parametrize("executor", ["graph", "vm"])
 def test_later_formats_from_python(executor, number):
     """stored/make_libraries.py has the model."""
@@ -56,7 +56,7 @@ def test_format_3_has_its_methods_and_settings(executor):
     assert model(np.array([1]), np.array(0))["odd"].tolist() == [1]
 
 
-@pytest.mark.parametrize("number", [2, 3])
+@pytest.mark.parametrize("number", [2, 3, 4])
 @pytest.mark.parametrize("executor", ["graph", "vm"])
 def test_later_formats_from_c(executor, number, tmp_path):
     roulade.load(STORED / f"format-{number}-{executor}.so").export(tmp_path / "net.so")
@@ -73,7 +73,7 @@ def test_later_formats_from_c(executor, number, tmp_path):
     run(tmp_path, "./main")
 
 
-@pytest.mark.parametrize("number", [2, 3])
+@pytest.mark.parametrize("number", [2, 3, 4])
 def test_later_formats_from_tvm(number):
     tvm = roulade.import_tvm()
     module = tvm.runtime.load_module(STORED / f"format-{number}-vm.so")
@@ -81,3 +81,9 @@ def test_later_formats_from_tvm(number):
     totals, odd = tvm.relax.VirtualMachine(module, tvm.cpu())["main"](ids, calls)
     np.testing.assert_array_equal(totals.numpy(), TOTALS)
     assert (odd.numpy().tolist(), calls.numpy()) == ([1, 3], 1)
+
+
+@pytest.mark.parametrize("executor", ["graph", "vm"])
+def test_format_4_keeps_its_checksum(executor):
+    model = roulade.load(STORED / f"format-4-{executor}.so", verify=True)
+    np.testing.assert_array_equal(model(IDS, np.array(0))["totals"], TOTALS)
