@@ -163,7 +163,7 @@ def main():
     parser.add_argument("--weights", choices=[x for x in llama_cpp.TYPES if x])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--folder", type=Path, default=platformdirs.user_cache_path("roulade-bench")
+        "--folder", type=Path, default=platformdirs.user_cache_path("roulade-benchmarks")
     )
     parser.add_argument("--reuse", action="store_true", help="take libraries of another source too")
     parser.add_argument("--check", action="store_true", help="one layer and one round: no figures")
