@@ -93,7 +93,7 @@ def _real(x):
 
 def _copies(args):
     """With their strides, and their places in a larger storage."""
-    return list(map(copy.deepcopy, args))
+    return [copy.deepcopy(x) if x.layout == torch.strided else x.clone() for x in args]
 
 
 def check(name, count):
