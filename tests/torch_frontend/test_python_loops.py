@@ -198,6 +198,20 @@ def test_one_library_serves_every_length(model):
     at_any_length(model)
 
 
+def test_a_fixed_index_binds_only_the_calls_that_reach_it():
+    def model(x):
+        y = x.clone()
+        if x[0, 0] > 0:
+            y[3] = x[4] * 2
+        return y
+
+    compiled = roulade.compile(model, (randn(9, 4),), dynamic_shapes=({0: Dim("T", min=1)},))
+    for x in -randn(2, 4).abs(), -randn(4, 4).abs(), randn(5, 4).abs(), randn(30, 4).abs():
+        assert_same(compiled(x), model(x))
+    with pytest.raises(roulade.InputError):
+        compiled(randn(4, 4).abs())
+
+
 def test_lists_come_back_as_lists(tmp_path):
     def model(x):
         return [k for k in x.argmax(1).tolist() if k != 0], [(p, p.sum()) for p in x.split(2)]

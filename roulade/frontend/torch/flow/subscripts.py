@@ -26,7 +26,7 @@ def peeling() -> Iterator[None]:
 
 def _read(x: Tensor, key: Any) -> Any:
     parts = _parts(key)
-    if not any(map(_is_symbolic, parts)):
+    if not any(map(_is_symbolic, parts)) and not _may_overrun(x, parts):
         return Tensor.__getitem__(x, key)
     view, rest = _basic(x, parts)
     return view[rest] if rest else view
@@ -34,7 +34,8 @@ def _read(x: Tensor, key: Any) -> Any:
 
 def _write(x: Tensor, key: Any, value: Any) -> None:
     parts = _parts(key)
-    if not any(map(_is_symbolic, [*parts, value if isinstance(value, SYMBOLIC) else None])):
+    is_plain = not isinstance(value, SYMBOLIC) and not any(map(_is_symbolic, parts))
+    if is_plain and not _may_overrun(x, parts):
         return Tensor.__setitem__(x, key, value)
     view, rest = _basic(x, parts)
     if not isinstance(value, Tensor):
@@ -56,6 +57,24 @@ def _is_symbolic(part: Any) -> bool:
     if isinstance(part, list):
         return any(isinstance(x, torch.SymInt) for x in part)
     return isinstance(part, SYMBOLIC) or _is_scalar(part)
+
+
+def _may_overrun(x: Tensor, parts: list[Any]) -> bool:
+    return any(_overruns(part, extent) for part in parts for extent in x.shape)
+
+
+def _overruns(part: Any, extent: Int) -> bool:
+    """Whether it is a fixed index that some calls do not have, in a body that they need not run.
+
+    PyTorch would demand it of every call, as in `while j < len(x) and x[j] > 0` once `j` is 2.
+    """
+    return (
+        type(part) is int
+        and isinstance(extent, torch.SymInt)
+        and not is_open(extent)
+        and bool(markers.scopes())
+        and not surely(part < extent)
+    )
 
 
 def _is_scalar(x: Any) -> bool:
@@ -80,7 +99,8 @@ def _basic(x: Tensor, parts: list[Any]) -> tuple[Tensor, tuple[Any, ...]]:
             rest.append(slice(None))
             axis += 1
         elif _is_scalar(part) or not isinstance(part, Tensor | bool):
-            x = x.select(axis, _number(part))
+            part = markers.hidden(part) if _overruns(part, x.shape[axis]) else _number(part)
+            x = x.select(axis, part)
         else:
             rest.append(part)
             axis += _axes(part)
