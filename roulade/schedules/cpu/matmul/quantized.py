@@ -79,7 +79,8 @@ class Quantized(Matmul):
         space, (batch, m) = self.space(), map(self.task.typical, (self.batch, self.m))
         knobs = {name: values[0] for name, values in space.items()} | super(Matmul, self).guess()
         weight_bytes = self.task.typical(self.node.inputs[1].nbytes)
-        if weight_bytes <= CACHE_BYTES // 2 and self.task.flops / self.saving <= _WORTH_THREADS:
+        stays = weight_bytes <= CACHE_BYTES // 2 and not self.task.cold
+        if stays and self.task.flops / self.saving <= _WORTH_THREADS:
             knobs["threads"] = 1
         threads = knobs["threads"]
 
@@ -101,7 +102,7 @@ class Quantized(Matmul):
         knobs = best([{"block": b, "pieces": n} for b in blocks for n in shares])
         units = batch * -(-m // (knobs["rows"] * knobs["block"])) * knobs["pieces"]
         is_worth = units >= 4 * threads and self.task.flops / units >= _WORTH_BALANCE
-        cached = weight_bytes <= CACHE_BYTES * threads and self.task.looped
+        cached = weight_bytes <= CACHE_BYTES * threads and self.task.looped and not self.task.cold
         return knobs | {
             "balance": int(threads > 1 and is_worth),
             "fetch_maps": 1,
