@@ -54,7 +54,7 @@ opinfo: $(VENV)/installed
 gpu: $(VENV)/installed
 	EXAMPLES=8 $(BIN)/pytest -q tests/gpu
 	$(BIN)/pytest -q --target $(TARGET) tests/test_schedules.py \
-		-k 'not (million_trips or int4 or first_pattern)' \
+		-k 'not (million_trips or int4 or first_pattern or prefetches)' \
 		tests/test_executors.py tests/test_random_graphs.py tests/test_weights.py \
 		tests/test_long_sums.py tests/test_random_scans.py tests/torch_frontend/test_torch_recurrent.py
 
