@@ -30,4 +30,6 @@ def test_a_random_loop(seed, tmp_path):
         for draw in range(3):
             x = rows(length, 100 * length + draw)
             *tensors, count = model(x)
-            assert_same(compiled(x), (*tensors, torch.tensor(count)), tolerance=0)
+            *results, counted = compiled(x)  # A count that no input affects is a Python number.
+            assert_same(results, tensors, tolerance=0)
+            assert counted == count
