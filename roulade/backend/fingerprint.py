@@ -30,12 +30,14 @@ _OWN_SOURCE = sorted(
 
 def fingerprint(
     source: str,
-    constants: Path,
     description: dict[str, Any],
     schedules: Iterable[tuple[Template, Knobs]],
     targets: Sequence[Target],
 ) -> str:
-    """It takes what is cheap to generate as generated, and the kernels by what they are made of."""
+    """It takes what is cheap to generate as generated, and the kernels by what they are made of.
+
+    The description has the digest of the weights.
+    """
     kernels = [
         (type(t).__name__, t.task.digest, list(t.task.sizes.values()), t.task.looped, knobs)
         for t, knobs in schedules
@@ -51,5 +53,5 @@ def fingerprint(
     ]
     unmeasured = {"tasks": tasks, "groups": None, "lower_levels": None}
     facts = description | {"report": description["report"] | unmeasured}
-    parts = source, checksum(constants), facts, kernels, repr(targets), versions
+    parts = source, facts, kernels, repr(targets), versions
     return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()[:32]

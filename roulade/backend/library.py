@@ -92,7 +92,7 @@ def build(
     source += standalone(description, sites) if description["standalone"] else ""
     source += relax_source(description) if for_tvm else ""
     called = [kernel for host in hosts for kernel in host.kernels]
-    key = fingerprint(source, folder / "constants.bin", description, called, targets)
+    key = fingerprint(source, description, called, targets)
     room = " " * _MEASURED_BYTES * sum(len(level.schedules) for level in levels)
     (folder / DESCRIPTION).write_text(json.dumps(description) + room)
     if for_tvm:
