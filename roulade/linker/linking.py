@@ -19,7 +19,7 @@ SOURCES = Path(__file__).parents[1] / "codegen" / "c"
 PLACEHOLDER = "roulade_".ljust(NAME_LIMIT, "x")
 IMPORT_LIBRARY = "imports.lib"
 
-_INCLUDES = f"-I{SOURCES}", f"-I{Path(__file__).parents[1] / 'backend' / 'c'}"
+INCLUDES = f"-I{SOURCES}", f"-I{Path(__file__).parents[1] / 'backend' / 'c'}"
 _VISIBLE = "roulade_*; __tvm_ffi_roulade_*; __tvm_ffi__library_*"  # Ours, and for TVM's loader.
 _FOR_PYTHON = {f"roulade_{name}" for name in (*FUNCTIONS, "level")}
 _SHARED = "-shared", "-O2", "-s"  # Without -O, zig builds and links its sanitizer.
@@ -38,7 +38,7 @@ def link_for_linux(folder: Path, platform: Platform) -> Path:
     linker = "-Wl,--version-script=visible,-Bsymbolic,--no-undefined,--strip-debug,-z,noexecstack"
     hashing = "-Wl,--hash-style=sysv"  # The table that roulade_runtime/elf.py rewrites.
     files = *parts, "runtime.obj", "-lm", "-ldl", "-olibrary.so"
-    cc.run(folder, *cc.openmp, "-O1", "-shared", *_INCLUDES, linker, hashing, *files)
+    cc.run(folder, *cc.openmp, "-O1", "-shared", *INCLUDES, linker, hashing, *files)
     return folder / "library.so"
 
 
@@ -98,7 +98,7 @@ def _objects(folder: Path, platform: Platform) -> list[str]:
     if platform.architecture == "aarch64":  # zig would keep the plain option from clang.
         options += ("-Xarch_host",) * cc.is_zig + ("-mno-outline-atomics",)
     for source in _files(folder, "*.c"):
-        cc.run(folder, *options, "-O1", *_INCLUDES, "-c", source, "-o", f"{source[:-2]}.o")
+        cc.run(folder, *options, "-O1", *INCLUDES, "-c", source, "-o", f"{source[:-2]}.o")
     (folder / "runtime.o").write_bytes(_runtime(cc, options))
     return _files(folder, "*.o")
 

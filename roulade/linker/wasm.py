@@ -15,11 +15,10 @@ from roulade_runtime.library import exporting
 
 from ..errors import UnsupportedError
 from .javascript import check_method_names, companions
-from .linking import SOURCES
+from .linking import INCLUDES, SOURCES
 from .platforms import WASM
 from .tools import compiler
 
-_INCLUDES = f"-I{SOURCES}", f"-I{SOURCES.parents[1] / 'backend' / 'c'}"
 _MEMORY_BYTES = 1 << 31  # So that no address is negative, in C's intptr_t or in JavaScript.
 _STACK_BYTES = 1 << 20
 _ROOM_BYTES = 1 << 26  # That the weights must leave.
@@ -59,7 +58,7 @@ def _linked(code: Mapping[str, bytes]) -> bytes:
         for name, content in code.items():
             (folder / name).write_bytes(content)
         parts = *sorted(code), str(SOURCES / "runtime.c")
-        compiler(WASM).run(folder, "-O2", *_INCLUDES, *_LINKER, *parts, "-o", "module.wasm")
+        compiler(WASM).run(folder, "-O2", *INCLUDES, *_LINKER, *parts, "-o", "module.wasm")
         return (folder / "module.wasm").read_bytes()
 
 
